@@ -1,0 +1,52 @@
+"""Split, reorder and prune ONNX models, and check that they compute the same.
+
+The names in `__all__` are the whole public interface. Each is imported at first use, so that
+the command line starts quickly.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphcut.api.extract import extract
+    from graphcut.api.prune import prune
+    from graphcut.api.rewrite import RewriteResult
+    from graphcut.api.split import SplitResult, split
+    from graphcut.api.topo import topo
+    from graphcut.api.validate import validate
+    from graphcut.errors import CheckError, GraphcutError, InputError, MismatchError
+    from graphcut.model.results import Validation
+
+__all__ = [
+    "CheckError",
+    "GraphcutError",
+    "InputError",
+    "MismatchError",
+    "RewriteResult",
+    "SplitResult",
+    "Validation",
+    "extract",
+    "prune",
+    "split",
+    "topo",
+    "validate",
+]
+
+_HOMES = {
+    "RewriteResult": "api.rewrite",
+    "SplitResult": "api.split",
+    "Validation": "model.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'graphcut' has no attribute '{name}'")
+    home = "errors" if name.endswith("Error") else _HOMES.get(name, f"api.{name}")
+    return getattr(importlib.import_module(f"graphcut.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,5 @@
+"""`python -m graphcut`."""
+
+from graphcut.cli import main
+
+main()

@@ -1,0 +1,124 @@
+"""The steps of every command that writes: passes, a staged copy, its check, the rename."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphcut.api.job import Job
+from graphcut.api.options import PathLike
+from graphcut.errors import InputError, MismatchError
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.read import read_model
+from graphcut.model.results import Validation
+from graphcut.model.staging import check_target, staged_model
+from graphcut.passes.pin import Pin
+from graphcut.passes.pipeline import Pass, Piece, Work, run_passes
+from graphcut.passes.reports import MemoryReport, Pruned
+
+
+@dataclass(frozen=True)
+class RewriteResult:
+    """What `topo`, `prune` and `extract` did."""
+
+    output: Path
+    #: Nodes of the main graph, pins aside.
+    nodes_before: int
+    nodes_after: int
+    pins: int
+    inputs: list[str]
+    outputs: list[str]
+    pruned: Pruned | None
+    memory: MemoryReport | None
+    validation: Validation
+    warnings: list[str]
+
+
+def start(job: Job) -> Work:
+    """Read a model to edit, and add the user's control edges."""
+    model = read_model(job.path)
+    if edges := job.options.get("control_edges"):
+        model.set_control_edges([*model.control_edges, *((a, b) for a, b in edges)])
+        _ = model.index.order
+    return Work([Piece(model)], lambda: job.probe, job.warn)
+
+
+def apply(job: Job, work: Work, passes: Sequence[Pass]) -> None:
+    dump_dir, pin = job.options.get("dump_dir"), job.options.get("pin", True)
+    if work.model.control_edges or (work.model.pins and not pin):
+        passes = [*passes, Pin(pin)]
+    run_passes(work, passes, None if dump_dir is None else Path(dump_dir))
+
+
+def check(job: Job, staged: Path, is_piece: bool = False) -> Validation:
+    """Validate what was staged, unless that is off. Raises if it differs."""
+    if not job.options.get("validate", True):
+        return Validation("skipped")
+    from graphcut.runtime.candidate import open_candidate, open_piece
+    from graphcut.runtime.validate import validate
+
+    candidate = (open_piece if is_piece else open_candidate)(job.reference, staged)
+    samples = job.samples
+    if job.used("probe") and job.probe.too_large and samples.chosen_by_user:
+        samples = samples.small()
+        job.warn("the result was checked at smaller dimensions")
+    result = validate(job.runtime, samples, candidate, job.tolerance, may_shrink=True)
+    if result.status == "mismatch":
+        lines = result.failures()
+        raise MismatchError(
+            "\n".join(["the result failed its check, and was not written", *lines[:3]])
+        )
+    for warning in result.warnings:
+        job.warn(warning)
+    return result
+
+
+def default_output(model: PathLike, suffix: str) -> Path:
+    return Path(f"{Path(model).stem}{suffix}")
+
+
+def is_input(job: Job, target: Path) -> bool:
+    return target.exists() and job.path.exists() and os.path.samefile(target, job.path)
+
+
+def rewrite(
+    job: Job, passes: Sequence[Pass], output: PathLike | None, suffix: str, is_piece: bool = False
+) -> RewriteResult:
+    target = default_output(job.path, f".{suffix}.onnx") if output is None else Path(output)
+    work = start(job)
+    check_target(target)
+    nodes_before = len(work.model.graph.node)
+    apply(job, work, passes)
+    model: Model = work.model
+    with staged_model(model, target, job.options.get("storage", "keep")) as staged:
+        validation = check(job, staged.path, is_piece)
+        if validation.status == "unchecked" and is_input(job, target):
+            taken = {path.stem for path in target.parent.iterdir()}
+            target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
+            job.warn(f"an unchecked result never replaces its input, so it is in {target}")
+        staged.commit(target)
+    return RewriteResult(
+        output=target,
+        nodes_before=nodes_before,
+        nodes_after=len(model.graph.node),
+        pins=len(model.pins),
+        inputs=[value.name for value in model.inputs],
+        outputs=model.output_names,
+        pruned=work.pruned,
+        memory=work.memory[0] if work.memory else None,
+        validation=validation,
+        warnings=job.warnings,
+    )
+
+
+def memory_passes(job: Job, mem_efficient: bool, effort: float) -> list[Pass]:
+    if not 0 < effort <= 1e6:
+        raise InputError("--effort is a number above 0; 1 is the default")
+    if not mem_efficient:
+        return []
+    from graphcut.passes.reorder import Reorder
+
+    return [Reorder(job.options.get("pin", True), effort)]

@@ -1,0 +1,28 @@
+"""`graphcut topo`."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from graphcut.api.job import open_job
+from graphcut.api.options import PathLike, WriteOptions
+from graphcut.api.rewrite import RewriteResult, memory_passes, rewrite
+from graphcut.passes.prune import Prune
+from graphcut.passes.sort import Sort
+
+
+def topo(
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    mem_efficient: bool = False,
+    prune: bool = False,
+    effort: float = 1.0,
+    **options: Unpack[WriteOptions],
+) -> RewriteResult:
+    """Sort a model's nodes: stably, or with `mem_efficient` for a low peak of memory."""
+    with open_job(model, options, WriteOptions) as job:
+        first = [Prune()] if prune else []
+        return rewrite(
+            job, [*first, Sort(), *memory_passes(job, mem_efficient, effort)], output, "topo"
+        )

@@ -1,0 +1,32 @@
+"""`graphcut validate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Unpack
+
+from graphcut.api.job import open_job
+from graphcut.api.options import CheckOptions, PathLike
+from graphcut.errors import InputError
+from graphcut.model.results import Validation
+from graphcut.runtime import validate as checking
+from graphcut.runtime.candidate import Candidate, open_candidate
+
+
+def validate(
+    reference: PathLike, candidate: PathLike | None = None, **options: Unpack[CheckOptions]
+) -> Validation:
+    """Compare a model with another or with a split folder; alone, on the CPU and on CUDA.
+
+    A mismatch is a result, not an exception: look at `ok` or `status`.
+    """
+    with open_job(reference, options, CheckOptions) as job:
+        model, runtime = job.reference, job.runtime
+        if candidate is not None:
+            other = open_candidate(model, Path(candidate))
+        elif runtime.requested == "cpu":
+            raise InputError("one model is compared on the CPU and on CUDA; name a second model")
+        else:
+            gpu = "cuda" if runtime.requested == "auto" else runtime.requested
+            other, runtime.requested = Candidate([[("model", model)]], provider=gpu), "cpu"
+        return checking.validate(runtime, job.samples, other, job.tolerance)

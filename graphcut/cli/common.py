@@ -1,0 +1,144 @@
+"""Options that mean the same in every command, and the way that each command ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+PATH = click.Path()
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def example(*lines: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  graphcut {line}" for line in lines)
+
+
+def pairs(items: tuple[str, ...], form: str) -> list[tuple[str, str]]:
+    """Return the two sides of each `A=B`."""
+    found = [item.partition("=") for item in items]
+    for item, (name, _, value) in zip(items, found, strict=True):
+        if not name.strip() or not value.strip():
+            raise click.BadParameter(f"'{item}' is not {form}")
+    return [(name.strip(), value.strip()) for name, _, value in found]
+
+
+def _dims(
+    _context: click.Context, _option: click.Parameter, items: tuple[str, ...]
+) -> dict[str, int]:
+    found = pairs(items, "NAME=N")
+    for name, size in found:
+        if not size.isdecimal() or len(size) > 18:
+            raise click.BadParameter(f"the size of '{name}' is no whole number: {size}")
+    return {name: int(size) for name, size in found}
+
+
+def _negate(_context: click.Context, _option: click.Parameter, given: bool) -> bool:
+    return not given
+
+
+def off_flag(flag: str, name: str, help: str) -> Callable[[F], F]:
+    """Return a flag that turns off the API's argument `name`."""
+    return click.option(flag, name, is_flag=True, callback=_negate, help=help)
+
+
+def output_option(default: str, metavar: str = "OUT") -> Callable[[F], F]:
+    return click.option(
+        "-o", "--output", type=PATH, metavar=metavar, help=f"Where to write. [default: {default}]"
+    )
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+provider_option = click.option(
+    "--provider",
+    default="auto",
+    metavar="auto|cuda|cpu",
+    help="Where models run. auto takes CUDA if it works; cuda never falls back.",
+)
+input_options: Callable[[Any], Any] = _together(
+    click.option(
+        "--feeds",
+        type=PATH,
+        multiple=True,
+        metavar="FILE",
+        callback=lambda _c, _p, files: list(files) or None,
+        help="Real inputs: an .npz or a test_data_set folder. Repeatable.",
+    ),
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        metavar="NAME=N",
+        callback=_dims,
+        help="The size of a dynamic dimension. Repeatable.",
+    ),
+    provider_option,
+    click.option(
+        "--seed", type=int, default=0, metavar="N", help="Seeds generated inputs and random ops."
+    ),
+)
+check_options: Callable[[Any], Any] = _together(
+    input_options,
+    click.option("--rtol", type=float, help="Relative tolerance. [default: by element type]"),
+    click.option("--atol", type=float, help="Absolute tolerance. [default: by element type]"),
+    click.option(
+        "--min-cosine", type=float, help="Judge by cosine similarity, as for quantised models."
+    ),
+)
+write_options: Callable[[Any], Any] = _together(
+    click.option(
+        "--control-edge",
+        "control_edges",
+        nargs=2,
+        multiple=True,
+        metavar="A B",
+        help="Make node B run after node A. Repeatable.",
+    ),
+    off_flag("--no-pin", "pin", "Write no pins: for runtimes other than onnxruntime."),
+    click.option("--external-data", is_flag=True, help="Put the weights in a data file."),
+    click.option("--inline", is_flag=True, help="Put the weights inside the model."),
+    click.option(
+        "--dump-dir",
+        type=PATH,
+        metavar="DIR",
+        help="Write the model and a DOT file after each pass.",
+    ),
+    off_flag("--no-validate", "validate", "Neither check the result nor measure memory."),
+    check_options,
+)
+memory_options: Callable[[Any], Any] = _together(
+    click.option("--prune", is_flag=True, help="Remove dead nodes first."),
+    click.option("--mem-efficient", is_flag=True, help="Order nodes for a low peak of memory."),
+    click.option(
+        "--effort",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="Search X times as long for that order.",
+    ),
+)
+
+
+def finish(function: Callable[..., Any], *arguments: Any, **options: Any) -> int:
+    """Call the API with a command's options, print the result and return the exit code."""
+    from graphcut.report import show
+
+    as_json = options.pop("as_json")
+    if "inline" in options:
+        external, inline = options.pop("external_data"), options.pop("inline")
+        if external and inline:
+            raise click.UsageError("--external-data and --inline exclude each other")
+        options["storage"] = "external" if external else "inline" if inline else "keep"
+    with show.progress_bar():
+        result = function(*arguments, **options)
+    return show.result(result, as_json)

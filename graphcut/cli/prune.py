@@ -1,0 +1,22 @@
+"""`graphcut prune`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from graphcut.cli import common
+
+
+@click.command("prune", epilog=common.example("prune model.onnx --outputs logits"))
+@click.argument("model", type=common.PATH)
+@common.output_option("MODEL.pruned.onnx")
+@click.option("--outputs", metavar="A,B", help="Keep only these outputs.")
+@common.write_options
+@common.json_option
+def command(**options: Any) -> int:
+    """Remove dead nodes, and what only they used."""
+    from graphcut.api.prune import prune
+
+    return common.finish(prune, **options)

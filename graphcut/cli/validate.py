@@ -1,0 +1,47 @@
+"""`graphcut validate`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphcut.cli import common
+from graphcut.errors import GraphcutError
+
+
+@click.command(
+    "validate",
+    epilog=common.example("validate model.onnx model_split/ --provider cpu --junit report.xml"),
+)
+@click.argument("reference", type=common.PATH)
+@click.argument("candidate", type=common.PATH, required=False)
+@click.option("--junit", type=common.PATH, metavar="FILE", help="Also write a JUnit report.")
+@common.check_options
+@common.json_option
+def command(reference: str, candidate: str | None, junit: str | None, **options: Any) -> int:
+    """Check that two models compute the same.
+
+    CANDIDATE is a model or a split folder. Without it, REFERENCE on CUDA is compared with
+    itself on the CPU.
+    """
+    from graphcut.api.validate import validate
+    from graphcut.model.results import Validation
+    from graphcut.report.ci import write_reports
+
+    title = f"{candidate or 'CUDA'} against {reference}"
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    files = Path(junit) if junit else None, Path(summary) if summary else None
+
+    def validate_and_report(**options: Any) -> Validation:
+        try:
+            result = validate(reference, candidate, **options)
+        except GraphcutError as error:  # or CI would show the report of an earlier run
+            write_reports(Validation("unchecked", problems=[str(error)]), title, *files)
+            raise
+        write_reports(result, title, *files)
+        return result
+
+    return common.finish(validate_and_report, **options)

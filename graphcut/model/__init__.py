@@ -1,0 +1,1 @@
+"""ONNX files: reading, indexing, describing and writing them."""

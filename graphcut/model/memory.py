@@ -1,0 +1,73 @@
+"""A graph as a memory problem, by what onnxruntime does with each op's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.index import Index
+from graphcut.model.kinds import Kind
+from graphcut.model.proto import pb
+from graphcut.plan.memory import Problem, build_problem, peak
+from graphcut.plan.steer import Runner
+
+_ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_IN_PLACE = set(
+    """Cast Celu Clip Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softmax Softplus Softsign Tanh
+    ThresholdedRelu""".split()
+)
+_T = pb.TensorProto
+#: The element types that onnxruntime's `Size` takes.
+PINNABLE = frozenset(range(_T.FLOAT, _T.UINT64 + 1))
+
+
+def sizes_of(index: Index, kinds: Mapping[str, Kind]) -> list[int | None]:
+    """Return the bytes that each value takes in a run; None where that is unknown."""
+    sizes: list[int | None] = [0] * index.dag.values
+    for node, values in zip(index.nodes, index.dag.writes, strict=True):
+        if not walk.is_op(node, "Constant"):
+            for value in values:
+                sizes[value] = kinds.get(index.names[value], Kind()).size
+    return sizes
+
+
+def memory_problem(
+    index: Index, sizes: list[int | None], released: Collection[int] = ()
+) -> Problem:
+    """Return the problem. An unknown size is taken to be that of the largest value it came from."""
+    dag = index.dag
+    guessed = [size or 0 for size in sizes]
+    aliases, in_place = {}, {}
+    for number in index.order:
+        for value in dag.writes[number]:
+            if sizes[value] is None:
+                guessed[value] = max((guessed[read] for read in dag.reads[number]), default=0) or 1
+        node = index.nodes[number]
+        if dag.reads[number] and dag.writes[number] and node.domain in walk.ONNX_DOMAINS:
+            if node.op_type in _ALIAS:
+                aliases[number] = dag.reads[number][0]
+            elif node.op_type in _IN_PLACE:
+                in_place[number] = dag.reads[number][0]
+    return build_problem(dag, guessed, aliases, in_place, released)
+
+
+def pinned_nodes(model: Model) -> list[int]:
+    nodes = (model.index.dag.producer[model.index.ids[name]] for name in model.pins)
+    return [node for node in nodes if node >= 0]
+
+
+def default_order(model: Model) -> list[int]:
+    """Return the order in which onnxruntime runs the graph as written."""
+    return Runner(model.index.dag).order(pinned_nodes(model))
+
+
+def default_peak(model: Model, kinds: Mapping[str, Kind]) -> int:
+    """Return the estimated peak of that order."""
+    return peak(memory_problem(model.index, sizes_of(model.index, kinds)), default_order(model))
+
+
+def pin_for(index: Index, node: int, kinds: Mapping[str, Kind]) -> str | None:
+    """Return an output of `node` that a pin can read."""
+    names = (index.names[value] for value in index.dag.writes[node])
+    return next((name for name in names if kinds.get(name, Kind()).element in PINNABLE), None)

@@ -1,0 +1,48 @@
+"""What the runtime can tell a pass. Passes ask through `Probe`, and never open a session."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from graphcut.model.core import Model
+from graphcut.model.kinds import Kind
+from graphcut.model.proto import pb
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One run in a session with default optimisations."""
+
+    #: The most bytes in use after any node, above those of the loaded session.
+    peak: int
+    #: The bytes that all nodes wrote: a figure for work that no clock enters.
+    traffic: int
+    seconds: float
+
+
+class Probe(Protocol):
+    """Answers about the model that a command was given, and about pieces of it."""
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The sizes of dynamic dimensions that `sized` and `measure` assume."""
+
+    def typed(self, names: Collection[str]) -> Mapping[str, Kind]:
+        """Return what is known of the values' types, without a run."""
+
+    def describe(self, names: Collection[str]) -> dict[str, pb.ValueInfoProto]:
+        """Return type, rank and readable dimensions, for values that become inputs or outputs."""
+
+    def sized(self, names: Collection[str]) -> Mapping[str, Kind]:
+        """Return concrete shapes; the model runs if one of `names` cannot be had otherwise."""
+
+    def optimised(self, model: Model, level: str = "default") -> Model | None:
+        """Return the graph that onnxruntime runs, in its order and without weights, if it loads."""
+
+    def measure(self, model: Model) -> Measurement | None:
+        """Run the model, unless measuring is off or it does not run."""
+
+    def times(self, names: Sequence[str]) -> list[float]:
+        """Return the profiled seconds of the nodes that write `names`."""

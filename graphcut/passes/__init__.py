@@ -1,0 +1,1 @@
+"""Passes: each applies a plan to a model."""

@@ -1,0 +1,107 @@
+"""Keeping only what lies between named tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphcut.errors import InputError, some
+from graphcut.model import walk
+from graphcut.model.carve import Carver
+from graphcut.model.core import Model
+from graphcut.passes.pipeline import Work
+from graphcut.plan.dag import reach
+
+
+@dataclass(frozen=True)
+class Extract:
+    name: ClassVar[str] = "extract"
+    #: None stands for those of the model's own that are needed, and for all of its outputs.
+    inputs: Sequence[str] | None
+    outputs: Sequence[str] | None
+
+    def apply(self, work: Work) -> None:
+        model = work.model
+        index, carver = model.index, Carver(model)
+        dag = index.dag
+        outputs = list(dict.fromkeys(model.output_names if self.outputs is None else self.outputs))
+        if not outputs:
+            raise InputError("--outputs names no tensor")
+        own = [value.name for value in model.inputs]
+        inputs = list(dict.fromkeys(own if self.inputs is None else self.inputs))
+        given = {index.value(name) for name in inputs}
+        unlisted = {index.ids[name] for name in own} - given
+        preds = [
+            [dag.producer[v] for v in vs if v not in given and dag.producer[v] >= 0]
+            for vs in dag.reads
+        ]
+
+        # What can be computed from the inputs listed; a control edge from there still holds.
+        able = bytearray(len(dag))
+        for node in index.order:
+            able[node] = unlisted.isdisjoint(dag.reads[node]) and all(able[p] for p in preds[node])
+        upstream = reach((dag.producer[v] for v in given if dag.producer[v] >= 0), dag.preds)
+        for before, after in dag.control:
+            if able[before] and before not in upstream:
+                preds[after].append(before)
+        wanted = [value for value in map(index.value, outputs) if value not in given]
+        nodes = sorted(reach((dag.producer[v] for v in wanted if dag.producer[v] >= 0), preds))
+        needed = [*carver.needs(nodes), *outputs]
+        if missing := [n for n in dict.fromkeys(needed) if index.ids[n] in unlisted]:
+            raise InputError(
+                f"the outputs also depend on {some(map(repr, missing))}, which --inputs does not list"
+                + _frontier(model, nodes, given)
+            )
+        if self.inputs is None:
+            inputs = [name for name in inputs if name in needed]
+        elif idle := [
+            f"'{n}'"
+            for n in inputs
+            if n not in needed and all(index.ids[n] not in dag.reads[i] for i in nodes)
+        ]:
+            work.warn(f"the outputs do not depend on {some(idle)}")
+        inside = set(nodes)
+        edges = zip(dag.control, model.control_edges, strict=True)
+        if cut := [
+            f"{a} -> {b}"
+            for (before, after), (a, b) in edges
+            if after in inside and before not in inside
+        ]:
+            work.warn(f"the control edge {some(cut)} starts outside the part, and is left out")
+
+        declared = {value.name: value for value in model.graph.output if value.type.ByteSize()}
+        described = work.probe.describe([*inputs, *(n for n in outputs if n not in declared)])
+        feedable = {value.name for value in model.feedable}
+        piece = carver.carve(
+            nodes,
+            (described[name] for name in inputs),
+            (declared.get(name) or described[name] for name in outputs),
+            without_weights=set(inputs) - feedable,
+        )
+        # A node with several outputs may write an input again, beside a value that is needed.
+        for made in piece.graph.node:
+            if not set(inputs).isdisjoint(made.output):
+                made.output[:] = [
+                    walk.fresh(n, index.ids) if n in inputs else n for n in made.output
+                ]
+        piece.changed()
+        work.pieces[0].model = piece
+
+
+def _frontier(model: Model, nodes: list[int], given: set[int]) -> str:
+    """Name the inner tensors that would do in place of the missing inputs."""
+    index = model.index
+    dag, constant = index.dag, model.constant_nodes()
+    after = reach((reader for value in given for reader in dag.readers[value]), dag.succs)
+    entering = {
+        index.names[value]: None
+        for node in nodes
+        if node in after
+        for value in dag.reads[node]
+        if value not in given
+        and (p := dag.producer[value]) >= 0
+        and p not in after
+        and not constant[p]
+    }
+    return f"\nadd that, or what the part reads of it: {some(entering)}" if entering else ""

@@ -1,0 +1,79 @@
+"""Making control edges real: pins that hold onnxruntime to them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphcut.errors import some
+from graphcut.model.core import Model
+from graphcut.model.memory import default_order, pin_for, pinned_nodes
+from graphcut.passes.pipeline import Work
+from graphcut.plan.dag import stable_order
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: ClassVar[str] = "pin"
+    #: False removes all pins, for runtimes that follow the file's order.
+    enabled: bool = True
+
+    def apply(self, work: Work) -> None:
+        for piece in work.pieces:
+            model = piece.model
+            if not self.enabled:
+                model.set_pins([])
+                if model.control_edges or piece.after:
+                    work.warn("without pins, onnxruntime will not obey the control edges")
+            elif model.control_edges:
+                enforce(model, work)
+
+
+def enforce(model: Model, work: Work) -> None:
+    """Pin the source of each control edge, and each unread node, which could outrank the pins."""
+    index = model.index
+    dag = index.dag
+    sources = {before for before, _ in dag.control}
+    pinned = {*pinned_nodes(model), *sources, *dag.leaves()}
+    order = [node for node in stable_order(dag.preds, default_order(model)) if node in pinned]
+    kinds = work.probe.typed([index.names[value] for node in order for value in dag.writes[node]])
+    constant = model.constant_nodes(ordered_too=True)
+    known = {dag.producer[index.ids[name]]: name for name in model.pins}
+    tensors = {node: known.get(node) or pin_for(index, node, kinds) for node in order}
+    model.set_pins(name for name in tensors.values() if name)
+    ran = make_loadable(model, work)
+    place = {
+        name: at for at, node in enumerate(ran.graph.node if ran else ()) for name in node.output
+    }
+
+    def obeyed(before: int, after: int) -> bool:
+        if before in dag.sources[after]:
+            return True
+        # onnxruntime's own order decides, where fusion has left both nodes to be found.
+        first, second = (
+            [place[name] for name in index.nodes[node].output if name in place]
+            for node in (before, after)
+        )
+        if first and second and first[0] > second[0]:
+            return False
+        return tensors[before] in model.pins and (constant[before] or not constant[after])
+
+    edges = zip(dag.control, model.control_edges, strict=True)
+    warn_unenforced(work, [names for edge, names in edges if not obeyed(*edge)])
+
+
+def make_loadable(model: Model, work: Work) -> Model | None:
+    """Drop the pins inside fusions if one of them overlooks its pin; return the optimised model."""
+    if ran := work.probe.optimised(model):
+        return ran
+    if plain := work.probe.optimised(Model(model.proto)):
+        model.set_pins([name for name in model.pins if name in plain.index.ids])
+    return plain and work.probe.optimised(model)
+
+
+def warn_unenforced(work: Work, edges: list[tuple[str, str]]) -> None:
+    if edges:
+        work.warn(
+            f"pins cannot enforce the control edge {some(f'{a} -> {b}' for a, b in edges)}; "
+            "it is stored, and onnxruntime may not obey it"
+        )

@@ -1,0 +1,128 @@
+"""Removing dead nodes, and what only they used."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphcut.errors import InputError
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.index import Index
+from graphcut.model.proto import pb
+from graphcut.model.stored import tensor_bytes
+from graphcut.passes.pipeline import Work
+from graphcut.passes.reports import Pruned
+
+
+@dataclass(frozen=True)
+class Prune:
+    name: ClassVar[str] = "prune"
+    #: The only outputs to keep; any tensor may be named.
+    outputs: Sequence[str] | None = None
+
+    def apply(self, work: Work) -> None:
+        model = work.model
+        work.pruned = pruned = Pruned()
+        if self.outputs is not None:
+            self._set_outputs(work, list(dict.fromkeys(self.outputs)), pruned)
+        # A body's dead nodes may be the only readers of outer values, so go round again.
+        while _sweep(model, pruned):
+            pass
+
+    @staticmethod
+    def _set_outputs(work: Work, names: list[str], pruned: Pruned) -> None:
+        model = work.model
+        if not names:
+            raise InputError("--outputs names no tensor")
+        for name in names:
+            model.index.value(name)
+        known = {value.name: value for value in model.graph.output}
+        pruned.outputs = [name for name in known if name not in names]
+        if inner := [name for name in names if name not in known]:
+            known |= work.probe.describe(inner)
+        outputs = [pb.ValueInfoProto.FromString(known[name].SerializeToString()) for name in names]
+        del model.graph.output[:]
+        model.graph.output.extend(outputs)
+        model.changed()
+
+
+def _sweep(model: Model, pruned: Pruned) -> bool:
+    """Remove what is dead now; return whether that may have left more."""
+    index = model.index
+    known = walk.functions(model.proto)
+    training = _training_names(model.proto)
+    live = index.dag.live(index.ids[name] for name in training if name in index.ids)
+    edges = [
+        names
+        for names, (_, b) in zip(model.control_edges, index.dag.control, strict=True)
+        if b in live
+    ]
+    pins = [name for name in model.pins if index.dag.producer[index.ids[name]] in live]
+
+    trainers = (g.node for t in model.proto.training_info for g in (t.initialization, t.algorithm))
+    callers = [*(index.nodes[node] for node in live), *(n for nodes in trainers for n in nodes)]
+    used = walk.called(callers, known)
+    queue = [(index, live)]
+    for function, scope in zip(model.proto.functions, model.function_indexes, strict=True):
+        if walk.function_key(function) in used:
+            queue.append((scope, scope.dag.live()))
+    changed = nested = False
+    for scope, alive in queue:
+        queue += [
+            (b, b.dag.live()) for n, bodies in scope.bodies.items() if n in alive for b in bodies
+        ]
+        if _clear(scope, alive, training if scope is index else (), pruned):
+            changed, nested = True, nested or scope is not index
+    unused = [key for key in known if key not in used]
+    pruned.functions += [
+        f"{domain}.{name}" + f":{overload}" * bool(overload) for domain, name, overload in unused
+    ]
+    walk.drop(model.proto.functions, lambda function: walk.function_key(function) not in used)
+    if changed or unused:
+        model.set_control_edges(edges)
+        model.set_pins(pins)
+        model.changed()
+    return nested
+
+
+def _training_names(proto: pb.ModelProto) -> set[str]:
+    """Return the names that the training graphs may take from the main one."""
+    names: set[str] = set()
+    for info in proto.training_info:
+        names.update(name for node in walk.nested(info.algorithm.node) for name in node.input)
+        for binding in (*info.initialization_binding, *info.update_binding):
+            names.update((binding.key, binding.value))
+    return names
+
+
+def _clear(scope: Index, live: set[int], keep: Collection[str], pruned: Pruned) -> bool:
+    """Remove one scope's dead nodes, weights and notes; return whether there were any."""
+    owner, dag, names = scope.owner, scope.dag, scope.names
+    dead = [node for node in range(len(dag)) if node not in live]
+    pruned.nodes += map(scope.label, dead)
+    gone = {names[value] for node in dead for value in dag.writes[node]}
+    if isinstance(owner, pb.GraphProto):
+        needed = {names[v] for node in live for v in dag.reads[node] if dag.producer[v] < 0}
+        needed.update(keep, (value.name for value in (*owner.input, *owner.output)))
+        idle = {name for name in walk.weight_names(owner) if name not in needed}
+        notes = owner.quantization_annotation
+        for note in notes:
+            if note.tensor_name not in gone and note.tensor_name not in idle:
+                idle.difference_update(entry.value for entry in note.quant_parameter_tensor_names)
+        gone |= idle
+        walk.drop(notes, lambda note: note.tensor_name in gone)
+        if idle:
+            for tensor in (*owner.initializer, *(s.values for s in owner.sparse_initializer)):
+                if tensor.name in idle:
+                    pruned.weights.append(tensor.name)
+                    pruned.weight_bytes += tensor_bytes(tensor)
+            walk.drop(owner.initializer, lambda tensor: tensor.name in idle)
+            walk.drop(owner.sparse_initializer, lambda sparse: sparse.values.name in idle)
+    if gone:
+        pruned.value_info += [value.name for value in owner.value_info if value.name in gone]
+        walk.drop(owner.value_info, lambda value: value.name in gone)
+    if dead:
+        scope.keep(sorted(live))
+    return bool(gone or dead)

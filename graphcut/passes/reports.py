@@ -1,0 +1,41 @@
+"""What passes report. These classes are public, and their fields are the JSON keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Pruned:
+    """What went, by name."""
+
+    nodes: list[str] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    weight_bytes: int = 0
+    functions: list[str] = field(default_factory=list)
+    value_info: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """Peak bytes of activations. Estimates and the bound are of the graph as written."""
+
+    #: The part that this is about; None for a whole model.
+    part: str | None
+    dims: dict[str, int]
+    estimated_before: int
+    estimated_after: int
+    #: The lowest estimate of any order found, whether or not it was written.
+    best_found: int
+    lower_bound: int
+    #: Whether no order has a lower estimate than the one written.
+    optimal: bool
+    #: In a session with default optimisations; None where nothing ran.
+    measured_before: int | None
+    measured_after: int | None
+    #: False if the original order was kept.
+    reordered: bool
+    pins: int
+    #: How many tensors have a size that could only be guessed.
+    unknown_sizes: int

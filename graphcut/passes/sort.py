@@ -1,0 +1,63 @@
+"""The stable sort, of the graph and of every body and function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.index import Index
+from graphcut.model.proto import pb
+from graphcut.passes.pipeline import Work
+
+
+@dataclass(frozen=True)
+class Sort:
+    name: ClassVar[str] = "sort"
+
+    def apply(self, work: Work) -> None:
+        for piece in work.pieces:
+            model = piece.model
+            unsorted = [s for s in model.scopes() if s.order != list(range(len(s.nodes)))]
+            if unsorted:
+                unshadow(model)
+                for scope in unsorted:
+                    scope.keep(scope.order)
+                model.changed()
+
+
+def permute(model: Model, order: Sequence[int]) -> None:
+    unshadow(model)
+    model.index.keep(order)
+    model.changed()
+
+
+def unshadow(model: Model) -> None:
+    """Rename a body's value that has the name of an outer one.
+
+    That is valid only while the outer value is defined later in the file, so no longer once
+    nodes move. The numbers in the model's index still hold afterwards; its names may not.
+    """
+    for top in (model.index, *model.function_indexes):
+        if not top.bodies:
+            continue
+        taken = {name for scope in top.scopes() for name in scope.ids}
+        queue: list[tuple[Index, list[Index]]] = [(top, [])]
+        for scope, outer in queue:
+            queue += [
+                (body, [*outer, scope]) for bodies in scope.bodies.values() for body in bodies
+            ]
+            written = (scope.names[value] for values in scope.dag.writes for value in values)
+            new_names = {}
+            for name in written if outer else ():
+                if any(name in s.ids and name not in s.captured for s in outer):
+                    new_names[name] = walk.fresh(name, taken)
+                    taken.add(new_names[name])
+            if new_names and isinstance(scope.owner, pb.GraphProto):
+                walk.rename_reads(scope.nodes, new_names)
+                for node in scope.nodes:
+                    node.output[:] = [new_names.get(name, name) for name in node.output]
+                for value in (*scope.owner.output, *scope.owner.value_info):
+                    value.name = new_names.get(value.name, value.name)

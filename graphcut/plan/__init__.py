@@ -1,0 +1,1 @@
+"""Planners: integers in, a plan out. Nothing here knows about ONNX."""

@@ -1,0 +1,73 @@
+"""A validation as CI systems read it: JUnit XML, and Markdown for a GitHub job summary."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from graphcut.model.results import Validation
+from graphcut.model.staging import write_text, writing
+from graphcut.report.terminal import ROWS
+from graphcut.report.text import safe
+from graphcut.report.validation import HEADER, details, rows, verdict
+
+
+def write_reports(result: Validation, title: str, junit: Path | None, summary: Path | None) -> None:
+    if junit:
+        write_text(junit, to_junit(result, title))
+    if summary:
+        with writing(summary), open(summary, "a", encoding="utf-8") as file:
+            file.write(to_markdown(result, title))
+
+
+def to_junit(result: Validation, title: str) -> str:
+    """Return one test case for each value compared, and one for each other problem."""
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=safe(f"graphcut validate {title}"))
+    for output in result.outputs:
+        subject = output.subject + ", optimised" * output.optimised
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=safe(subject), name=safe(output.name)
+        )
+        if not output.ok:
+            ElementTree.SubElement(case, "failure", message=safe(output.failure()))
+    kind = "failure" if result.status == "mismatch" else "error"
+    for number, problem in enumerate(result.problems, 1):
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="model", name=f"problem {number}"
+        )
+        ElementTree.SubElement(case, kind, message=safe(problem.replace("\n", "; ")))
+    for element in (root, suite):
+        for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+            element.set(attribute, str(len(suite.findall(f".//{tag}"))))
+    notes = [verdict(result), *details(result), *result.warnings]
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(safe, notes))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
+
+
+def _escaped(text: str) -> str:
+    entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+    return re.sub(
+        r"[\\`*_\[\]|~#$<>&@]|(?<=\w):(?=/)", lambda m: entities.get(m[0], f"\\{m[0]}"), safe(text)
+    )
+
+
+def to_markdown(result: Validation, title: str) -> str:
+    lines = [
+        f"### graphcut validate: {_escaped(title)}",
+        "",
+        f"**{_escaped(verdict(result))}**",
+        "",
+    ]
+    if found := rows(result):
+        lines.append("| " + " | ".join(name.lstrip(">") for name in HEADER) + " |")
+        lines.append(
+            "|" + "|".join("--:" if name.startswith(">") else "---" for name in HEADER) + "|"
+        )
+        lines += ["| " + " | ".join(map(_escaped, row)) + " |" for row in found[:ROWS]]
+        lines += ["", f"... and {len(found) - ROWS:,} more", ""] if len(found) > ROWS else [""]
+    notes = [*result.problems, *details(result), *(f"warning: {w}" for w in result.warnings)]
+    lines += ["- " + _escaped(note.replace("\n", "; ")) for note in notes]
+    return "\n".join(lines) + "\n\n"

@@ -1,0 +1,67 @@
+"""What `topo`, `prune` and `extract` print."""
+
+from __future__ import annotations
+
+from graphcut.api.rewrite import RewriteResult
+from graphcut.errors import some
+from graphcut.passes.reports import MemoryReport, Pruned
+from graphcut.report.terminal import ROWS, line, show_dims
+from graphcut.report.validation import verdict
+from graphcut.units import count, show_size
+
+
+def show_pruned(pruned: Pruned) -> None:
+    weights = f" ({show_size(pruned.weight_bytes)})"
+    lists = [
+        (pruned.outputs, "output", ""),
+        (pruned.nodes, "dead node", ""),
+        (pruned.weights, "weight", weights),
+        (pruned.functions, "function", ""),
+        (pruned.value_info, "value_info item", ""),
+    ]
+    for names, noun, size in lists:
+        if names:
+            line(f"removed {count(len(names), noun)}{size}: {some(names, ROWS)}")
+    if not any(names for names, _, _ in lists):
+        line("nothing to prune")
+
+
+def change(before: int, after: int) -> str:
+    ratio = f" ({before / after:.2f}x lower)" if before > after * 1.005 > 0 else ""
+    return f"{show_size(before)} -> {show_size(after)}{ratio}"
+
+
+def show_memory(memory: MemoryReport) -> None:
+    at = f" at {show_dims(memory.dims)}" if memory.dims else ""
+    line(f"peak memory{f' of {memory.part}' if memory.part else ''}{at}")
+    if memory.measured_before is None or memory.measured_after is None:
+        line("  measured   not measured")
+    else:
+        line(
+            f"  measured   {change(memory.measured_before, memory.measured_after)}, in a default session"
+        )
+    proof = ", optimal" if memory.optimal else ""
+    line(
+        f"  estimated  {change(memory.estimated_before, memory.estimated_after)}{proof}, for the graph as written"
+    )
+    found = f"; the best order found takes {show_size(memory.best_found)}" * (
+        memory.best_found < memory.estimated_after * 0.995
+    )
+    line(f"  bound      {show_size(memory.lower_bound)}, for the graph as written{found}")
+    if memory.unknown_sizes:
+        line(f"  the size of {count(memory.unknown_sizes, 'tensor')} is unknown, and was guessed")
+    if not memory.reordered:
+        line("  no order gains anything here, so the original one is kept")
+
+
+def show(result: RewriteResult) -> None:
+    if result.pruned:
+        show_pruned(result.pruned)
+    if result.memory:
+        show_memory(result.memory)
+    nodes = count(result.nodes_after, "node")
+    if result.nodes_after != result.nodes_before:
+        nodes += f" (from {result.nodes_before:,})"
+    pins = f", {count(result.pins, 'pin')}" if result.pins else ""
+    line(f"wrote {result.output}: {nodes}{pins}")
+    line(verdict(result.validation))

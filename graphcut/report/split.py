@@ -1,0 +1,39 @@
+"""What `split` prints."""
+
+from __future__ import annotations
+
+from graphcut.api.split import Part, SplitResult
+from graphcut.errors import some
+from graphcut.report.rewrite import show_memory, show_pruned
+from graphcut.report.terminal import line, show_dims, table
+from graphcut.report.validation import verdict
+from graphcut.units import count, show_size
+
+
+def show_parts(parts: list[Part], dims: dict[str, int]) -> None:
+    columns: dict[str, list[str]] = {
+        "part": [part.name for part in parts],
+        "device": [part.device or "" for part in parts],
+        ">nodes": [f"{part.nodes:,}" for part in parts],
+        ">weights": [show_size(part.weight_bytes) for part in parts],
+        ">crossing in": [show_size(part.bytes_in) for part in parts],
+        ">crossing out": [show_size(part.bytes_out) for part in parts],
+        "after": [some(part.after, 3) for part in parts],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    table(list(columns), zip(*columns.values(), strict=True), most=100)
+    if dims:
+        line(f"sizes at {show_dims(dims)}")
+
+
+def show(result: SplitResult) -> None:
+    if result.pruned:
+        show_pruned(result.pruned)
+    show_parts(result.parts, result.dims)
+    for part in result.parts:
+        if part.memory:
+            show_memory(part.memory)
+    if result.output:
+        parent = f", {result.parent}" if result.parent else ""
+        line(f"wrote {result.output}: {count(len(result.parts), 'part')}{parent} and manifest.json")
+        line(verdict(result.validation))

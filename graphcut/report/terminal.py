@@ -1,0 +1,53 @@
+"""Lines and tables on standard output."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+
+import click
+
+from graphcut.report.text import safe
+
+#: The most rows of a table, or items of a list, that are printed; --json has them all.
+ROWS = 20
+
+
+def line(text: str = "") -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    click.echo(safe(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int | None = ROWS) -> None:
+    """Print a table. A header that starts with `>` is of a column set to the right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for title in header:
+        right = title.startswith(">")
+        grid.add_column(
+            title.lstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=right
+        )
+    for row in rows[:most]:
+        grid.add_row(*(Text(safe(cell)) for cell in row))
+    terminal = sys.stdout.isatty()
+    console = Console(force_terminal=terminal, width=None if terminal else 1000, highlight=False)
+    with console.capture() as captured:
+        console.print(grid)
+    for text in captured.get().splitlines():
+        click.echo(text.rstrip())
+    if most is not None and len(rows) > most:
+        line(f"... and {len(rows) - most:,} more; --json lists all")
+
+
+def show_dims(dims: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in dims.items())
+
+
+def figure(number: float | None) -> str:
+    return "-" if number is None else f"{number:.3g}"

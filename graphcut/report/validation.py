@@ -1,0 +1,77 @@
+"""What `validate` prints, and the one line that other commands print of their check."""
+
+from __future__ import annotations
+
+from graphcut.errors import some
+from graphcut.model.results import OutputCheck, Validation
+from graphcut.report.terminal import figure, line, show_dims, table
+from graphcut.units import count
+
+HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ""]
+
+
+def rows(result: Validation) -> list[list[str]]:
+    """Return the table: failures first, and optimised runs only where they fail."""
+    shown = [output for output in result.outputs if not output.optimised or not output.ok]
+    return [_row(output) for output in sorted(shown, key=lambda o: (o.ok, -o.max_abs_error))]
+
+
+def _row(output: OutputCheck) -> list[str]:
+    subject = output.subject + ", optimised" * output.optimised
+    if output.problem:
+        return [output.name, subject, "-", "-", "-", "-", "-", f"DIFFERS: {output.problem}"]
+    return [
+        output.name,
+        subject,
+        figure(output.max_abs_error),
+        figure(output.max_rel_error),
+        "-" if output.where is None else str(output.where),
+        f"{output.share_out_of_tolerance:.2%}",
+        "-" if output.cosine is None else f"{output.cosine:.6f}",
+        "ok" if output.ok else "DIFFERS",
+    ]
+
+
+def verdict(result: Validation) -> str:
+    if result.status == "skipped":
+        return "not validated"
+    if result.status == "unchecked":
+        return "NOT CHECKED: nothing was compared"
+    if not result.samples:
+        return "MISMATCH: nothing was compared"
+    device = "" if result.provider == "cpu" else f" ({result.device})"
+    amount = f"{count(result.elements, 'element')} in {count(result.samples, 'sample')}"
+    if not result.ok:
+        return f"MISMATCH on {result.provider}{device}: compared {amount}"
+    optimised = [output.max_abs_error for output in result.outputs if output.optimised]
+    also = f"; with default optimisations, within {max(optimised):.2g}" if optimised else ""
+    if optimised and not max(optimised):
+        also = "; identical with default optimisations" + " too" * result.exact
+    elif optimised and result.optimisation_error:
+        also += f" (they move the reference by {result.optimisation_error:.2g})"
+    return f"validated on {result.provider}{device}: {amount} {'identical' if result.exact else 'within tolerance'}{also}"
+
+
+def details(result: Validation) -> list[str]:
+    lines = []
+    if any(result.dims):
+        lines.append("sizes: " + "; ".join(dict.fromkeys(map(show_dims, result.dims))))
+    if result.cpu_nodes:
+        lines.append(
+            f"{count(len(result.cpu_nodes), 'node')} stayed on the CPU: {some(result.cpu_nodes, 4)}"
+        )
+    noise = result.reference_self_error
+    if noise is not None and (noise or result.provider != "cpu"):
+        lines.append(f"the reference differs from itself by up to {noise:.3g} between two sessions")
+    return lines
+
+
+def show(result: Validation) -> None:
+    if result.outputs:
+        table(HEADER, rows(result))
+    for text in details(result):
+        line(text)
+    for problem in result.problems if result.status == "mismatch" else ():
+        for text in problem.split("\n"):
+            line(text)
+    line(verdict(result))

@@ -1,0 +1,1 @@
+"""Everything that runs a model. onnxruntime is imported in a child process only."""

@@ -1,0 +1,227 @@
+"""Sessions of models, on a provider that is known to work."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graphcut.errors import CheckError, InputError
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.proto import pb
+from graphcut.model.staging import writing
+from graphcut.model.stored import BITS
+from graphcut.model.write import write_view
+from graphcut.runtime import child
+from graphcut.runtime.worker import RunError, Worker
+
+Values = dict[str, Any]
+
+_T = pb.TensorProto
+#: Element types that numpy lacks. They travel as float32, which holds each of them exactly.
+NARROW = frozenset(element for element in BITS if element >= _T.BFLOAT16)
+_SATURATING = (_T.FLOAT8E5M2, _T.FLOAT8E5M2FNUZ, _T.FLOAT8E4M3FN, _T.FLOAT8E4M3FNUZ)
+
+
+def check_provider_name(provider: str, auto: bool = True) -> str:
+    name = provider.strip().lower()
+    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name) and not (auto and name == "auto"):
+        raise InputError(
+            f"unknown provider '{provider}'\nchoose {'auto, ' * auto}cpu, cuda or cuda:N"
+        )
+    return name
+
+
+def element_named(name: str) -> int:
+    """Return the element type in onnxruntime's `tensor(float)` or `float`, or else 0."""
+    plain = name.removeprefix("tensor(").removesuffix(")").upper()
+    return _T.DataType.Value(plain) if plain in _T.DataType.keys() else 0  # noqa: SIM118
+
+
+def unseeded(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
+    for node in walk.all_nodes(proto):
+        if walk.is_random(node) and node.output and all(a.name != "seed" for a in node.attribute):
+            yield node
+
+
+@dataclass
+class Session:
+    _worker: Worker
+    _key: int
+    _inputs: set[str]
+    #: The float32 stand-ins of narrow outputs.
+    _wide: dict[str, str]
+    #: What onnxruntime infers for each output: its type in words, and its shape.
+    declared: dict[str, tuple[str, list[Any]]]
+    #: A scratch folder that lives as long as the session.
+    folder: Path
+
+    def run(self, values: Mapping[str, Any], names: Sequence[str] | None = None) -> Values:
+        """Run on those of `values` that are inputs; return the outputs in `names`, or all."""
+        wanted = list(dict.fromkeys(self.declared if names is None else names))
+        feeds = {name: value for name, value in values.items() if name in self._inputs}
+        fetched = [self._wide.get(name, name) for name in wanted]
+        return dict(
+            zip(wanted, self._worker.call(child.run, self._key, feeds, fetched), strict=False)
+        )
+
+    def profile(self) -> list[child.Step]:
+        return self._worker.call(child.profile, self._key)
+
+
+@dataclass
+class Runtime:
+    """Opens sessions in one child process."""
+
+    requested: str = "auto"
+    seed: int = 0
+    #: Random ops are seeded by their output's name, except these, which the two sides of a
+    #: comparison do not share.
+    unmatched: Collection[str] = ()
+    worker: Worker = field(default_factory=Worker)
+    _gpus: dict[str, str | RunError] = field(default_factory=dict)
+    _keys: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def provider(self) -> str:
+        """The provider that sessions use. Raises if the user named one that does not work."""
+        if self.requested == "auto":
+            return "cpu" if isinstance(self._gpu("cuda"), RunError) else "cuda"
+        self.device(self.requested)
+        return self.requested
+
+    def device(self, provider: str) -> str:
+        """Return the name of a provider's device. Raises if the provider does not work."""
+        name = "CPU" if provider == "cpu" else self._gpu(provider)
+        if isinstance(name, RunError):
+            raise CheckError(
+                f"CUDA does not work here: {name}\n"
+                "it needs an NVIDIA GPU, its driver and graphcut's cuda extra; nothing ran on the CPU instead"
+            )
+        return name
+
+    def _gpu(self, provider: str) -> str | RunError:
+        if provider not in self._gpus:
+            try:
+                self._gpus[provider] = self.worker.call(child.gpu_name, provider)
+                with self.open(_probe(), provider=provider) as session:
+                    session.run({})
+            except RunError as error:
+                self._gpus[provider] = error
+        return self._gpus[provider]
+
+    @contextmanager
+    def open(
+        self,
+        model: Model,
+        optimise: str = "off",
+        *,
+        expose: Collection[str] = (),
+        profile: bool = False,
+        save: bool = False,
+        provider: str | None = None,
+    ) -> Iterator[Session]:
+        """Load a model, with the values in `expose` as further outputs.
+
+        With `save`, the session's folder gets the optimised model as `optimised.onnx`.
+        """
+        provider = provider or self.provider
+        key = next(self._keys)
+        with writing(Path(tempfile.gettempdir())):
+            scratch = tempfile.TemporaryDirectory(prefix="graphcut-", ignore_cleanup_errors=True)
+
+        def load(proto: pb.ModelProto | None) -> dict[str, tuple[str, list[Any]]]:
+            path, data = os.path.join(scratch.name, "model.onnx"), ""
+            if proto is not None:
+                with writing(Path(path)):
+                    data = write_view(proto, Path(path))
+            spec = child.Spec(
+                path if proto is not None else os.path.abspath(model.path or ""),
+                provider,
+                optimise,
+                data,
+                profile=scratch.name if profile else "",
+                save=os.path.join(scratch.name, "optimised.onnx") if save else "",
+            )
+            return self.worker.call(child.load, key, spec)
+
+        try:
+            inputs = {value.name for value in model.feedable}
+            edited = self._edited(model, expose)
+            declared = load(edited)
+            narrow = [name for name, (kind, _) in declared.items() if element_named(kind) in NARROW]
+            wide = {name: f"graphcut.wide.{number}" for number, name in enumerate(narrow)}
+            if wide:
+                self.worker.call(child.close, key)
+                edited = self._edited(model, expose) or model.as_written()
+                for name, stand_in in wide.items():
+                    edited.graph.node.append(_cast(name, stand_in, _T.FLOAT))
+                    edited.graph.output.add(name=stand_in)
+                load(edited)
+            yield Session(self.worker, key, inputs, wide, declared, Path(scratch.name))
+        finally:
+            if self.worker.running:
+                with suppress(RunError):
+                    self.worker.call(child.close, key)
+            scratch.cleanup()
+
+    def _edited(self, model: Model, expose: Collection[str]) -> pb.ModelProto | None:
+        """Return the model as it must be run, or None if its file will do as it is."""
+        returned = set(model.output_names)
+        extra = [name for name in dict.fromkeys(expose) if name not in returned]
+        narrow = {v.name for v in model.inputs if v.type.tensor_type.elem_type in NARROW}
+        if model.path and not extra and not narrow and not any(unseeded(model.proto)):
+            return None
+        proto = model.as_written()
+        graph = proto.graph
+        described = {value.name: value for value in graph.input}
+        graph.output.extend(described.get(name) or pb.ValueInfoProto(name=name) for name in extra)
+        for node in unseeded(proto):
+            name = "" if node.output[0] in self.unmatched else node.output[0]
+            seed = zlib.crc32(f"{self.seed} {name}".encode()) >> 8
+            if node.op_type == "Dropout":
+                node.attribute.add(name="seed", type=pb.AttributeProto.INT, i=seed)
+            else:
+                node.attribute.add(name="seed", type=pb.AttributeProto.FLOAT, f=seed)
+        inner = {name: f"graphcut.narrow.{name}" for name in narrow}
+        walk.rename_reads(graph.node, inner)
+        for value in (*graph.input, *graph.output):
+            if value.name in narrow:
+                element, value.type.tensor_type.elem_type = (
+                    value.type.tensor_type.elem_type,
+                    _T.FLOAT,
+                )
+                if value.name in inner:
+                    graph.node.insert(0, _cast(value.name, inner.pop(value.name), element))
+        walk.drop(graph.value_info, lambda value: value.name in narrow)
+        return proto
+
+    def close(self) -> None:
+        self.worker.close()
+
+
+def _cast(source: str, target: str, element: int) -> pb.NodeProto:
+    node = pb.NodeProto(op_type="Cast", input=[source], output=[target])
+    node.attribute.add(name="to", type=pb.AttributeProto.INT, i=element)
+    if element in _SATURATING:  # or infinity would become the largest number
+        node.attribute.add(name="saturate", type=pb.AttributeProto.INT, i=0)
+    return node
+
+
+def _probe() -> Model:
+    """Return a model whose run shows that a provider computes."""
+    proto = pb.ModelProto(ir_version=8, opset_import=[pb.OperatorSetIdProto(version=17)])
+    proto.graph.name = "probe"
+    proto.graph.initializer.add(name="x", data_type=_T.FLOAT, dims=[1, 1, 1], float_data=[2])
+    proto.graph.node.add(op_type="Conv", input=["x", "x"], output=["h"])
+    proto.graph.node.add(op_type="MatMul", input=["h", "x"], output=["y"])
+    proto.graph.output.add(name="y")
+    return Model(proto)
