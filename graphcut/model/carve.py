@@ -29,7 +29,7 @@ class Carver:
         shell = model.copy()
         shell.set_control_edges([])
         for name in _LISTS:
-            shell.graph.ClearField(name)  # type: ignore[arg-type]
+            shell.graph.ClearField(name)
         shell.proto.ClearField("functions")
         shell.proto.ClearField("training_info")
         self._shell = shell.proto.SerializeToString()

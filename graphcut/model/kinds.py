@@ -124,7 +124,7 @@ def quotient(above: Iterable[Dim], below: Iterable[Dim] = ()) -> Dim:
 def type_name(element: int) -> str:
     """Return an element type's name, as numpy would spell it."""
     known = pb.TensorProto.DataType.values()
-    name = pb.TensorProto.DataType.Name(element).lower() if element in known else str(element)  # type: ignore[arg-type]
+    name = pb.TensorProto.DataType.Name(element).lower() if element in known else str(element)
     return {"float": "float32", "double": "float64"}.get(name, name)
 
 

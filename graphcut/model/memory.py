@@ -14,8 +14,8 @@ from graphcut.plan.steer import Runner
 
 _ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _IN_PLACE = set(
-    """Cast Celu Clip Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softmax Softplus Softsign Tanh
-    ThresholdedRelu""".split()
+    """Cast Celu Clip Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softmax Softplus Softsign
+    Tanh ThresholdedRelu""".split()
 )
 _T = pb.TensorProto
 #: The element types that onnxruntime's `Size` takes.
@@ -49,6 +49,8 @@ def memory_problem(
                 aliases[number] = dag.reads[number][0]
             elif node.op_type in _IN_PLACE:
                 in_place[number] = dag.reads[number][0]
+        elif node.op_type in ("Conv", "FusedConv") and any(node.input[3:4]):
+            in_place[number] = index.ids[node.input[3]]  # a fused sum is added to where it lies
     return build_problem(dag, guessed, aliases, in_place, released)
 
 

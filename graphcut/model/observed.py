@@ -17,9 +17,20 @@ class Measurement:
 
     #: The most bytes in use after any node, above those of the loaded session.
     peak: int
-    #: The bytes that all nodes wrote: a figure for work that no clock enters.
-    traffic: int
+    #: The bytes that all nodes wrote, and 4 KiB a node: a stand-in for time that always repeats.
+    work: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one session shows of a model."""
+
+    #: The graph that onnxruntime runs, in its order and without weights.
+    ran: Model
+    measured: Measurement | None
+    #: The shapes that the run gave each value of `ran`.
+    kinds: Mapping[str, Kind]
 
 
 class Probe(Protocol):
@@ -38,11 +49,10 @@ class Probe(Protocol):
     def sized(self, names: Collection[str]) -> Mapping[str, Kind]:
         """Return concrete shapes; the model runs if one of `names` cannot be had otherwise."""
 
-    def optimised(self, model: Model, level: str = "default") -> Model | None:
-        """Return the graph that onnxruntime runs, in its order and without weights, if it loads."""
-
-    def measure(self, model: Model) -> Measurement | None:
-        """Run the model, unless measuring is off or it does not run."""
+    def observe(
+        self, model: Model, level: str = "default", run: bool = False
+    ) -> Observation | None:
+        """Load a model, if it loads. With `run`, measure it, unless that is off or fails."""
 
     def times(self, names: Sequence[str]) -> list[float]:
         """Return the profiled seconds of the nodes that write `names`."""

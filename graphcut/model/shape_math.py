@@ -27,13 +27,13 @@ _MOVES = dict.fromkeys(
     slice(1),
 ) | {"Split": slice(1), "Flatten": slice(1), "Concat": slice(None), "Where": slice(1, None)}
 _COMPUTES = set(
-    """Abs Add And Cast CastLike Ceil Clip ConstantOfShape Div Equal Floor Greater GreaterOrEqual
-    Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range Reciprocal ReduceMax ReduceMin
-    ReduceProd ReduceSum Round Sqrt Sub Tile""".split()
+    """Abs Add And Cast CastLike Ceil Clip ConstantOfShape Div Equal Floor Greater
+    GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range Reciprocal
+    ReduceMax ReduceMin ReduceProd ReduceSum Round Sqrt Sub Tile""".split()
 )
 _BROADCASTS = set(
-    """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub
-    Sum Where Xor""".split()
+    """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or
+    Pow Sub Sum Where Xor""".split()
 )
 
 
@@ -51,7 +51,7 @@ def broadcast(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
     dims: list[Dim] = []
     for axis in range(-max(map(len, shapes)), 0):
         met = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        best = (
+        best: Sequence[Dim] = (
             [dim for dim in met if isinstance(dim, int)]
             or [dim for dim in met if not unexplained(dim)]
             or list(met)
@@ -118,7 +118,7 @@ def contents(
         return _move(node, given, opsets)
     if op in _COMPUTES and all(kind.exact for kind in present):
         outputs = _evaluate(node, [array(k) if k.exact else None for k in given], opsets)
-        return outputs and [tuple(output.ravel().tolist()) for output in outputs]  # type: ignore[return-value]
+        return [tuple(output.ravel().tolist()) for output in outputs]
     if op == "Cast" and results[0].element in _INTEGERS:
         return [given[0].content or ()]
     if op in ("Add", "Sub", "Mul", "Div", "Equal") and given[0].element in _INTEGERS:
@@ -157,20 +157,25 @@ def _move(
         else:
             return None
     outputs = _evaluate(node, arrays, opsets)
-    return outputs and [tuple(pool[at] for at in output.ravel()) for output in outputs]  # type: ignore[return-value]
+    return [tuple(pool[at] for at in output.ravel()) for output in outputs]
 
 
 def _evaluate(
     node: pb.NodeProto, arrays: Sequence[npt.NDArray[Any] | None], opsets: Mapping[str, int]
-) -> list[npt.NDArray[Any]] | None:
+) -> list[npt.NDArray[Any]]:
     names = [f"in{position}" if name else "" for position, name in enumerate(node.input)]
-    plain = pb.NodeProto(
-        op_type=node.op_type, input=names, output=node.output, attribute=node.attribute
-    )
     feeds = {name: value for name, value in zip(names, arrays, strict=True) if name}
+    graph = pb.GraphProto(  # a lone node would be taken to be of the newest opset
+        node=[
+            pb.NodeProto(
+                op_type=node.op_type, input=names, output=node.output, attribute=node.attribute
+            )
+        ],
+        output=[pb.ValueInfoProto(name=name) for name in node.output],
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
-            outputs = ReferenceEvaluator(plain, opsets={"": opsets[""]}).run(None, feeds)
+            outputs = ReferenceEvaluator(graph, opsets={"": opsets[""]}).run(None, feeds)
         return [np.asarray(output) for output in outputs]
     except Exception:  # the evaluator raises anything on operands that make no sense
-        return None
+        return []

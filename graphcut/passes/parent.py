@@ -63,6 +63,10 @@ def build_parent(work: Work, pin: bool) -> Model:
         )
         call.metadata_props.extend(_agreed(index.nodes))
     walk.drop(graph.value_info, lambda value: value.name not in defined)
+    # onnx cannot infer a cut value's type after a contrib op, so the parent states it too.
+    stated = {value.name for value in (*graph.value_info, *graph.input, *graph.output)}
+    cuts = {value.name: value for piece in work.pieces for value in piece.model.inputs}
+    graph.value_info.extend(value for name, value in cuts.items() if name not in stated)
     _rename_overloads(proto)
     parent.set_control_edges(edges)
     parent.set_pins(dict.fromkeys(name for pinned in pins for name in pinned))

@@ -64,11 +64,11 @@ def enforce(model: Model, work: Work) -> None:
 
 def make_loadable(model: Model, work: Work) -> Model | None:
     """Drop the pins inside fusions if one of them overlooks its pin; return the optimised model."""
-    if ran := work.probe.optimised(model):
-        return ran
-    if plain := work.probe.optimised(Model(model.proto)):
-        model.set_pins([name for name in model.pins if name in plain.index.ids])
-    return plain and work.probe.optimised(model)
+    seen = work.probe.observe(model)
+    if not seen and (plain := work.probe.observe(Model(model.proto))):
+        model.set_pins([name for name in model.pins if name in plain.ran.index.ids])
+        seen = work.probe.observe(model)
+    return seen.ran if seen else None
 
 
 def warn_unenforced(work: Work, edges: list[tuple[str, str]]) -> None:

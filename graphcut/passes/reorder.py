@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphcut.model.core import Model
-from graphcut.model.memory import default_order, memory_problem, sizes_of
+from graphcut.model.memory import default_order, default_peak, memory_problem, sizes_of
 from graphcut.passes.pipeline import Piece, Work
 from graphcut.passes.reports import MemoryReport
 from graphcut.passes.sort import permute
-from graphcut.passes.steer import steer
+from graphcut.passes.steer import Steerer
 from graphcut.plan.dag import stable_order
 from graphcut.plan.memory import peak
 from graphcut.plan.schedule import schedule
@@ -35,17 +34,17 @@ class Reorder:
         before = peak(problem, by_default if self.pin else in_file)
         best = schedule(problem, [in_file, stable_order(problem.preds, by_default)], self.effort)
 
-        def estimate(model: Model) -> int:
-            return peak(
-                memory_problem(model.index, sizes_of(model.index, kinds)), default_order(model)
-            )
-
+        measured: list[int | None] = [None, None]
         if self.pin:
-            outcome = steer(model, work, best, self.effort)
-            piece.model, reordered = outcome.model, outcome.reordered
-            after, measured = estimate(outcome.model), (outcome.before, outcome.after)
+            steerer = Steerer(model, work, self.effort)
+            steerer.search()
+            piece.model, reordered = steerer.best.model, steerer.best is not steerer.given
+            after = default_peak(piece.model, kinds)
+            measured = [
+                t.measured.peak if t.measured else None for t in (steerer.given, steerer.best)
+            ]
         else:
-            after, measured, reordered = best.peak, (None, None), best.order != in_file
+            after, reordered = best.peak, best.order != in_file
             model.set_pins([])
             if reordered:
                 permute(model, best.order)

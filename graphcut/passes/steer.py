@@ -1,126 +1,118 @@
 """From a good order to a file that onnxruntime runs in it, with its fusions kept.
 
-The plan is made on the graph that onnxruntime really runs, which it writes out on request.
-Only tensors that are still there are pinned. Each way to write the plan is then tried.
+The plan is made on the graph that onnxruntime really runs, which it writes out on request, so
+only tensors that outlast its fusions are pinned. A session of each result then has the last word.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphcut.model.core import Model
-from graphcut.model.kinds import Kind, kind_of
-from graphcut.model.memory import memory_problem, pin_for, sizes_of
+from graphcut.model.fused import Fused
+from graphcut.model.memory import default_order
+from graphcut.model.observed import Measurement, Observation
 from graphcut.passes.pin import enforce
 from graphcut.passes.pipeline import Work
 from graphcut.passes.sort import permute
-from graphcut.plan.dag import post_order, stable_order
-from graphcut.plan.memory import timeline_with_reuse
-from graphcut.plan.schedule import Schedule, schedule
-from graphcut.plan.steer import Runner, fewest_pins, file_order, numberings
+from graphcut.plan.dag import post_order
+from graphcut.plan.schedule import schedule
+from graphcut.plan.steer import file_order, steer
 
-#: A gain smaller than this is within the error of the measurement, and not worth a change.
+#: A smaller gain is within the error of the measurement, and not worth a change.
 _WORTH = 0.98
-#: Pins may cost this much more memory traffic, which stands in for time.
-_TRAFFIC = 1.15
-_PIN_WORK = 1_500_000
+#: Pins may add this much work, and a little more, so that a tiny model can have some.
+_MORE_WORK, _FREE_WORK = 1.10, 1 << 20
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Trial:
+    """A model, and what onnxruntime made of it."""
+
     model: Model
-    reordered: bool
-    #: Measured peaks.
-    before: int | None
-    after: int | None
+    fused: Fused
+    measured: Measurement | None
+
+    @property
+    def peak(self) -> int:
+        return self.measured.peak if self.measured else self.fused.peak
 
 
-class Fused:
-    """An optimised graph as a memory problem."""
+class Steerer:
+    """`given` is the model as it came, and `best` the lowest peak so far."""
 
-    def __init__(self, ran: Model, kinds: Mapping[str, Kind]) -> None:
-        self.model = ran
-        self.index = index = ran.index
-        declared = {value.name: kind_of(value.type) for value in ran.graph.value_info}
-        known = {n: kinds[n] if n in kinds else declared.get(n, Kind()) for n in index.names}
-        returned = set(index.dag.outputs)
-        unread = {v for v, readers in enumerate(index.dag.readers) if not readers}
-        sizes = sizes_of(index, known)
-        self.as_run = memory_problem(index, sizes, {index.ids[name] for name in ran.pins})
-        self.problem = memory_problem(index, sizes, unread)
-        self.shapes: list[Hashable | None] = [
-            kind
-            if value not in returned and kind and kind.dims is not None and None not in kind.dims
-            else None
-            for value, kind in enumerate(map(declared.get, index.names))
-        ]
+    def __init__(self, model: Model, work: Work, effort: float) -> None:
+        self._work, self._effort = work, effort
+        self._kinds = work.probe.sized(())
+        self._loads = True
+        if model.control_edges:
+            enforce(model, work)
+        given = self._try(model)
+        if given is None:
+            work.warn("onnxruntime does not load the model, so its fusions are not allowed for")
+            self._loads = False
+            given = self._try(model)
+        assert given
+        self.given = self.best = self._plain = given
 
-    def peak(self, order: Sequence[int]) -> int:
-        return max(timeline_with_reuse(self.problem, order, self.shapes), default=0)
+    def search(self) -> None:
+        model = self.given.model
+        if model.pins and not model.control_edges and (plain := self._try(Model(model.proto))):
+            self._plain = plain
+            if plain.peak <= self.best.peak:
+                self.best = plain
+        floor = self._follow(self._plain.fused)
+        # A change of layout renames tensors. A pin on one costs a copy, which may still pay.
+        if self._plain.fused.renamed and self.best.peak * _WORTH > floor:
+            earlier = self.best
+            if named := self._try(Model(model.proto), "extended"):
+                self._follow(named.fused)
+            if self.best is not earlier:  # those copies are now in the graph: plan with them
+                self._follow(self.best.fused)
 
-    def own_peak(self) -> int:
-        return max(timeline_with_reuse(self.as_run, self.index.order, self.shapes), default=0)
+    def _follow(self, fused: Fused) -> int:
+        """Plan on one view of the model, and try the plan; return the view's lowest peak."""
+        if not len(fused.terrain.dag):
+            return 0
+        plan = schedule(fused.terrain.problem, [fused.index.order], self._effort / 2)
+        if plan.peak >= fused.peak * _WORTH:
+            return plan.peak
+        steering = steer(fused.terrain, plan.order, plan.peak, self._effort)
+        if steering.peak >= fused.peak * _WORTH:
+            return plan.peak
+        for pins in dict.fromkeys(map(tuple, (steering.few, steering.many))):
+            trial = self._try(self._written(fused, steering.order, pins))
+            if trial and self._better(trial):
+                self.best = trial
+            if trial and (trial.fused.peak * _WORTH <= steering.peak or fused.level != "default"):
+                break
+        return plan.peak
 
+    def _written(self, fused: Fused, order: list[int], pins: tuple[int, ...]) -> Model:
+        model = self.given.model.copy()
+        own = model.index
+        names = (name for node in order for name in fused.origins[node] if name in own.ids)
+        roots = [node for name in names if (node := own.dag.producer[own.ids[name]]) >= 0]
+        permute(model, file_order(own.dag, post_order([*roots, *own.order], own.dag.preds)))
+        model.set_pins(fused.tensors[node] for node in pins)
+        if model.control_edges:
+            enforce(model, self._work)
+        return model
 
-def steer(model: Model, work: Work, as_written: Schedule, effort: float) -> Outcome:
-    probe = work.probe
-    kinds = probe.sized(())
-    plain = Model(model.proto)
-    measured = probe.measure(model)
-    ran = probe.optimised(plain)
-    print("orig", measured, Fused(ran, kinds).own_peak(), as_written.peak, as_written.bound)
-    best = Outcome(model, False, measured and measured.peak, measured and measured.peak)
-    for level in ("default", "extended"):
-        view = Fused(ran if level == "default" else probe.optimised(plain, level), kinds)
-        for label, candidate in _candidates(plain, view, ran, kinds, effort):
-            got = probe.measure(candidate)
-            print(
-                level,
-                label,
-                len(candidate.pins),
-                got
-                and (round(got.peak / measured.peak, 3), round(got.traffic / measured.traffic, 3)),
-                Fused(probe.optimised(candidate), kinds).own_peak(),
-                got and got.peak,
-            )
-            if got and got.peak < best.after:
-                best = Outcome(candidate, True, best.before, got.peak)
-    return best
+    def _better(self, trial: Trial) -> bool:
+        before, after = self._plain.measured, trial.measured
+        if before and not (after and after.work <= before.work * _MORE_WORK + _FREE_WORK):
+            return False
+        return trial.peak < self.best.peak * _WORTH
 
-
-def _candidates(
-    model: Model, view: Fused, ran: Model, kinds: Mapping[str, Kind], effort: float
-) -> Iterator[tuple[str, Model]]:
-    index, dag = view.index, view.index.dag
-    plan = schedule(view.problem, [index.order], effort)
-    print("plan", plan.peak, plan.bound, view.peak(plan.order), len(dag))
-    same = {(n.op_type, n.domain, *n.output) for n in model.index.nodes} & {
-        (n.op_type, n.domain, *n.output) for n in ran.index.nodes
-    }
-    made = {i for i, n in enumerate(index.nodes) if (n.op_type, n.domain, *n.output) not in same}
-    tensor = {node: name for node in plan.order if (name := pin_for(index, node, kinds))}
-    runners = [Runner(dag, number) for number in numberings(dag, plan.order, made)]
-
-    def cost(pins: list[int]) -> int:
-        return max(view.peak(runner.order(pins)) for runner in runners)
-
-    every = list(tensor)
-    target = cost(every)
-    pins = fewest_pins(
-        every, lambda pins: cost(pins) <= target * 1.005, int(_PIN_WORK * effort) // len(dag)
-    )
-    print("target", target, "nopin", cost([]))
-    own = model.index
-    roots = [
-        own.dag.producer[own.ids[name]]
-        for node in plan.order
-        for name in index.nodes[node].output
-        if name in own.ids
-    ]
-    wanted = post_order([*(r for r in roots if r >= 0), *own.order], own.dag.preds)
-    for label, chosen in (("none", []), ("few", pins), ("all", every)):
-        candidate = model.copy()
-        permute(candidate, file_order(own.dag, wanted))
-        candidate.set_pins(tensor[node] for node in chosen)
-        yield label, candidate
+    def _try(self, model: Model, level: str = "default") -> Trial | None:
+        probe = self._work.probe
+        if self._loads:
+            seen = probe.observe(model, level, run=level == "default")
+        else:
+            seen = Observation(model.copy(), None, {})
+            seen.ran.set_control_edges([])
+            permute(seen.ran, default_order(model))
+        if seen is None:
+            return None
+        return Trial(model, Fused(model, seen, self._kinds, not probe.dims, level), seen.measured)

@@ -93,13 +93,18 @@ def peak(problem: Problem, order: Iterable[int]) -> int:
 
 
 def timeline_with_reuse(
-    problem: Problem, order: Sequence[int], shape: Sequence[Hashable | None]
+    problem: Problem,
+    order: Sequence[int],
+    shape: Sequence[Hashable | None],
+    held: Iterable[int] = (),
 ) -> list[int]:
     """Return the timeline under onnxruntime's planner.
 
     It hands a freed buffer to the next value of the same `shape`, and holds it in between.
     """
     size, waiting = problem.size, [len(users) for users in problem.users]
+    for buffer in held:
+        waiting[buffer] += 1
     change = [0] * (len(order) + 1)
     spare: dict[Hashable, list[int]] = {}  # when each buffer of a shape was freed
     for step, node in enumerate(order):

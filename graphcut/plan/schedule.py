@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import itertools
 from collections.abc import Sequence
@@ -9,8 +10,8 @@ from dataclasses import dataclass
 
 from graphcut import progress
 from graphcut.plan.bound import lower_bound
-from graphcut.plan.dag import Edges, invert, post_order, ranks
-from graphcut.plan.memory import Problem, peak, timeline
+from graphcut.plan.dag import Edges, invert, post_order, ranks, stable_order
+from graphcut.plan.memory import Problem, peak
 from graphcut.plan.search import Stretch
 
 #: Moves tried at an effort of 1.
@@ -19,10 +20,12 @@ WORK = 1_500_000
 _BOUND_WORK = 300_000
 #: A graph of up to this many nodes is searched to the end, with every byte counted.
 EXACT = 28
-#: The most nodes searched at once; a longer piece is taken in windows.
-_WINDOW = 4000
+#: How many nodes on each side of the peak are searched at first, and the most searched at once.
+_RADIUS, _WINDOW = 32, 4096
 #: In larger graphs, buffers this many times smaller than the largest count as nothing.
 _CRUMB = 512
+#: A node that joins more than this many others stays, or its edges would multiply.
+_FAN = 8
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,52 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
     if not len(problem):
         return Schedule([], 0, 0)
     small = len(problem) <= EXACT
-    coarse = problem if small else problem.without_crumbs(max(problem.size) // _CRUMB)
-    succs = invert(problem.preds, len(problem))
-    leaves = [node for node in starts[0] if not succs[node]]
-    orders = [*starts, post_order(leaves, problem.preds)]
+    rounded = problem if small else problem.without_crumbs(max(problem.size) // _CRUMB)
+    coarse, nodes = contract(rounded, starts[0])
+    number = {node: place for place, node in enumerate(nodes)}
+    succs = invert(coarse.preds, len(coarse))
+    orders = [[number[node] for node in start if node in number] for start in starts]
+    orders.append(post_order((node for node in orders[0] if not succs[node]), coarse.preds))
     orders += [_eager(coarse, succs, order) for order in orders]
-    order = list(min(orders, key=lambda order: peak(coarse, order)))
+    order = min(orders, key=lambda order: peak(coarse, order))
     tries = max(1, int(_BOUND_WORK * effort) // len(problem))
     bound = lower_bound(coarse, order, tries // 4 + 1)
-    bound = _improve(coarse, order, bound, int(WORK * effort) * (20 if small else 1))
-    best = min([*starts, order], key=lambda order: peak(problem, order))
+    if order:
+        bound = _improve(coarse, order, bound, int(WORK * effort) * (20 if small else 1))
+    light = [node for node in starts[0] if node not in number]
+    found = stable_order(problem.preds, light + [nodes[place] for place in order])
+    best = min([*starts, found], key=lambda order: peak(problem, order))
     reached = peak(problem, best)
     if bound < reached:
         bound = max(bound, lower_bound(problem, best, tries))
     return Schedule(list(best), reached, bound)
+
+
+def contract(problem: Problem, order: Sequence[int]) -> tuple[Problem, list[int]]:
+    """Leave out the nodes that are best run as soon as they can; return which nodes are left.
+
+    Those take no memory, and either need none or follow a single node, as a Shape does.
+    """
+    size, alloc = problem.size, problem.allocations()
+    nodes: list[int] = []
+    preds: list[list[int]] = []
+    uses: list[list[int]] = []
+    frontier: dict[int, list[int]] = {}  # the nearest nodes left, at or before each node
+    for node in order:
+        before = sorted({other for pred in problem.preds[node] for other in frontier[pred]})
+        needs = [buffer for buffer in problem.uses[node] if size[buffer]]
+        follows = len(before) == 1 and problem.in_place[nodes[before[0]]] not in needs
+        if not alloc[node] and (follows or (not needs and len(before) <= _FAN)):
+            frontier[node] = before
+            if needs:
+                uses[before[0]] = list(dict.fromkeys(uses[before[0]] + needs))
+        else:
+            frontier[node] = [len(nodes)]
+            nodes.append(node)
+            preds.append(before)
+            uses.append(needs)
+    makes, in_place = [problem.makes[n] for n in nodes], [problem.in_place[n] for n in nodes]
+    return Problem(preds, size, makes, uses, invert(uses, len(size)), in_place), nodes
 
 
 def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
@@ -87,68 +122,65 @@ def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
     return result
 
 
-def waists(problem: Problem, order: Sequence[int]) -> list[int]:
-    """Return the positions p such that a best order runs just `order[:p]` first.
-
-    Those are the nodes that all others lead to or follow from. Nodes that take nothing and
-    could run first do not stand in the way.
-    """
-    alloc = problem.allocations()
-    idle = bytearray(len(problem))
-    for node in order:
-        idle[node] = not alloc[node] and all(idle[pred] for pred in problem.preds[node])
-    kept = [(position, node) for position, node in enumerate(order) if not idle[node]]
-    place = {node: number for number, (_, node) in enumerate(kept)}
-    # Node i is a waist if no edge passes over it, counting edges from the start and to the end.
-    latest_pred, earliest_succ = [-1] * len(kept), [len(kept)] * len(kept)
-    for number, (_, node) in enumerate(kept):
-        for pred in problem.preds[node]:
-            if not idle[pred]:
-                latest_pred[number] = max(latest_pred[number], place[pred])
-                earliest_succ[place[pred]] = min(earliest_succ[place[pred]], number)
+def waists(preds: Edges, order: Sequence[int]) -> list[int]:
+    """Return the positions of the nodes that every other node leads to or follows from."""
+    rank, size = ranks(order), len(order)
+    # No edge may pass over such a node, counting edges from the start and to the end.
+    latest_pred, earliest_succ = [-1] * size, [size] * size
+    for place, node in enumerate(order):
+        for pred in preds[node]:
+            latest_pred[place] = max(latest_pred[place], rank[pred])
+            earliest_succ[rank[pred]] = min(earliest_succ[rank[pred]], place)
     forward = [0, *itertools.accumulate(earliest_succ, max)]
-    backward = [*reversed([*itertools.accumulate(reversed(latest_pred), min)]), len(kept)]
-    return [at + 1 for i, (at, _) in enumerate(kept) if forward[i] <= i <= backward[i + 1]]
+    backward = [*reversed([*itertools.accumulate(reversed(latest_pred), min)]), size]
+    return [place for place in range(size) if forward[place] <= place <= backward[place + 1]]
 
 
 def _improve(problem: Problem, order: list[int], bound: int, budget: int) -> int:
-    """Search the fullest piece of `order` again and again, in place; return a lower bound."""
-    edges = sorted({0, len(order), *waists(problem, order)})
-    steps, rank = timeline(problem, order), ranks(order)
-    live = _live_before(problem, order)
-    heap = [
-        (
-            -max(steps[at : min(at + _WINDOW, end)]),
-            at,
-            min(at + _WINDOW, end),
-            end - start <= _WINDOW,
-            1,
-        )
-        for start, end in itertools.pairwise(edges)
-        for at in range(start, end, _WINDOW)
-    ]
-    heapq.heapify(heap)
-    work = 0
-    while work < budget and (limit := -heap[0][0]) > bound:
-        progress.step("searching for an order", work, budget)
-        _, start, end, whole, width = heapq.heappop(heap)
-        stretch = Stretch(problem, order[start:end], rank, live[start])
-        found = stretch.search(bound, limit, width, budget - work)
-        work += found.work + 4 * (end - start)
-        if found.order:
-            order[start:end], limit = found.order, found.peak
-        if found.exact:
-            if not whole:
-                break
-            bound = max(bound, limit)
-        heapq.heappush(heap, (-limit, start, end, whole, width * 4))
-    return bound
+    """Search around the fullest step of `order` again and again, in place; return a lower bound.
 
-
-def _live_before(problem: Problem, order: Sequence[int]) -> list[int]:
+    The window and the beam grow for as long as nothing better is found. An exact search of all
+    that lies between two waists proves that no order of the whole is lower.
+    """
+    edges = sorted({0, len(order), *(place + 1 for place in waists(problem.preds, order))})
     rank = ranks(order)
-    change = [0, *map(problem.allocations().__getitem__, order)]
-    for buffer, users in enumerate(problem.users):
-        if users:
-            change[max(rank[user] for user in users) + 1] -= problem.size[buffer]
-    return list(itertools.accumulate(change))
+    steps, live = [0] * len(order), [0] * (len(order) + 1)
+    fullest: list[tuple[int, int]] = []
+
+    def record(start: int, end: int) -> None:
+        for place in range(start, end):
+            rank[order[place]] = place
+        uses = (buffer for node in order[start:end] for buffer in problem.uses[node])
+        last = {b: max(map(rank.__getitem__, problem.users[b])) for b in dict.fromkeys(uses)}
+        for place in range(start, end):
+            node = order[place]
+            freed = {b: problem.size[b] for b in problem.uses[node] if last[b] == place}
+            during = live[place] + sum(problem.size[buffer] for buffer in problem.makes[node])
+            steps[place] = during - freed.get(problem.in_place[node], 0)
+            live[place + 1] = during - sum(freed.values())
+            heapq.heappush(fullest, (-steps[place], place))
+
+    record(0, len(order))
+    work = failures = 0
+    while work < budget:
+        while steps[fullest[0][1]] != -fullest[0][0]:
+            heapq.heappop(fullest)
+        place = fullest[0][1]
+        if steps[place] <= bound:
+            break
+        progress.step("searching for an order", work, budget)
+        piece = bisect.bisect(edges, place)
+        radius = min(_RADIUS << failures // 2, _WINDOW // 2)
+        start, end = max(edges[piece - 1], place - radius), min(edges[piece], place + radius)
+        stretch = Stretch(problem, order[start:end], rank, live[start])
+        found = stretch.search(bound, steps[place], 4 << 2 * failures, budget - work)
+        work += found.work + 8 * (end - start)
+        failures = 0 if found.order else failures + 1
+        if found.order:
+            order[start:end] = found.order
+            record(start, end)
+        if found.exact and [start, end] == edges[piece - 1 : piece + 1]:
+            bound = max(bound, found.peak)
+        elif found.exact and radius == _WINDOW // 2 and not found.order:
+            break
+    return bound

@@ -49,7 +49,8 @@ def verdict(result: Validation) -> str:
         also = "; identical with default optimisations" + " too" * result.exact
     elif optimised and result.optimisation_error:
         also += f" (they move the reference by {result.optimisation_error:.2g})"
-    return f"validated on {result.provider}{device}: {amount} {'identical' if result.exact else 'within tolerance'}{also}"
+    how = "identical" if result.exact else "within tolerance"
+    return f"validated on {result.provider}{device}: {amount} {how}{also}"
 
 
 def details(result: Validation) -> list[str]:

@@ -86,7 +86,7 @@ def compare(
         keys = list(expected) if isinstance(expected, dict) else range(len(expected))
         if len(expected) != len(actual):
             return Difference(False, problem=f"{len(actual)} items in place of {len(expected)}")
-        if isinstance(expected, dict) and expected.keys() != actual.keys():
+        if isinstance(expected, dict) and set(expected) != set(actual):
             return Difference(False, problem="the map's keys differ")
         total = Difference()
         for key in keys:

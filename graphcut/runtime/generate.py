@@ -66,7 +66,7 @@ class Generator:
 
     def candidates(self, sample: int) -> Iterator[tuple[Style, dict[str, int]]]:
         """Yield sizes to try for a sample, the most telling first."""
-        tried = []
+        tried: list[dict[str, int]] = []
         for style in _STYLES:
             sizes = self.sizes(style, sample)
             largest = max((math.prod(self._shape(v, sizes)) for v in self._inputs), default=0)

@@ -20,7 +20,7 @@ from graphcut.model.core import Model
 from graphcut.model.infer import Inference, fill
 from graphcut.model.kinds import Dim, Kind, axis_name, kind_of, unexplained
 from graphcut.model.memory import default_peak
-from graphcut.model.observed import Measurement
+from graphcut.model.observed import Measurement, Observation
 from graphcut.model.pins import take_pins
 from graphcut.model.proto import pb
 from graphcut.model.read import read_proto
@@ -234,17 +234,6 @@ class RuntimeProbe:
 
     # The runtime's own view
 
-    def optimised(self, model: Model, level: str = "default") -> Model | None:
-        progress.step("asking onnxruntime what it fuses")
-        try:
-            with self._runtime.open(model, level, save=True, provider=self._provider) as session:
-                proto, _ = read_proto(session.folder / "optimised.onnx")
-        except (RunError, InputError):
-            return None
-        optimised = Model(proto, take_pins(proto))
-        optimised.set_control_edges([])
-        return optimised
-
     @cached_property
     def _provider(self) -> str:
         with suppress(CheckError):
@@ -252,27 +241,46 @@ class RuntimeProbe:
         self._measuring = False  # never a CPU figure where a GPU was asked for
         return "cpu"
 
-    def measure(self, model: Model) -> Measurement | None:
+    def observe(
+        self, model: Model, level: str = "default", run: bool = False
+    ) -> Observation | None:
         provider = self._provider
-        values = self.feeds | self._passed
-        if (
-            not self._measuring
-            or not self._fits(model)
-            or any(v.name not in values for v in model.inputs)
-        ):
-            return None
-        progress.step("measuring memory")
+        run = run and self._measuring and self._fits(model)
+        values = self.feeds | self._passed if run else {}
+        run = run and all(value.name in values for value in model.inputs)
+        progress.step("measuring memory" if run else "asking onnxruntime what it fuses")
+        ran, steps = None, []
         try:
-            with self._runtime.open(model, "default", profile=True, provider=provider) as session:
-                self._passed |= session.run(values)
-                steps = session.profile()
-        except RunError as error:
-            self._failed("memory was not measured", error)
-            return None
+            with self._runtime.open(
+                model, level, profile=run, save=True, provider=provider
+            ) as session:
+                proto, _ = read_proto(session.folder / "optimised.onnx")
+                ran = Model(proto, take_pins(proto))
+                ran.set_control_edges([])
+                if run:
+                    self._passed |= session.run(values)
+                    steps = session.profile()
+        except (RunError, InputError) as error:
+            if ran is None:
+                return None
+            self._failed("memory was not measured", RunError(str(error)))
+        if not steps:
+            return Observation(ran, None, {})
         on_device = [s for s in steps if (s.provider == child.CPU) == (provider == "cpu")]
         peak = max((step.after - on_device[0].before for step in on_device), default=0)
         seconds = sum(step.microseconds for step in steps) / 1e6
-        return Measurement(peak, sum(step.output_bytes for step in steps), seconds)
+        named = {step.name: step for step in steps}
+        kinds = {
+            name: Kind(element_named(element), tuple(shape))
+            for node in ran.graph.node
+            if node.name in named
+            for name, (element, shape) in zip(
+                filter(None, node.output), named[node.name].outputs, strict=False
+            )
+        }
+        return Observation(
+            ran, Measurement(peak, sum(s.output_bytes + 4096 for s in steps), seconds), kinds
+        )
 
     def _fits(self, model: Model) -> bool:
         """Say whether a run is worth trying, by the estimate."""

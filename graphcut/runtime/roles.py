@@ -11,8 +11,8 @@ from graphcut.model.proto import pb
 
 #: Ops whose result holds the values of their first input; Concat, Where and Add, of any.
 _FROM_FIRST = set(
-    """Cast CastLike Compress Expand Flatten Gather GatherElements GatherND Identity Pad Reshape
-    Slice Split Squeeze Tile Transpose Unsqueeze""".split()
+    """Cast CastLike Compress Expand Flatten Gather GatherElements GatherND Identity Pad
+    Reshape Slice Split Squeeze Tile Transpose Unsqueeze""".split()
 )
 _FROM_ANY = {"Concat", "Where", "Add", "Sub", "Max", "Min", "Clip"}
 #: For each op that looks up: (position of the indices, position of the table).

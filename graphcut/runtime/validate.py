@@ -73,7 +73,7 @@ class _Check:
         self._elements = {
             value.name: element_of(value.type)
             for model in (*models, reference)
-            for value in model.graph.output
+            for value in (*model.graph.input, *model.graph.output)
         }
         known, finals = reference.index.ids, set(self._finals)
         parts = [m for chain in candidate.chains for name, m in chain if name.startswith("part ")]

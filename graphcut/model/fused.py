@@ -1,0 +1,102 @@
+"""The graph that onnxruntime really runs, as a memory problem."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.index import Index
+from graphcut.model.kinds import Kind
+from graphcut.model.memory import memory_problem, pin_for, sizes_of
+from graphcut.model.observed import Observation
+from graphcut.model.proto import pb
+from graphcut.plan.steer import Terrain
+
+
+def _signature(node: pb.NodeProto) -> tuple[str, ...]:
+    return node.domain, node.op_type, *node.output
+
+
+class Fused:
+    """What a session at one `level` of optimisation made of `model`.
+
+    `kinds` are the concrete shapes of the model's values; `static` says that it has no others.
+    """
+
+    def __init__(
+        self, model: Model, seen: Observation, kinds: Mapping[str, Kind], static: bool, level: str
+    ) -> None:
+        self.level = level
+        index = seen.ran.index
+        by_node = {node.name: node.output[0] for node in model.index.nodes if node.output}
+        #: The original's values that each node stands for. A change of layout renames tensors,
+        #: and either keeps a node's name or makes one from its old output.
+        self.origins = [
+            [
+                name
+                if name in kinds
+                else by_node.get(node.name, walk.text(node.name).removesuffix("_nchwc"))
+                for name in node.output
+            ]
+            for node in index.nodes
+        ]
+        known = {
+            name: seen.kinds.get(name) or kinds.get(old, Kind())
+            for node, origins in zip(index.nodes, self.origins, strict=True)
+            for name, old in zip(node.output, origins, strict=True)
+        }
+        self.index = index = self._with_control(index, model)
+        dag, sizes = index.dag, sizes_of(index, known)
+        # Buffers are reused between values that onnxruntime can tell to have the same shape.
+        declared = {value.name: value.type.tensor_type for value in seen.ran.graph.value_info}
+        shapes: list[Hashable | None] = []
+        for value, name in enumerate(index.names):
+            shape = known.get(name, Kind()).shape if static else _declared_shape(declared.get(name))
+            shapes.append(None if shape is None else (shape, sizes[value]))
+        for value in dag.outputs:
+            shapes[value] = None
+
+        #: The original tensor that a pin on each node would read.
+        self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, kinds))}
+        pinned = {node: index.ids[name] for node, name in self.tensors.items()}
+        unread = {node: value for node, value in pinned.items() if not dag.readers[value]}
+        own = set(map(_signature, model.index.nodes))
+        self.terrain = Terrain(
+            dag,
+            memory_problem(index, sizes, set(unread.values())),
+            shapes,
+            made={n for n, node in enumerate(index.nodes) if _signature(node) not in own},
+            pinnable=set(self.tensors),
+            unread=unread,
+        )
+        pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
+        #: The bytes in use at each step of the order that the session chose, by the estimate.
+        self.steps = self.terrain.steps(index.order, pins)
+        self.peak = max(self.steps, default=0)
+        #: Whether tensors that matter have lost their names.
+        self.renamed = any(
+            name not in kinds and (size or 0) * 20 > self.peak
+            for name, size in zip(index.names, sizes, strict=True)
+        )
+
+    def _with_control(self, index: Index, model: Model) -> Index:
+        """Add the control edges whose nodes can be found, if the session obeyed them."""
+        place = {name: node for node, origins in enumerate(self.origins) for name in origins}
+        ends = [
+            [
+                next((place[name] for name in model.index.nodes[n].output if name in place), -1)
+                for n in edge
+            ]
+            for edge in model.index.dag.control
+        ]
+        control = [(before, after) for before, after in ends if 0 <= before < after]
+        return replace(index, dag=replace(index.dag, control=control)) if control else index
+
+
+def _declared_shape(tensor: pb.TypeProto.Tensor | None) -> tuple[int | str, ...] | None:
+    if tensor is None or not tensor.HasField("shape"):
+        return None
+    dims = tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)
+    return dims if all(dims) else None

@@ -1,0 +1,71 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["GRAPHCUT_DEBUG"] = "1"
+os.environ.pop("GITHUB_STEP_SUMMARY", None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="run the CUDA tests; they fail without CUDA"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not config.getoption("--gpu"):
+            item.add_marker(pytest.mark.skip(reason="CUDA tests are run by `make test-gpu`"))
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+    from graphcut.cli import run
+
+    def call(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return Ran(code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def no_cuda():
+    from graphcut.runtime.sessions import Runtime
+
+    runtime = Runtime()
+    provider = runtime.provider
+    runtime.close()
+    if provider != "cpu":
+        pytest.skip("this test needs a machine where CUDA does not work")
