@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from graphcut.plan import partition
 from graphcut.plan.bound import lower_bound
-from graphcut.plan.dag import Dag, ranks
+from graphcut.plan.dag import Dag, ranks, stable_order
 from graphcut.plan.memory import build_problem, peak
 from graphcut.plan.schedule import schedule
+from graphcut.plan.steer import Runner, file_order
 
 SEEDS = st.integers(0, 10**6)
 
@@ -135,3 +136,15 @@ def test_runs_and_absorb_leave_no_cycle(seed):
     if not partition.label_cycle(dag, labels, 4):
         assert len(placed.labels) == 4
     assert not partition.label_cycle(dag, partition.absorb(dag, labels, 4), 4)
+
+
+@settings(max_examples=200)
+@given(SEEDS)
+def test_pins_make_the_default_order_any_order(seed):
+    rng = random.Random(seed)
+    dag = random_dag(rng, 14)
+    wanted = stable_order(dag.preds, rng.sample(range(14), 14))
+    runner = Runner(dag, ranks(file_order(dag, wanted)))
+    assert runner.order(runner.pins_for(wanted)) == wanted
+    natural = runner.order()
+    assert set(runner.pins_for(natural)) == set(dag.leaves())

@@ -85,6 +85,9 @@ def split(
         manifest = _manifest(work, parent)
         parts = describe_parts(job, manifest, work.pieces, work.memory)
         validation = Validation("skipped")
+        for finished in (job.reference, work.whole):
+            if finished:
+                finished.forget()
         if not dry_run:
             models = [piece.model for piece in work.pieces]
             models += [build_parent(work, options.get("pin", True))] if manifest.parent else []

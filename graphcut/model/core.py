@@ -47,6 +47,10 @@ class Model:
 
     def changed(self) -> None:
         self.path = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Free the indexes, which take several times the graph's own memory."""
         for cached in ("index", "function_indexes"):
             vars(self).pop(cached, None)
 

@@ -30,7 +30,7 @@ class Fused:
     ) -> None:
         self.level = level
         index = seen.ran.index
-        by_node = {node.name: node.output[0] for node in model.index.nodes if node.output}
+        by_node = {node.name: node.output[0] for node in model.graph.node if node.output}
         #: The original's values that each node stands for. A change of layout renames tensors,
         #: and either keeps a node's name or makes one from its old output.
         self.origins = [
@@ -47,7 +47,7 @@ class Fused:
             for node, origins in zip(index.nodes, self.origins, strict=True)
             for name, old in zip(node.output, origins, strict=True)
         }
-        self.index = index = self._with_control(index, model)
+        index = self._with_control(index, model) if model.control_edges else index
         dag, sizes = index.dag, sizes_of(index, known)
         # Buffers are reused between values that onnxruntime can tell to have the same shape.
         declared = {value.name: value.type.tensor_type for value in seen.ran.graph.value_info}
@@ -62,7 +62,7 @@ class Fused:
         self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, kinds))}
         pinned = {node: index.ids[name] for node, name in self.tensors.items()}
         unread = {node: value for node, value in pinned.items() if not dag.readers[value]}
-        own = set(map(_signature, model.index.nodes))
+        own = set(map(_signature, model.graph.node))
         self.terrain = Terrain(
             dag,
             memory_problem(index, sizes, set(unread.values())),
@@ -72,9 +72,8 @@ class Fused:
             unread=unread,
         )
         pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
-        #: The bytes in use at each step of the order that the session chose, by the estimate.
-        self.steps = self.terrain.steps(index.order, pins)
-        self.peak = max(self.steps, default=0)
+        #: The peak of the order that the session chose, by the estimate.
+        self.peak = max(self.terrain.steps(range(len(dag)), pins), default=0)
         #: Whether tensors that matter have lost their names.
         self.renamed = any(
             name not in kinds and (size or 0) * 20 > self.peak

@@ -65,9 +65,14 @@ class Index:
 
     def keep(self, order: Sequence[int]) -> None:
         """Leave only the nodes in `order`, in that order. This index is then out of date."""
-        rank = {id(self.nodes[node]): position for position, node in enumerate(order)}
-        self.owner.node.sort(key=lambda node: rank.get(id(node), len(rank)))
-        del self.owner.node[len(rank) :]
+        keep_nodes(self.owner, order)
+
+
+def keep_nodes(owner: pb.GraphProto | pb.FunctionProto, order: Sequence[int]) -> None:
+    nodes = list(owner.node)
+    rank = {id(nodes[node]): position for position, node in enumerate(order)}
+    owner.node.sort(key=lambda node: rank.get(id(node), len(rank)))
+    del owner.node[len(rank) :]
 
 
 def node_label(node: pb.NodeProto) -> str:
@@ -119,6 +124,8 @@ def _scope(owner: pb.GraphProto | pb.FunctionProto) -> Index:
     nodes = list(owner.node)
     writes = []
     for node in nodes:
+        if bytes in (type(node.op_type), type(node.domain)):
+            raise GraphError(f"the op of {node_label(node)} has a name that is not UTF-8")
         first = len(ids)
         for name in node.output[:]:
             if name in ids and name:

@@ -24,6 +24,7 @@ from graphcut.model.proto import pb
 from graphcut.model.stored import loaded
 
 _T = pb.TensorProto
+_UNKNOWN = Kind()
 _SHAPE_OPERAND = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1, "Unsqueeze": 1}
 #: Calls stop being followed after this many nodes, as nested calls can multiply without end.
 _CALL_BUDGET = 2_000_000
@@ -107,7 +108,7 @@ class Inference:
             if top and not done % 4096:
                 progress.step("inferring shapes", done, len(index.nodes))
             node = index.nodes[number] if bound is None else _bind(index.nodes[number], bound)
-            given = [kinds.get(name, Kind()) for name in node.input]
+            given = [kinds.get(name, _UNKNOWN) for name in node.input[:]]
             if number not in index.bodies:
                 results = self._plain(node, given, opsets)
             elif walk.is_op(node, "If"):
@@ -117,7 +118,7 @@ class Inference:
                 results = self._by_onnx(node, given, opsets, captured)
             varies = any(kind.rank_varies for kind in given)
             for name, kind in zip(
-                node.output, itertools.chain(results, itertools.repeat(Kind())), strict=False
+                node.output[:], itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
             ):
                 if name in declared and kind.shape is None:
                     kind = self._with_declared(kind, kind_of(declared[name].type))
@@ -151,10 +152,10 @@ class Inference:
     def _plain(self, node: pb.NodeProto, given: list[Kind], opsets: Opsets) -> list[Kind]:
         if walk.is_op(node, "Constant") and node.attribute:
             return [_constant(node.attribute[0])]
-        if function := self._functions.get(walk.callee(node)):
+        if self._functions and (function := self._functions.get(walk.callee(node))):
             return self._call(function, node, given)
-        attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
-        slots = tuple(map(bool, node.output))
+        attributes = tuple([attribute.SerializeToString() for attribute in node.attribute[:]])
+        slots = tuple(map(bool, node.output[:]))
         key = (node.domain, node.op_type, attributes, tuple(given), slots, opsets)
         if key not in self._memo:
             schema = self._schema(node, opsets)
@@ -197,10 +198,9 @@ class Inference:
                 found = onnx.shape_inference.infer_node_outputs(
                     schema, node, types, data if shapes else {}, opset_imports=imports
                 )
+                return [kind_of(found[name]) if name in found else Kind() for name in node.output]
             except Exception:  # onnx's C++ errors arrive as many types
                 self.conflict |= not captured
-            else:
-                return [kind_of(found[name]) if name in found else Kind() for name in node.output]
         return []
 
     def _call(
@@ -211,7 +211,7 @@ class Inference:
         if self._budget < 0 or not isinstance(proto, pb.FunctionProto):
             return []
         kinds = dict(
-            zip(proto.input, itertools.chain(given, itertools.repeat(Kind())), strict=False)
+            zip(proto.input, itertools.chain(given, itertools.repeat(_UNKNOWN)), strict=False)
         )
         bound = {
             attribute.name: attribute for attribute in (*proto.attribute_proto, *node.attribute)

@@ -33,6 +33,9 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         model = Model(proto, take_pins(proto) if b"graphcut.pin." in data else [], path)
         del data
         _check_calls(proto)
+        owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
+        if any(type(opset.domain) is bytes for owner in owners for opset in owner.opset_import):
+            raise InputError("an opset has a name that is not UTF-8")
         for scope in model.scopes():
             _ = scope.order
         if lost := [name for name in model.pins if name not in model.index.ids]:

@@ -71,6 +71,7 @@ def build_parent(work: Work, pin: bool) -> Model:
     parent.set_control_edges(edges)
     parent.set_pins(dict.fromkeys(name for pinned in pins for name in pinned))
     verify(parent, "parent")
+    parent.forget()
     if ordered:
         make_loadable(parent, work)
         kept = set(parent.pins)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphcut.model.core import Model
+from graphcut.model.kinds import Kind
 from graphcut.model.memory import default_order, default_peak, memory_problem, sizes_of
 from graphcut.passes.pipeline import Piece, Work
 from graphcut.passes.reports import MemoryReport
-from graphcut.passes.sort import permute
+from graphcut.passes.sort import permuted
 from graphcut.passes.steer import Steerer
 from graphcut.plan.dag import stable_order
 from graphcut.plan.memory import peak
-from graphcut.plan.schedule import schedule
+from graphcut.plan.schedule import Schedule, schedule
 
 
 @dataclass(frozen=True)
@@ -28,26 +31,21 @@ class Reorder:
     def _reorder(self, piece: Piece, work: Work) -> MemoryReport:
         model, probe = piece.model, work.probe
         kinds = probe.sized(model.index.names)
-        sizes = sizes_of(model.index, kinds)
-        problem = memory_problem(model.index, sizes)
-        in_file, by_default = model.index.order, default_order(model)
-        before = peak(problem, by_default if self.pin else in_file)
-        best = schedule(problem, [in_file, stable_order(problem.preds, by_default)], self.effort)
-
+        unknown = sizes_of(model.index, kinds).count(None)
+        before, best = self._as_written(model, kinds)
+        fused: list[int | None] = [None, None]
         measured: list[int | None] = [None, None]
         if self.pin:
             steerer = Steerer(model, work, self.effort)
             steerer.search()
+            trials = steerer.given, steerer.best
             piece.model, reordered = steerer.best.model, steerer.best is not steerer.given
             after = default_peak(piece.model, kinds)
-            measured = [
-                t.measured.peak if t.measured else None for t in (steerer.given, steerer.best)
-            ]
+            fused = [trial.estimated for trial in trials]
+            measured = [trial.measured.peak if trial.measured else None for trial in trials]
         else:
-            after, reordered = best.peak, best.order != in_file
-            model.set_pins([])
-            if reordered:
-                permute(model, best.order)
+            piece.model = permuted(model, best.order) if best.peak < before else Model(model.proto)
+            after, reordered = best.peak, best.peak < before
         return MemoryReport(
             part=piece.name or None,
             dims=probe.dims,
@@ -55,10 +53,19 @@ class Reorder:
             estimated_after=after,
             best_found=min(best.peak, after),
             lower_bound=best.bound,
-            optimal=after <= best.bound and None not in sizes,
+            optimal=after <= best.bound and not unknown,
+            fused_before=fused[0],
+            fused_after=fused[1],
             measured_before=measured[0],
             measured_after=measured[1],
             reordered=reordered,
             pins=len(piece.model.pins),
-            unknown_sizes=sizes.count(None),
+            unknown_sizes=unknown,
         )
+
+    def _as_written(self, model: Model, kinds: Mapping[str, Kind]) -> tuple[int, Schedule]:
+        """Return the present peak and the best schedule, with no fusion allowed for."""
+        problem = memory_problem(model.index, sizes_of(model.index, kinds))
+        in_file, by_default = model.index.order, stable_order(problem.preds, default_order(model))
+        before = peak(problem, by_default if self.pin else in_file)
+        return before, schedule(problem, [in_file, by_default], self.effort)

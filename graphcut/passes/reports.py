@@ -19,7 +19,7 @@ class Pruned:
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Peak bytes of activations. Estimates and the bound are of the graph as written."""
+    """Peak bytes of activations. Unless it says otherwise, a figure is of the graph as written."""
 
     #: The part that this is about; None for a whole model.
     part: str | None
@@ -31,6 +31,9 @@ class MemoryReport:
     lower_bound: int
     #: Whether no order has a lower estimate than the one written.
     optimal: bool
+    #: Estimates for the graph as onnxruntime fuses it; None with `--no-pin`.
+    fused_before: int | None
+    fused_after: int | None
     #: In a session with default optimisations; None where nothing ran.
     measured_before: int | None
     measured_after: int | None

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from graphcut.model import walk
 from graphcut.model.core import Model
-from graphcut.model.index import Index
+from graphcut.model.index import Index, keep_nodes
 from graphcut.model.proto import pb
 from graphcut.passes.pipeline import Work
 
@@ -28,10 +28,14 @@ class Sort:
                 model.changed()
 
 
-def permute(model: Model, order: Sequence[int]) -> None:
-    unshadow(model)
-    model.index.keep(order)
-    model.changed()
+def permuted(model: Model, order: Sequence[int]) -> Model:
+    """Return a copy of the model, without pins, whose nodes are in `order`."""
+    result = Model(model.copy().proto)
+    if model.index.bodies:
+        unshadow(result)
+    keep_nodes(result.graph, order)
+    result.changed()
+    return result
 
 
 def unshadow(model: Model) -> None:

@@ -14,7 +14,7 @@ from graphcut.model.memory import default_order
 from graphcut.model.observed import Measurement, Observation
 from graphcut.passes.pin import enforce
 from graphcut.passes.pipeline import Work
-from graphcut.passes.sort import permute
+from graphcut.passes.sort import permuted
 from graphcut.plan.dag import post_order
 from graphcut.plan.schedule import schedule
 from graphcut.plan.steer import file_order, steer
@@ -30,70 +30,80 @@ class Trial:
     """A model, and what onnxruntime made of it."""
 
     model: Model
-    fused: Fused
+    estimated: int
     measured: Measurement | None
 
     @property
     def peak(self) -> int:
-        return self.measured.peak if self.measured else self.fused.peak
+        return self.measured.peak if self.measured else self.estimated
 
 
 class Steerer:
-    """`given` is the model as it came, and `best` the lowest peak so far."""
+    """After `search`, `given` is the model as it came and `best` has the lowest peak."""
+
+    given: Trial
+    best: Trial
+    _plain: Trial
 
     def __init__(self, model: Model, work: Work, effort: float) -> None:
-        self._work, self._effort = work, effort
+        self._model, self._work, self._effort = model, work, effort
         self._kinds = work.probe.sized(())
         self._loads = True
-        if model.control_edges:
-            enforce(model, work)
-        given = self._try(model)
-        if given is None:
-            work.warn("onnxruntime does not load the model, so its fusions are not allowed for")
-            self._loads = False
-            given = self._try(model)
-        assert given
-        self.given = self.best = self._plain = given
 
     def search(self) -> None:
-        model = self.given.model
-        if model.pins and not model.control_edges and (plain := self._try(Model(model.proto))):
-            self._plain = plain
-            if plain.peak <= self.best.peak:
-                self.best = plain
-        floor = self._follow(self._plain.fused)
+        model = self._model
+        if model.control_edges:
+            enforce(model, self._work)
+        tried = self._try(model)
+        if tried is None:
+            self._work.warn(
+                "onnxruntime does not load the model, so its fusions are not allowed for"
+            )
+            self._loads = False
+            tried = self._try(model)
+        assert tried
+        self.given = self.best = tried[0]
+        if model.pins and not model.control_edges:
+            tried = self._try(Model(model.proto)) or tried
+            self.best = min(tried[0], self.best, key=lambda trial: trial.peak)
+        self._plain, fused = tried
+        floor, _ = self._follow(fused)
         # A change of layout renames tensors. A pin on one costs a copy, which may still pay.
-        if self._plain.fused.renamed and self.best.peak * _WORTH > floor:
-            earlier = self.best
-            if named := self._try(Model(model.proto), "extended"):
-                self._follow(named.fused)
-            if self.best is not earlier:  # those copies are now in the graph: plan with them
-                self._follow(self.best.fused)
+        if fused.renamed and self.best.peak * _WORTH > floor:
+            named = self._try(Model(model.proto), "extended")
+            if named and (with_copies := self._follow(named[1])[1]):
+                self._follow(with_copies)
 
-    def _follow(self, fused: Fused) -> int:
-        """Plan on one view of the model, and try the plan; return the view's lowest peak."""
-        if not len(fused.terrain.dag):
-            return 0
-        plan = schedule(fused.terrain.problem, [fused.index.order], self._effort / 2)
-        if plan.peak >= fused.peak * _WORTH:
-            return plan.peak
-        steering = steer(fused.terrain, plan.order, plan.peak, self._effort)
-        if steering.peak >= fused.peak * _WORTH:
-            return plan.peak
+    def _follow(self, fused: Fused) -> tuple[int, Fused | None]:
+        """Plan on one view of the model and try the plan.
+
+        Return the lowest peak in that view and, if the plan was a gain, the view of the result.
+        """
+        terrain = fused.terrain
+        floor, order = 0, list(range(len(terrain.dag)))
+        if order:
+            plan = schedule(terrain.problem, [order], self._effort / 2)
+            floor, order = plan.peak, plan.order
+        if floor >= fused.peak * _WORTH:
+            return floor, None
+        steering = steer(terrain, order, floor, self._effort)
+        gain = None
         for pins in dict.fromkeys(map(tuple, (steering.few, steering.many))):
-            trial = self._try(self._written(fused, steering.order, pins))
-            if trial and self._better(trial):
-                self.best = trial
-            if trial and (trial.fused.peak * _WORTH <= steering.peak or fused.level != "default"):
+            if steering.peak >= fused.peak * _WORTH:
                 break
-        return plan.peak
+            if tried := self._try(self._written(fused, steering.order, pins)):
+                if self._better(tried[0]):
+                    self.best, gain = tried
+                if tried[0].estimated * _WORTH <= steering.peak or fused.level != "default":
+                    break
+        return floor, gain
 
     def _written(self, fused: Fused, order: list[int], pins: tuple[int, ...]) -> Model:
-        model = self.given.model.copy()
-        own = model.index
+        own = self._model.index
         names = (name for node in order for name in fused.origins[node] if name in own.ids)
         roots = [node for name in names if (node := own.dag.producer[own.ids[name]]) >= 0]
-        permute(model, file_order(own.dag, post_order([*roots, *own.order], own.dag.preds)))
+        wanted = post_order([*roots, *own.order], own.dag.preds)
+        model = permuted(self._model, file_order(own.dag, wanted))
         model.set_pins(fused.tensors[node] for node in pins)
         if model.control_edges:
             enforce(model, self._work)
@@ -105,14 +115,17 @@ class Steerer:
             return False
         return trial.peak < self.best.peak * _WORTH
 
-    def _try(self, model: Model, level: str = "default") -> Trial | None:
+    def _try(self, model: Model, level: str = "default") -> tuple[Trial, Fused] | None:
         probe = self._work.probe
+        self._model.forget()
         if self._loads:
             seen = probe.observe(model, level, run=level == "default")
         else:
-            seen = Observation(model.copy(), None, {})
+            seen = Observation(permuted(model, default_order(model)), None, {})
             seen.ran.set_control_edges([])
-            permute(seen.ran, default_order(model))
+            seen.ran.set_pins(model.pins)
         if seen is None:
             return None
-        return Trial(model, Fused(model, seen, self._kinds, not probe.dims, level), seen.measured)
+        model.forget()
+        fused = Fused(self._model, seen, self._kinds, not probe.dims, level)
+        return Trial(model, fused.peak, seen.measured), fused

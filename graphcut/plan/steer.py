@@ -35,6 +35,22 @@ class Runner:
         first = [leaf for leaf in self._made if leaf not in pinned]
         return post_order([*first, *pins, *self._leaves], self._visit)
 
+    def pins_for(self, order: Sequence[int]) -> list[int]:
+        """Return the nodes that need a pin for exactly `order` to be run."""
+        rank = ranks(order)
+        trees: list[tuple[int, int]] = []  # (root, first position) of runs that need no pin inside
+        for place, node in enumerate(order):
+            start, sources = place, self._visit[node]
+            while trees and trees[-1][0] in sources:
+                # Visited in the right turn, this tree too follows from a pin on `node`.
+                root, first = trees[-1]
+                if next(source for source in sources if rank[source] >= first) != root:
+                    break
+                trees.pop()
+                start = first
+            trees.append((node, start))
+        return [root for root, _ in trees]
+
 
 def file_order(dag: Dag, wanted: Sequence[int]) -> list[int]:
     """Return a valid order for the file under which onnxruntime comes closest to `wanted`."""
@@ -102,8 +118,13 @@ def steer(terrain: Terrain, wanted: Sequence[int], floor: int, effort: float) ->
     def peaks(pins: Sequence[int]) -> int:
         return max(max(terrain.steps(runner.order(pins), pins)) for runner in runners)
 
+    needed = {node for runner in runners for node in runner.pins_for(order)}
     pins = many = [node for node in order if node in ends]
     peak = peaks(many)
+    for subset in ((), set(terrain.dag.leaves()), needed):
+        if peaks(fewer := [node for node in many if node in subset]) <= peak * _CLOSE:
+            pins = fewer
+            break
     # Drop runs of pins, long runs first, for as long as the peak holds.
     length = len(pins)
     while length and tries > 0:

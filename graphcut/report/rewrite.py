@@ -34,24 +34,24 @@ def change(before: int, after: int) -> str:
 def show_memory(memory: MemoryReport) -> None:
     at = f" at {show_dims(memory.dims)}" if memory.dims else ""
     line(f"peak memory{f' of {memory.part}' if memory.part else ''}{at}")
-    if memory.measured_before is None or memory.measured_after is None:
-        line("  measured   not measured")
+    if memory.measured_before is not None and memory.measured_after is not None:
+        measured = change(memory.measured_before, memory.measured_after)
+        line(f"  measured   {measured}, in a default session")
     else:
-        line(
-            f"  measured   {change(memory.measured_before, memory.measured_after)}, in a default session"
-        )
-    proof = ", optimal" if memory.optimal else ""
-    line(
-        f"  estimated  {change(memory.estimated_before, memory.estimated_after)}{proof}, for the graph as written"
-    )
-    found = f"; the best order found takes {show_size(memory.best_found)}" * (
-        memory.best_found < memory.estimated_after * 0.995
-    )
-    line(f"  bound      {show_size(memory.lower_bound)}, for the graph as written{found}")
+        line("  measured   nothing")
+        if memory.fused_before is not None and memory.fused_after is not None:
+            fused = change(memory.fused_before, memory.fused_after)
+            line(f"  estimated  {fused}, for the graph as onnxruntime runs it")
+    estimated = change(memory.estimated_before, memory.estimated_after)
+    line(f"  estimated  {estimated}{', optimal' * memory.optimal}, for the graph as written")
+    bound = f"  bound      {show_size(memory.lower_bound)}, for the graph as written"
+    if memory.best_found < memory.estimated_after * 0.995:
+        bound += f"; the best order found for that takes {show_size(memory.best_found)}"
+    line(bound)
     if memory.unknown_sizes:
         line(f"  the size of {count(memory.unknown_sizes, 'tensor')} is unknown, and was guessed")
     if not memory.reordered:
-        line("  no order gains anything here, so the original one is kept")
+        line("  no order was found that gains anything, so the original one is kept")
 
 
 def show(result: RewriteResult) -> None:

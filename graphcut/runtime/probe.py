@@ -169,10 +169,12 @@ class RuntimeProbe:
                 if value.name in values
             }
             inference = Inference(self._model, inputs)
+            if first is None or not inference.conflict:
+                first = values, inference.kinds
             if not inference.conflict:
-                return values, inference.kinds
-            first = first or (values, inference.kinds)
+                break
         assert first
+        self._model.forget()
         return first
 
     def _candidates(self) -> Iterator[Values]:
