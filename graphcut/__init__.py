@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
     from graphcut.api.prune import prune
     from graphcut.api.rewrite import RewriteResult
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from graphcut.model.results import Validation
 
 __all__ = [
+    "BisectResult",
     "CheckError",
     "GraphcutError",
     "InputError",
@@ -27,6 +29,7 @@ __all__ = [
     "RewriteResult",
     "SplitResult",
     "Validation",
+    "bisect",
     "extract",
     "prune",
     "split",
@@ -35,6 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "BisectResult": "api.bisect",
     "RewriteResult": "api.rewrite",
     "SplitResult": "api.split",
     "Validation": "model.results",

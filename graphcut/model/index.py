@@ -124,7 +124,7 @@ def _scope(owner: pb.GraphProto | pb.FunctionProto) -> Index:
     nodes = list(owner.node)
     writes = []
     for node in nodes:
-        if bytes in (type(node.op_type), type(node.domain)):
+        if not (walk.is_text(node.op_type) and walk.is_text(node.domain)):
             raise GraphError(f"the op of {node_label(node)} has a name that is not UTF-8")
         first = len(ids)
         for name in node.output[:]:

@@ -11,6 +11,7 @@ import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import onnx
 from onnx import numpy_helper
@@ -241,6 +242,20 @@ class Inference:
             self.conflict = conflict  # the branch may be one that these inputs never take
             taken.append([kinds[value.name] for value in attribute.g.output])
         return [_either(sides[0], sides[-1]) for sides in zip(*taken, strict=False)]
+
+
+def infer_for(model: Model, values: Mapping[str, Any]) -> Inference:
+    """Infer the concrete shapes that a set of inputs leads to."""
+    inputs = {}
+    for declared in model.feedable:
+        if declared.name in values:
+            inputs[declared.name] = kind = kind_of(declared.type)
+            if kind.element:
+                array = values[declared.name]
+                small = kind.element in shape_math.FOLLOWED and array.size <= shape_math.SMALL
+                content = tuple(array.ravel().tolist()) if small else None
+                inputs[declared.name] = Kind(kind.element, array.shape, content)
+    return Inference(model, inputs)
 
 
 def fill(kind: Kind, more: Kind) -> Kind:

@@ -34,7 +34,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         del data
         _check_calls(proto)
         owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
-        if any(type(opset.domain) is bytes for owner in owners for opset in owner.opset_import):
+        if not all(walk.is_text(opset.domain) for owner in owners for opset in owner.opset_import):
             raise InputError("an opset has a name that is not UTF-8")
         for scope in model.scopes():
             _ = scope.order

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -63,6 +63,33 @@ def expand(pattern: str) -> list[str]:
         if number > MAX_EXPANSION:
             raise InputError(f"the pattern {pattern} expands past the limit of {MAX_EXPANSION:,}")
     return ["".join(map(str, parts)) + pattern[at:] for parts in itertools.product(*choices)]
+
+
+def outline(scopes: Iterable[Scope], rows: int) -> dict[Scope, Scope]:
+    """Give each scope its row in a table of about `rows` modules.
+
+    The largest modules are opened first, and numbered ones such as layers all together or not
+    at all. One that holds most of the model is opened whatever the number of rows.
+    """
+    weight = Counter(scopes)
+    row: dict[Scope, Scope] = dict.fromkeys(weight, ())
+    while True:
+        families = Counter[str]()
+        for scope, key in row.items():
+            if key != scope:
+                families[_family(key)] += weight[scope]
+        if not families:
+            return row
+        ((family, size),) = families.most_common(1)
+        opened = {s: s[: len(key) + 1] if _family(key) == family else key for s, key in row.items()}
+        lone = len({key for key in row.values() if _family(key) == family}) == 1
+        if len(set(opened.values())) > rows and not (lone and 2 * size > weight.total()):
+            return row
+        row = opened
+
+
+def _family(scope: Scope) -> str:
+    return re.sub(r"\d+", "0", "/".join(scope))
 
 
 class Scopes:

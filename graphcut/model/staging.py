@@ -33,10 +33,24 @@ def writing(target: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Put a report in place, whole or not at all."""
+    with staged_file(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Give a path to write to, and put that file in place of `path`, whole or not at all."""
     with _scratch(path.parent, path) as folder:
-        (folder / "new").write_text(text, encoding="utf-8", errors="backslashreplace")
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write {path}: it is a folder or a device")
+        yield folder / "new"
         _put(folder / "new", path)
+
+
+def put_model(model: Model, path: Path) -> None:
+    """Write a model that needs no check."""
+    with staged_model(model, path, "keep") as staged:
+        staged.commit(path)
 
 
 @contextmanager

@@ -19,6 +19,10 @@ _RANDOM = {
 }
 
 
+def is_text(name: str | bytes) -> bool:
+    return isinstance(name, str)
+
+
 def text(name: str | bytes) -> str:
     """Return a name as text; protobuf hands over bytes where a file's string is not UTF-8."""
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")

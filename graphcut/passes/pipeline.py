@@ -13,7 +13,7 @@ from graphcut.model.core import Model
 from graphcut.model.dot import to_dot
 from graphcut.model.manifest import file_stems
 from graphcut.model.observed import Probe
-from graphcut.model.staging import staged_model, write_text
+from graphcut.model.staging import put_model, write_text
 from graphcut.passes.reports import MemoryReport, Pruned
 
 
@@ -67,8 +67,7 @@ def run_passes(work: Work, passes: Sequence[Pass], dump_dir: Path | None = None)
             verify(piece.model, step.name)
             if dump_dir:
                 path = dump_dir / f"{number:02}-{step.name}{f'-{stem}' if piece.name else ''}.onnx"
-                with staged_model(piece.model, path, "keep") as staged:
-                    staged.commit(path)
+                put_model(piece.model, path)
                 write_text(path.with_suffix(".dot"), to_dot(piece.model.index))
 
 

@@ -12,7 +12,12 @@ from graphcut import progress
 from graphcut.report.text import notice, plain, print_json, safe
 
 #: The module that prints each class of result; only the one needed is imported.
-_PRINTERS = {"Validation": "validation", "RewriteResult": "rewrite", "SplitResult": "split"}
+_PRINTERS = {
+    "BisectResult": "bisect",
+    "Validation": "validation",
+    "RewriteResult": "rewrite",
+    "SplitResult": "split",
+}
 
 
 def result(outcome: Any, as_json: bool) -> int:

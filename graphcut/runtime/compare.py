@@ -53,6 +53,8 @@ class Difference:
     cosine: float | None = None
     #: Why the values could not be compared element by element.
     problem: str | None = None
+    #: The length of the error over that of the expected tensor.
+    norm_error: float = 0.0
 
     def merge(self, other: Difference) -> Difference:
         """Return the totals, and the worse of each figure."""
@@ -66,6 +68,7 @@ class Difference:
             other.where if other.max_abs > self.max_abs or self.where is None else self.where,
             min(cosines, default=None),
             self.problem or other.problem,
+            max(self.norm_error, other.norm_error),
         )
 
 
@@ -156,7 +159,7 @@ def _numbers(
     atol = slack + (default * _scale(expected) if tolerance.atol is None else tolerance.atol)
 
     total, start = Difference(), 0
-    products = np.zeros(3)
+    products = np.zeros(4)
     for want, got in zip(_chunks(expected), _chunks(actual), strict=True):
         a, b = _wide(want), _wide(got)
         same = (want == got) | (np.isnan(a) & np.isnan(b))
@@ -174,9 +177,9 @@ def _numbers(
         figures = float(error[worst]), float(relative.max())
         total = total.merge(Difference(True, want.size, int(wrong.sum()), *figures, where))
         a, b = a[finite], b[finite]
-        products += [(x.conj() * y).sum().real for x, y in ((a, b), (a, a), (b, b))]
+        products += [(x.conj() * y).sum().real for x, y in ((a, b), (a, a), (b, b), (a - b, a - b))]
         start += want.size
-    both, first, second = products.tolist()
+    both, first, second, apart = products.tolist()
     cosine = (
         both / math.sqrt(first) / math.sqrt(second) if first and second else float(first == second)
     )
@@ -186,7 +189,10 @@ def _numbers(
     ):
         alone = tolerance.rtol is None and tolerance.atol is None
         ok = (ok or alone) and cosine >= tolerance.min_cosine and math.isfinite(total.max_abs)
-    return replace(total, ok=ok, cosine=min(cosine, 1.0))
+    norm_error = (
+        math.sqrt(apart / (first or second or 1)) if math.isfinite(total.max_abs) else math.inf
+    )
+    return replace(total, ok=ok, cosine=min(cosine, 1.0), norm_error=norm_error)
 
 
 def leaves(value: Any) -> Iterator[Array]:

@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 from graphcut.errors import InputError, nearest, some
 from graphcut.model.kinds import kind_of, show_type, type_name
 from graphcut.model.proto import pb
+from graphcut.model.staging import staged_file
 from graphcut.runtime.sessions import NARROW, Values
 
 Feed = str | os.PathLike[str] | Mapping[str, Any]
@@ -45,6 +46,17 @@ def load_feeds(
             except InputError as error:
                 raise InputError(f"{origin}: {error}") from None
     return samples
+
+
+def save_npz(path: Path, values: Mapping[str, Any]) -> None:
+    """Write tensors as an .npz that loads without pickle."""
+    if others := [name for name, value in values.items() if not isinstance(value, np.ndarray)]:
+        raise InputError(f"an .npz holds only tensors, and {some(map(repr, others))} is not one")
+    # `numpy.savez` takes names as keywords, so it would trip over a tensor called `file`.
+    with staged_file(path) as staged, zipfile.ZipFile(staged, "w") as archive:
+        for name, array in values.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)
 
 
 def _npz(path: Path) -> Values:

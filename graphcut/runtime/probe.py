@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,18 +15,17 @@ from graphcut import progress
 from graphcut.errors import CheckError, InputError, some
 from graphcut.model import walk
 from graphcut.model.core import Model
-from graphcut.model.infer import Inference, fill
+from graphcut.model.infer import Inference, fill, infer_for
 from graphcut.model.kinds import Dim, Kind, axis_name, kind_of, unexplained
 from graphcut.model.memory import default_peak
 from graphcut.model.observed import Measurement, Observation
 from graphcut.model.pins import take_pins
 from graphcut.model.proto import pb
 from graphcut.model.read import read_proto
-from graphcut.model.shape_math import FOLLOWED, SMALL
 from graphcut.runtime import child
 from graphcut.runtime.generate import PLANNING, dims_of
 from graphcut.runtime.samples import Samples
-from graphcut.runtime.sessions import Runtime, Values, element_named
+from graphcut.runtime.sessions import Runtime, Values, element_named, parse_type
 from graphcut.runtime.worker import RunError
 
 
@@ -69,7 +66,7 @@ class RuntimeProbe:
         ):
             for name in names:
                 words, shape = session.declared[name]
-                kind = kind_of(_parse_type(words))
+                kind = kind_of(parse_type(words))
                 dims = tuple(dim if isinstance(dim, int) or dim in own else None for dim in shape)
                 found = kind._replace(dims=dims) if dims and kind.element else kind
                 self._symbolic[name] = fill(self._symbolic[name], found)
@@ -163,12 +160,7 @@ class RuntimeProbe:
         """Return the first inputs whose shapes fit the model, and each value's shape for them."""
         first = None
         for values in self._candidates():
-            inputs = {
-                value.name: _kind(values[value.name], kind_of(value.type))
-                for value in self._model.feedable
-                if value.name in values
-            }
-            inference = Inference(self._model, inputs)
+            inference = infer_for(self._model, values)
             if first is None or not inference.conflict:
                 first = values, inference.kinds
             if not inference.conflict:
@@ -307,27 +299,3 @@ def machine_memory() -> float:
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits)
-
-
-def _kind(value: Any, declared: Kind) -> Kind:
-    if not declared.element:
-        return declared
-    small = declared.element in FOLLOWED and value.size <= SMALL
-    return Kind(declared.element, value.shape, tuple(value.ravel().tolist()) if small else None)
-
-
-def _parse_type(words: str) -> pb.TypeProto:
-    """Read onnxruntime's spelling of a type, such as `seq(map(int64,tensor(float)))`."""
-    proto = inner = pb.TypeProto()
-    tokens = iter(re.findall(r"\w+", words))
-    for token in tokens:
-        if token == "seq":
-            inner = inner.sequence_type.elem_type
-        elif token == "optional":
-            inner = inner.optional_type.elem_type
-        elif token == "map":
-            inner.map_type.key_type = element_named(next(tokens))
-            inner = inner.map_type.value_type
-        elif element := element_named(token):
-            inner.tensor_type.elem_type = element
-    return proto

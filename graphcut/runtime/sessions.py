@@ -46,6 +46,23 @@ def element_named(name: str) -> int:
     return _T.DataType.Value(plain) if plain in _T.DataType.keys() else 0  # noqa: SIM118
 
 
+def parse_type(words: str) -> pb.TypeProto:
+    """Read onnxruntime's spelling of a type, such as `seq(map(int64,tensor(float)))`."""
+    proto = inner = pb.TypeProto()
+    tokens = iter(re.findall(r"\w+", words))
+    for token in tokens:
+        if token == "seq":
+            inner = inner.sequence_type.elem_type
+        elif token == "optional":
+            inner = inner.optional_type.elem_type
+        elif token == "map":
+            inner.map_type.key_type = element_named(next(tokens))
+            inner = inner.map_type.value_type
+        elif element := element_named(token):
+            inner.tensor_type.elem_type = element
+    return proto
+
+
 def unseeded(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
     for node in walk.all_nodes(proto):
         if walk.is_random(node) and node.output and all(a.name != "seed" for a in node.attribute):
@@ -89,6 +106,14 @@ class Runtime:
     worker: Worker = field(default_factory=Worker)
     _gpus: dict[str, str | RunError] = field(default_factory=dict)
     _keys: Iterator[int] = field(default_factory=itertools.count)
+
+    def pair(self, reference: Model, candidates: Sequence[Model]) -> None:
+        """Make the random ops of two sides draw the same numbers."""
+        ours, theirs = (
+            {node.output[0] for model in side for node in unseeded(model.proto)}
+            for side in ([reference], candidates)
+        )
+        self.unmatched = ours ^ theirs
 
     @property
     def provider(self) -> str:

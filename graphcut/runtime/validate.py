@@ -23,7 +23,7 @@ from graphcut.runtime.compare import (
 )
 from graphcut.runtime.generate import SAMPLES, dims_of
 from graphcut.runtime.samples import Samples, TooLargeError, run_all
-from graphcut.runtime.sessions import Runtime, Values, unseeded
+from graphcut.runtime.sessions import Runtime, Values
 from graphcut.runtime.worker import RunError
 
 #: With optimisations on, a candidate may be this many times as far from the unoptimised
@@ -78,11 +78,7 @@ class _Check:
         known, finals = reference.index.ids, set(self._finals)
         parts = [m for chain in candidate.chains for name, m in chain if name.startswith("part ")]
         self._cuts = [n for m in parts for n in m.output_names if n in known and n not in finals]
-        ours, theirs = (
-            {node.output[0] for model in side for node in unseeded(model.proto)}
-            for side in ([reference], models)
-        )
-        runtime.unmatched = ours ^ theirs
+        runtime.pair(reference, models)
         self._feeds: list[Values] = []
 
     def run(self) -> None:

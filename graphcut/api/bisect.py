@@ -1,0 +1,278 @@
+"""`graphcut bisect`."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Unpack
+
+from graphcut.api.job import Job, names, open_job
+from graphcut.api.options import CheckOptions, PathLike
+from graphcut.errors import CheckError, InputError, MismatchError
+from graphcut.model.core import Model
+from graphcut.model.read import read_model
+from graphcut.model.scopes import Scopes, outline
+from graphcut.runtime.bisect import Bisection, Finding
+from graphcut.runtime.candidate import Candidate
+from graphcut.runtime.reproducer import check_folder, write_reproducer
+from graphcut.runtime.sessions import check_provider_name
+from graphcut.runtime.validate import validate
+from graphcut.runtime.worker import RunError
+
+#: The table of modules opens them for as long as it stays within this many rows.
+_MODULES = 14
+
+
+@dataclass(frozen=True)
+class Culprit:
+    node: str
+    op: str
+    kind: Literal["mismatch", "crash"]
+    tensor: str
+    #: The length of the error over that of the reference's tensor; None if there is no telling.
+    error: float | None
+    max_abs_error: float | None
+    cosine: float | None
+    #: onnxruntime's message, or how shapes or types differ.
+    problem: str | None
+    #: Earlier nodes of the candidate whose values the reference lacks; any may be at fault.
+    includes: list[str]
+
+
+@dataclass(frozen=True)
+class ModuleError:
+    module: str
+    nodes: int
+    culprits: int
+    error: float
+    max_abs_error: float
+
+
+@dataclass(frozen=True)
+class BisectResult:
+    compared: Literal["models", "providers", "optimisations"]
+    #: The providers of the reference and of the candidate.
+    providers: list[str]
+    accumulate: bool
+    samples: int
+    #: The candidate's nodes whose values were compared.
+    nodes: int
+    culprits: list[Culprit]
+    modules: list[ModuleError]
+    reproducer: Path | None
+    warnings: list[str]
+
+    @property
+    def exit_code(self) -> int:
+        return MismatchError.exit_code if self.culprits else 0
+
+
+def bisect(
+    reference: PathLike,
+    candidate: PathLike | None = None,
+    *,
+    providers: str | Sequence[str] | None = None,
+    accumulate: bool = False,
+    scope: str | Sequence[str] | None = None,
+    reproducer: PathLike | None = None,
+    **options: Unpack[CheckOptions],
+) -> BisectResult:
+    """Find the nodes at which two models, two providers or two levels of optimisation differ."""
+    with (
+        open_job(reference, options, CheckOptions) as job,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        if reproducer is not None:
+            check_folder(Path(reproducer))
+        model, runtime = job.reference, job.runtime
+        other = None if candidate is None else read_model(candidate)
+        pair = _providers(job, names(providers))
+        compared: Literal["models", "providers", "optimisations"] = (
+            "models" if other else "providers" if providers else "optimisations"
+        )
+        other = other or (model if providers else _optimised(job, Path(scratch)))
+        feeds = job.samples.given or job.samples.run(runtime, model.output_names[:1])[0]
+        bisection = Bisection(runtime, (model, other), pair, feeds, job.tolerance)
+        findings = bisection.run(_in_scope(bisection, scope), accumulate)
+        place = {name: at for at, name in enumerate(bisection.joints)}
+        findings.sort(key=lambda finding: place[finding.name])
+        faults = {finding.name for finding in findings if not finding.difference.ok}
+        if not accumulate and scope is None:
+            faults |= _small_faults(job, bisection, findings, faults, pair)
+
+        by_node: dict[int, Finding] = {}  # a node with several outputs is judged by its worst
+        for finding in findings:
+            node = bisection.candidate.producer(finding.name)
+            by_node[node] = max(
+                by_node.get(node, finding),
+                finding,
+                key=lambda f: (f.name in faults, f.difference.norm_error),
+            )
+        guilty = [finding for finding in by_node.values() if finding.name in faults]
+        culprits = [_culprit(bisection, finding) for finding in guilty]
+        written = None
+        if reproducer is not None and guilty:
+            smallest = min(
+                zip(culprits, guilty, strict=True), key=lambda both: len(both[0].includes)
+            )[1]
+            try:
+                write_reproducer(
+                    written := Path(reproducer),
+                    bisection,
+                    guilty[0] if accumulate else smallest,
+                    runtime,
+                    feeds,
+                )
+            except RunError as error:
+                raise CheckError(f"the reference does not run: {error}") from None
+        modules = _modules(bisection, by_node.values(), faults)
+        return BisectResult(
+            compared,
+            list(pair),
+            accumulate,
+            len(feeds),
+            len(by_node),
+            culprits,
+            modules,
+            written,
+            job.warnings,
+        )
+
+
+def _providers(job: Job, listed: list[str] | None) -> tuple[str, str]:
+    if listed is None:
+        return job.runtime.provider, job.runtime.provider
+    if len(listed) != 2:
+        raise InputError("--providers names two, such as cpu,cuda")
+    first, second = (check_provider_name(name, auto=False) for name in listed)
+    job.runtime.requested = first
+    for provider in (first, second):
+        job.runtime.device(provider)
+    return first, second
+
+
+def _optimised(job: Job, scratch: Path) -> Model:
+    """Return the model as a default session rewrites it."""
+    try:
+        with job.runtime.open(job.reference):
+            pass
+    except RunError as error:
+        raise CheckError(f"the reference does not load: {error}") from None
+    try:
+        with job.runtime.open(job.reference, "default", save=True) as session:
+            for file in session.folder.glob("optimised.*"):
+                file.rename(scratch / file.name)
+    except RunError as error:
+        raise MismatchError(
+            f"the model does not load with default optimisations: {error}"
+        ) from None
+    return read_model(scratch / "optimised.onnx")
+
+
+def _in_scope(bisection: Bisection, scope: str | Sequence[str] | None) -> Collection[str]:
+    if scope is None:
+        return bisection.joints
+    wanted: set[str] = set()
+    sides = [
+        (side.index.nodes, Scopes(side.index.nodes))
+        for side in (bisection.reference, bisection.candidate)
+    ]
+    for pattern in [scope] if isinstance(scope, str) else scope:
+        found = {
+            name
+            for nodes, scopes in sides
+            for n in scopes.select(pattern)
+            for name in nodes[n].output
+        }
+        if found.isdisjoint(bisection.joints):
+            raise InputError(
+                f"the scope matches no node that both sides have: {pattern}{sides[0][1].hint(pattern)}"
+            )
+        wanted |= found
+    return wanted
+
+
+def _small_faults(
+    job: Job, bisection: Bisection, findings: list[Finding], faults: set[str], pair: tuple[str, str]
+) -> set[str]:
+    """Return differences within tolerance that are to blame all the same, as the outputs differ.
+
+    The same op on the same provider gives the same bits unless it was changed, so each such
+    difference counts. Failing those, errors have added up, and the largest ones are named.
+    """
+    small = [f for f in findings if f.name not in faults and f.difference.where is not None]
+    sides = bisection.reference, bisection.candidate
+
+    def ops(name: str) -> set[tuple[str, ...]]:
+        return {
+            tuple(side.index.nodes[node].op_type for node in side.nodes([name])) for side in sides
+        }
+
+    changed = {
+        f.name
+        for f in small
+        if pair[0] == pair[1] and len(both := ops(f.name)) == 1 and len(min(both)) == 1
+    }
+    if not changed and (faults or not small):
+        return set()
+    whole = Candidate([[("model", sides[1].model)]], provider=pair[1])
+    result = validate(job.runtime, job.samples, whole, job.tolerance)
+    if all(output.ok for output in result.outputs if not output.optimised):
+        return set()
+    if changed:
+        job.warn(
+            "the outputs differ, so changed nodes are named even where their own error is small"
+        )
+        return changed
+    job.warn("the outputs differ though no single node does: small errors add up; see --accumulate")
+    largest = max(finding.difference.norm_error for finding in small)
+    return {finding.name for finding in small if finding.difference.norm_error * 2 >= largest}
+
+
+def _culprit(bisection: Bisection, finding: Finding) -> Culprit:
+    index, node = bisection.candidate.index, bisection.candidate.producer(finding.name)
+    difference = finding.difference
+    problem = finding.crash or difference.problem
+    return Culprit(
+        node=index.label(node),
+        op=index.nodes[node].op_type,
+        kind="crash" if finding.crash else "mismatch",
+        tensor=finding.name,
+        error=None if problem else difference.norm_error,
+        max_abs_error=None if problem else difference.max_abs,
+        cosine=difference.cosine,
+        problem=problem,
+        includes=[
+            index.label(other)
+            for other in bisection.candidate.nodes([finding.name])
+            if other != node
+        ],
+    )
+
+
+def _modules(
+    bisection: Bisection, findings: Collection[Finding], faults: set[str]
+) -> list[ModuleError]:
+    reference = bisection.reference
+    scopes = Scopes(reference.index.nodes).of
+    paths = [scopes[reference.producer(finding.name)] for finding in findings]
+    row = outline(paths, _MODULES)
+    rows: dict[tuple[str, ...], list[Finding]] = {}
+    for path, finding in zip(paths, findings, strict=True):
+        rows.setdefault(row[path], []).append(finding)
+    return [
+        ModuleError(
+            ".".join(key) or "(no scope)",
+            len(members),
+            sum(finding.name in faults for finding in members),
+            max(
+                math.inf if f.crash or f.difference.problem else f.difference.norm_error
+                for f in members
+            ),
+            max(finding.difference.max_abs for finding in members),
+        )
+        for key, members in rows.items()
+    ]

@@ -1,0 +1,40 @@
+"""`graphcut bisect`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from graphcut.cli import common
+
+
+@click.command(
+    "bisect", epilog=common.example("bisect model.onnx rewritten.onnx --reproducer repro/")
+)
+@click.argument("reference", type=common.PATH)
+@click.argument("candidate", type=common.PATH, required=False)
+@click.option("--providers", metavar="A,B", help="Run the two sides on these, such as cpu,cuda.")
+@click.option(
+    "--accumulate", is_flag=True, help="Let each side use its own values, so errors build up."
+)
+@click.option(
+    "--scope", multiple=True, metavar="PATTERN", help="Compare only these nodes. Repeatable."
+)
+@click.option(
+    "--reproducer",
+    type=common.PATH,
+    metavar="DIR",
+    help="Write the smallest failing model and its inputs.",
+)
+@common.check_options
+@common.json_option
+def command(scope: tuple[str, ...], **options: Any) -> int:
+    """Find the nodes at which two models differ.
+
+    Tensors are matched by name. With one model and no --providers, it is compared with what
+    onnxruntime's optimisations make of it.
+    """
+    from graphcut.api.bisect import bisect
+
+    return common.finish(bisect, scope=scope or None, **options)

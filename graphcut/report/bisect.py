@@ -1,0 +1,53 @@
+"""What `bisect` prints."""
+
+from __future__ import annotations
+
+import math
+import shlex
+
+from graphcut.api.bisect import BisectResult, Culprit
+from graphcut.report.terminal import figure, line, table
+from graphcut.units import count
+
+_CULPRITS = 6
+
+
+def _row(culprit: Culprit) -> list[str]:
+    before = f"with {count(len(culprit.includes), 'node')} before it" if culprit.includes else ""
+    note = f"CRASH: {culprit.problem}" if culprit.kind == "crash" else culprit.problem or before
+    return [culprit.node, culprit.op, figure(culprit.error), figure(culprit.max_abs_error), note]
+
+
+def summary(result: BisectResult) -> str:
+    sides = {
+        "models": f"two models on {' and '.join(dict.fromkeys(result.providers))}",
+        "providers": " against ".join(result.providers[::-1]),
+        "optimisations": f"optimisations off and on, on {result.providers[0]}",
+    }
+    found = count(len(result.culprits), "culprit") if result.culprits else "no culprit"
+    how = "errors accumulated" if result.accumulate else "each on the reference's values"
+    return f"{found} among {count(result.nodes, 'node')}, {how} ({sides[result.compared]})"
+
+
+def show(result: BisectResult) -> None:
+    if result.culprits:
+        culprits = result.culprits  # with errors accumulated, the first is the one to look at
+        if not result.accumulate:
+            culprits = sorted(culprits, key=lambda c: -(math.inf if c.error is None else c.error))
+        table(["culprit", "op", ">error", ">max abs", ""], map(_row, culprits), _CULPRITS)
+        line()
+    rows = [
+        [m.module, m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
+        for m in result.modules
+    ]
+    table(["module", ">nodes", ">culprits", ">error", ">max abs"], rows, 40)
+    line(summary(result))
+    if folder := result.reproducer:
+        models = (
+            ["candidate.onnx"]
+            if result.compared == "providers"
+            else ["reference.onnx", "candidate.onnx"]
+        )
+        command = ["graphcut", "validate", *(str(folder / name) for name in models)]
+        command += ["--feeds", str(folder / "inputs.npz")]
+        line(f"reproduce with: {shlex.join(command)} --rtol 0 --atol 0")
