@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graphcut.api.extract import extract
     from graphcut.api.prune import prune
     from graphcut.api.rewrite import RewriteResult
+    from graphcut.api.run import Runner, RunResult, run
     from graphcut.api.split import SplitResult, split
     from graphcut.api.topo import topo
     from graphcut.api.validate import validate
@@ -27,17 +28,22 @@ __all__ = [
     "InputError",
     "MismatchError",
     "RewriteResult",
+    "RunResult",
+    "Runner",
     "SplitResult",
     "Validation",
     "bisect",
     "extract",
     "prune",
+    "run",
     "split",
     "topo",
     "validate",
 ]
 
 _HOMES = {
+    "RunResult": "api.run",
+    "Runner": "api.run",
     "BisectResult": "api.bisect",
     "RewriteResult": "api.rewrite",
     "SplitResult": "api.split",

@@ -50,11 +50,11 @@ class Ran:
 @pytest.fixture
 def cli(capsys):
     """Run the command line in this process."""
-    from graphcut.cli import run
+    from graphcut.cli import invoke
 
     def call(*arguments):
         capsys.readouterr()
-        code = run([str(argument) for argument in arguments])
+        code = invoke([str(argument) for argument in arguments])
         return Ran(code, *capsys.readouterr())
 
     return call

@@ -11,18 +11,23 @@ from graphcut.api import rewrite
 from graphcut.api.job import Job, open_job
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.errors import InputError
+from graphcut.model.chain import part_bytes
 from graphcut.model.kinds import Kind
 from graphcut.model.manifest import PARENT, Manifest, PartEntry, file_stems
+from graphcut.model.ops import OpSpec
 from graphcut.model.results import Validation
 from graphcut.model.staging import owned_files, staged_folder
 from graphcut.model.tags import TagSpec
+from graphcut.passes.by_size import Balance, BySize
+from graphcut.passes.by_support import BySupport
 from graphcut.passes.by_tags import ByTags, OnCycle
-from graphcut.passes.cut import Cut
+from graphcut.passes.cut import Chooser, Cut
 from graphcut.passes.parent import build_parent
 from graphcut.passes.pipeline import Piece, Work
 from graphcut.passes.prune import Prune
-from graphcut.passes.reports import MemoryReport, Pruned
+from graphcut.passes.reports import MemoryReport, Placement, Pruned
 from graphcut.passes.sort import Sort
+from graphcut.units import parse_size, show_size
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Part:
     #: What it takes from other parts and gives to them, at `dims`; None if a size is unknown.
     bytes_in: int | None
     bytes_out: int | None
+    #: Weights, inputs and activation peak at `dims`, in a split by size.
+    estimated_bytes: int | None
     memory: MemoryReport | None
 
 
@@ -48,6 +55,8 @@ class SplitResult:
     parts: list[Part]
     parent: str | None
     dims: dict[str, int]
+    #: With `explain`, why each node went where.
+    placements: list[Placement]
     pruned: Pruned | None
     validation: Validation
     warnings: list[str]
@@ -57,9 +66,16 @@ def split(
     model: PathLike,
     output: PathLike | None = None,
     *,
-    tags: TagSpec = True,
+    tags: TagSpec | None = None,
     depth: int | None = None,
     on_cycle: OnCycle = "runs",
+    unsupported: OpSpec | None = None,
+    supported: OpSpec | None = None,
+    min_nodes: int = 1,
+    explain: bool = False,
+    parts: int | None = None,
+    max_memory: int | str | None = None,
+    balance: Balance = "memory",
     prune: bool = False,
     mem_efficient: bool = False,
     effort: float = 1.0,
@@ -67,9 +83,30 @@ def split(
     dry_run: bool = False,
     **options: Unpack[WriteOptions],
 ) -> SplitResult:
-    """Cut a model into parts, and write them with a parent and a manifest into a folder."""
-    if on_cycle not in get_args(OnCycle):
-        raise InputError(f"--on-cycle is runs, absorb or error, not '{on_cycle}'")
+    """Cut a model into parts, and write them with a parent and a manifest into a folder.
+
+    The cut follows one of `tags` (the default), `unsupported`, `supported`, `parts` and `max_memory`.
+    """
+    if sum(way is not None for way in (tags, unsupported, supported, parts, max_memory)) > 1:
+        raise InputError(
+            "choose one of --tags, --unsupported, --supported, --parts and --max-memory"
+        )
+    if on_cycle not in get_args(OnCycle) or balance not in get_args(Balance):
+        raise InputError("--on-cycle is runs, absorb or error, and --balance is memory or time")
+    budget = None if max_memory is None else parse_size(max_memory)
+    ops = supported if unsupported is None else unsupported
+    chooser: Chooser = ByTags(True if tags is None else tags, depth, on_cycle)
+    if ops is not None:
+        chooser = BySupport(ops, unsupported is None, min_nodes)
+    elif parts is not None or budget is not None:
+        chooser = BySize(parts, budget, balance)
+    for given, kind, message in (
+        (depth is not None or on_cycle != "runs", ByTags, "--depth and --on-cycle go with tags"),
+        (min_nodes != 1 or explain, BySupport, "--min-nodes and --explain go with an op list"),
+        (balance != "memory", BySize, "--balance goes with --parts or --max-memory"),
+    ):
+        if given and not isinstance(chooser, kind):
+            raise InputError(message)
     if dry_run:
         options = options | {"validate": False, "dump_dir": None}
     target = rewrite.default_output(model, "_split") if output is None else Path(output)
@@ -80,10 +117,15 @@ def split(
         ):
             raise InputError(f"{model} belongs to the split in {target}; choose another -o")
         reorder = rewrite.memory_passes(job, mem_efficient and not dry_run, effort)
-        cut = Cut(ByTags(tags, depth, on_cycle))
-        rewrite.apply(job, work, [*([Prune()] if prune else []), Sort(), cut, *reorder])
-        manifest = _manifest(work, parent)
-        parts = describe_parts(job, manifest, work.pieces, work.memory)
+        rewrite.apply(job, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder])
+        manifest = _manifest(work, parent and budget is None, budget)
+        made = describe_parts(job, manifest, work.pieces, work.memory, isinstance(chooser, BySize))
+        for part in made:
+            if budget and (part.estimated_bytes or 0) > budget:
+                needs = show_size(part.estimated_bytes)
+                job.warn(
+                    f"{part.name} needs {needs} in onnxruntime's own order; try --mem-efficient"
+                )
         validation = Validation("skipped")
         for finished in (job.reference, work.whole):
             if finished:
@@ -96,16 +138,17 @@ def split(
                 staged.commit()
         return SplitResult(
             None if dry_run else target,
-            parts,
+            made,
             manifest.parent,
             job.probe.dims,
+            work.placements if explain else [],
             work.pruned,
             validation,
             job.warnings,
         )
 
 
-def _manifest(work: Work, parent: bool) -> Manifest:
+def _manifest(work: Work, parent: bool, budget: int | None) -> Manifest:
     assert work.whole
     entries = []
     for piece, stem in zip(work.pieces, file_stems(p.name for p in work.pieces), strict=True):
@@ -124,11 +167,14 @@ def _manifest(work: Work, parent: bool) -> Manifest:
             )
         )
     inputs = [value.name for value in work.whole.inputs]
-    return Manifest(inputs, work.whole.output_names, PARENT if parent else None, entries)
+    read = set(inputs).union(name for entry in entries for name in entry.inputs)
+    unread = [value.name for value in work.whole.feedable if value.name not in read]
+    outputs = work.whole.output_names
+    return Manifest(inputs, outputs, PARENT if parent else None, entries, [], budget, unread)
 
 
 def describe_parts(
-    job: Job, manifest: Manifest, pieces: list[Piece], memory: list[MemoryReport]
+    job: Job, manifest: Manifest, pieces: list[Piece], memory: list[MemoryReport], estimate: bool
 ) -> list[Part]:
     made = {name for entry in manifest.parts for name in entry.outputs if name not in entry.inputs}
     crossing = made.intersection(name for entry in manifest.parts for name in entry.inputs)
@@ -145,6 +191,7 @@ def describe_parts(
             after=entry.after,
             bytes_in=_total(kinds, crossing.intersection(entry.inputs)),
             bytes_out=_total(kinds, crossing.intersection(entry.outputs)),
+            estimated_bytes=part_bytes(piece.model, kinds) if estimate else None,
             memory=memory[number] if memory else None,
         )
         for number, (entry, piece) in enumerate(zip(manifest.parts, pieces, strict=True))

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import click
 
-from graphcut.cli import bisect, extract, prune, split, topo, validate
+from graphcut.cli import bisect, extract, prune, run, split, topo, validate
 from graphcut.errors import GraphcutError
 from graphcut.report.text import fail
 
@@ -19,7 +19,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[m.command for m in (split, extract, topo, prune, validate, bisect)],
+    commands=[m.command for m in (split, extract, topo, prune, validate, bisect, run)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="\b\nExample:\n  graphcut split model.onnx --tags",
 )
@@ -36,7 +36,7 @@ def cli() -> None:
     """
 
 
-def run(arguments: Sequence[str]) -> int:
+def invoke(arguments: Sequence[str]) -> int:
     """Run a command and return its exit code."""
     as_json = "--json" in arguments
     try:
@@ -63,4 +63,4 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that staged files are removed
     gc.set_threshold(200_000, 50, 100)  # a graph is many small lists, and no garbage
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(invoke(sys.argv[1:]))

@@ -24,6 +24,8 @@ def _patterns(
     "split",
     epilog=common.example(
         "split model.onnx --tags",
+        "split model.onnx --unsupported Erf,NonZero --explain",
+        "split model.onnx --max-memory 512MiB",
         "split model.onnx --tag 'low=layer.{0..2}' --tag 'high=layer.{3..5}'",
     ),
 )
@@ -51,6 +53,26 @@ def _patterns(
     default="runs",
     help="What to do with tags that depend on each other. [default: runs]",
 )
+@click.option(
+    "--unsupported", metavar="OPS", help="Ops that the accelerator lacks: a list, or a file."
+)
+@click.option("--supported", metavar="OPS", help="All the ops that it has: a list, or a file.")
+@click.option(
+    "--min-nodes",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Give smaller accelerator parts to the host.",
+)
+@click.option("--explain", is_flag=True, help="Say why each node went to its device.")
+@click.option("--parts", type=int, metavar="N", help="Cut into N parts of even size.")
+@click.option("--max-memory", metavar="SIZE", help="Cut into the fewest parts that each fit SIZE.")
+@click.option(
+    "--balance",
+    type=click.Choice(["memory", "time"], case_sensitive=False),
+    default="memory",
+    help="What to even out; time takes a profile. [default: memory]",
+)
 @common.off_flag("--no-parent", "parent", "Write no parent.onnx.")
 @click.option("--dry-run", is_flag=True, help="Print the parts, and write nothing.")
 @common.memory_options
@@ -66,8 +88,11 @@ def command(
         raise click.UsageError("Missing argument 'MODEL'.")
     if patterns and tags not in (None, _BARE):
         raise click.UsageError("--tags with a value and --tag exclude each other")
-    if tags is None and not patterns:
-        raise click.UsageError("say where to cut: --tags or --tag")
+    others = [options[name] for name in ("unsupported", "supported", "parts", "max_memory")]
+    if tags is None and not patterns and others == [None] * len(others):
+        raise click.UsageError(
+            "say where to cut: --tags, --tag, --unsupported, --supported, --parts or --max-memory"
+        )
     from graphcut.api.split import split
 
     return common.finish(

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,6 +31,8 @@ _SHAPE_OPERAND = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1,
 _CALL_BUDGET = 2_000_000
 
 Opsets = tuple[tuple[str, int], ...]
+#: Told of each node at any depth: the main graph's node that it is in, its inputs and outputs.
+Visitor = Callable[[int, pb.NodeProto, list[Kind], list[Kind]], None]
 
 
 def tensor_kind(tensor: pb.TensorProto) -> Kind:
@@ -57,7 +59,10 @@ def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
 class Inference:
     """`kinds` holds what is known of each value of the main graph."""
 
-    def __init__(self, model: Model, inputs: Mapping[str, Kind] | None = None) -> None:
+    def __init__(
+        self, model: Model, inputs: Mapping[str, Kind] | None = None, visit: Visitor | None = None
+    ) -> None:
+        self._visit, self._top = visit, 0
         self._functions = dict(
             zip(map(walk.function_key, model.proto.functions), model.function_indexes, strict=True)
         )
@@ -108,6 +113,7 @@ class Inference:
         for done, number in enumerate(index.order):
             if top and not done % 4096:
                 progress.step("inferring shapes", done, len(index.nodes))
+            self._top = number if top else self._top
             node = index.nodes[number] if bound is None else _bind(index.nodes[number], bound)
             given = [kinds.get(name, _UNKNOWN) for name in node.input[:]]
             if number not in index.bodies:
@@ -117,6 +123,13 @@ class Inference:
             else:
                 captured = {name: kinds[name] for b in index.bodies[number] for name in b.captured}
                 results = self._by_onnx(node, given, opsets, captured)
+                for body in index.bodies[number] if self._visit else ():
+                    assert isinstance(body.owner, pb.GraphProto)
+                    inner = captured | {v.name: kind_of(v.type) for v in body.owner.input}
+                    self._weights(body.owner, inner)
+                    self._walk(body, inner, opsets, bound)
+            if self._visit:
+                self._visit(self._top, node, given, results)
             varies = any(kind.rank_varies for kind in given)
             for name, kind in zip(
                 node.output[:], itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False

@@ -40,6 +40,8 @@ class Manifest:
     files: list[str] = field(default_factory=list)
     #: The budget of `--max-memory`; `run` then loads one part at a time.
     max_memory: int | None = None
+    #: Inputs with a default that no part reads. They may be fed all the same.
+    unread_inputs: list[str] = field(default_factory=list)
 
     def models(self) -> list[str]:
         return [part.file for part in self.parts] + ([self.parent] if self.parent else [])
@@ -47,7 +49,7 @@ class Manifest:
     def dump(self, path: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
         for entry, optional in (
-            (content, ["max_memory"]),
+            (content, ["max_memory", "unread_inputs"]),
             *((part, ["optional_inputs", "device"]) for part in content["parts"]),
         ):
             for key in optional:
@@ -96,6 +98,7 @@ def read_manifest(folder: Path) -> Manifest:
         parts,
         get(content, "files", list, False),
         get(content, "max_memory", int, False),
+        get(content, "unread_inputs", list, False),
     )
     for file in (*manifest.models(), *manifest.files):
         spelt = PureWindowsPath(file)

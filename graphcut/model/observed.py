@@ -54,5 +54,8 @@ class Probe(Protocol):
     ) -> Observation | None:
         """Load a model, if it loads. With `run`, measure it, unless that is off or fails."""
 
+    def runtime_ops(self) -> list[str]:
+        """Return the names of the ops that onnxruntime knows."""
+
     def times(self, names: Sequence[str]) -> list[float]:
         """Return the profiled seconds of the nodes that write `names`."""

@@ -14,7 +14,7 @@ from graphcut.model.dot import to_dot
 from graphcut.model.manifest import file_stems
 from graphcut.model.observed import Probe
 from graphcut.model.staging import put_model, write_text
-from graphcut.passes.reports import MemoryReport, Pruned
+from graphcut.passes.reports import MemoryReport, Placement, Pruned
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Work:
     whole: Model | None = None
     pruned: Pruned | None = None
     memory: list[MemoryReport] = field(default_factory=list)
+    placements: list[Placement] = field(default_factory=list)
 
     @property
     def model(self) -> Model:

@@ -42,3 +42,14 @@ class MemoryReport:
     pins: int
     #: How many tensors have a size that could only be guessed.
     unknown_sizes: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a split by support put a node, and why."""
+
+    node: str
+    op: str
+    part: str
+    device: str
+    reason: str

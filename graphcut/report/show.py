@@ -13,6 +13,7 @@ from graphcut.report.text import notice, plain, print_json, safe
 
 #: The module that prints each class of result; only the one needed is imported.
 _PRINTERS = {
+    "RunResult": "run",
     "BisectResult": "bisect",
     "Validation": "validation",
     "RewriteResult": "rewrite",

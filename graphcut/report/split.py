@@ -18,6 +18,7 @@ def show_parts(parts: list[Part], dims: dict[str, int]) -> None:
         ">weights": [show_size(part.weight_bytes) for part in parts],
         ">crossing in": [show_size(part.bytes_in) for part in parts],
         ">crossing out": [show_size(part.bytes_out) for part in parts],
+        ">est. memory": [show_size(p.estimated_bytes) if p.estimated_bytes else "" for p in parts],
         "after": [some(part.after, 3) for part in parts],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
@@ -29,6 +30,15 @@ def show_parts(parts: list[Part], dims: dict[str, int]) -> None:
 def show(result: SplitResult) -> None:
     if result.pruned:
         show_pruned(result.pruned)
+    if result.placements:
+        placements = sorted(result.placements, key=lambda placement: placement.device != "host")
+        rows = [[p.node, p.op, p.part, p.reason] for p in placements]
+        table(
+            ["node", "op", "part", "why"],
+            rows,
+            most=max(40, sum(p.device == "host" for p in placements)),
+        )
+        line()
     show_parts(result.parts, result.dims)
     for part in result.parts:
         if part.memory:

@@ -22,9 +22,10 @@ from graphcut.model.kinds import Kind, element_of, type_name
 from graphcut.model.memory import memory_problem
 from graphcut.model.proto import pb
 from graphcut.plan.schedule import schedule
+from graphcut.runtime.adapt import NARROW
 from graphcut.runtime.compare import Difference, Tolerance, compare, default_rtol
 from graphcut.runtime.segments import Segments
-from graphcut.runtime.sessions import NARROW, Runtime, Values, parse_type
+from graphcut.runtime.sessions import Runtime, Values, parse_type
 from graphcut.runtime.worker import RunError
 
 #: A window ends at this many bytes of activations, over all samples, or this many nodes.

@@ -32,8 +32,9 @@ class Spec:
     profile: str = ""
     #: Write the optimised model here.
     save: str = ""
-    #: Trade speed for results that repeat: no TF32, no algorithms chosen by timing.
-    strict: bool = True
+    #: `check` trades speed for results that repeat: no TF32, no algorithms chosen by timing.
+    #: `serve` is for many quick runs, and `once` for one run in little memory.
+    use: str = "check"
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,12 @@ def open_session(spec: Spec) -> Any:
         level = levels.ORT_DISABLE_ALL if spec.optimise == "off" else levels.ORT_ENABLE_EXTENDED
         options.graph_optimization_level = level
     # Arenas keep what they once held, and the pattern adds a block on the second run.
-    options.enable_mem_pattern = not spec.strict
-    options.enable_cpu_mem_arena = bool(spec.profile) or not spec.strict
+    options.enable_mem_pattern = spec.use == "serve"
+    options.enable_cpu_mem_arena = bool(spec.profile) or spec.use == "serve"
+    # Each session has its own threads, which would otherwise spin while the next part runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if spec.use == "once":  # packing copies the weights, and pays only over many runs
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if spec.profile:
         options.enable_profiling = True
         options.profile_file_prefix = os.path.join(spec.profile, "profile")
@@ -90,7 +95,7 @@ def open_session(spec: Spec) -> Any:
     if spec.provider != "cpu":
         runtime.preload_dlls()
         settings: dict[str, object] = {"device_id": device_id(spec.provider)}
-        if spec.strict:
+        if spec.use == "check":
             settings |= {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
             options.use_deterministic_compute = True
         providers.insert(0, (CUDA, settings))
@@ -145,6 +150,10 @@ def profile(key: int) -> list[Step]:
 
 def close(key: int) -> None:
     _sessions.pop(key, None)
+
+
+def op_names() -> list[str]:
+    return [schema.name for schema in ort().capi._pybind_state.get_all_operator_schema()]
 
 
 def gpu_name(provider: str) -> str:

@@ -19,7 +19,8 @@ from graphcut.errors import InputError, nearest, some
 from graphcut.model.kinds import kind_of, show_type, type_name
 from graphcut.model.proto import pb
 from graphcut.model.staging import staged_file
-from graphcut.runtime.sessions import NARROW, Values
+from graphcut.runtime.adapt import NARROW
+from graphcut.runtime.sessions import Values
 
 Feed = str | os.PathLike[str] | Mapping[str, Any]
 

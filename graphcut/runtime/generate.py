@@ -15,8 +15,9 @@ from graphcut.errors import CheckError, InputError, nearest, some
 from graphcut.model.core import Model
 from graphcut.model.kinds import Dim, axis_name, kind_of, show_type
 from graphcut.model.proto import pb
+from graphcut.runtime.adapt import NARROW
 from graphcut.runtime.roles import Role, find_roles
-from graphcut.runtime.sessions import NARROW, Values
+from graphcut.runtime.sessions import Values
 
 #: How many samples a check uses.
 SAMPLES = 3

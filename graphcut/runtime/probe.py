@@ -228,6 +228,11 @@ class RuntimeProbe:
 
     # The runtime's own view
 
+    def runtime_ops(self) -> list[str]:
+        with suppress(RunError):
+            return self._runtime.worker.call(child.op_names)
+        return []
+
     @cached_property
     def _provider(self) -> str:
         with suppress(CheckError):

@@ -8,9 +8,10 @@ from functools import cached_property
 from graphcut import progress
 from graphcut.errors import CheckError
 from graphcut.model.core import Model
+from graphcut.runtime.adapt import unseeded
 from graphcut.runtime.feeds import Feed, load_feeds
 from graphcut.runtime.generate import SAMPLES, Generator, Style, check_dims
-from graphcut.runtime.sessions import Runtime, Session, Values, unseeded
+from graphcut.runtime.sessions import Runtime, Session, Values
 from graphcut.runtime.worker import RunError
 
 

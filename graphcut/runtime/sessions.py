@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 import tempfile
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,21 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from graphcut.errors import CheckError, InputError
-from graphcut.model import walk
 from graphcut.model.core import Model
 from graphcut.model.proto import pb
 from graphcut.model.staging import writing
-from graphcut.model.stored import BITS
 from graphcut.model.write import write_view
 from graphcut.runtime import child
+from graphcut.runtime.adapt import NARROW, Seeds, adapted, unseeded, wide_name
 from graphcut.runtime.worker import RunError, Worker
 
 Values = dict[str, Any]
 
 _T = pb.TensorProto
-#: Element types that numpy lacks. They travel as float32, which holds each of them exactly.
-NARROW = frozenset(element for element in BITS if element >= _T.BFLOAT16)
-_SATURATING = (_T.FLOAT8E5M2, _T.FLOAT8E5M2FNUZ, _T.FLOAT8E4M3FN, _T.FLOAT8E4M3FNUZ)
 
 
 def check_provider_name(provider: str, auto: bool = True) -> str:
@@ -63,12 +58,6 @@ def parse_type(words: str) -> pb.TypeProto:
     return proto
 
 
-def unseeded(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
-    for node in walk.all_nodes(proto):
-        if walk.is_random(node) and node.output and all(a.name != "seed" for a in node.attribute):
-            yield node
-
-
 @dataclass
 class Session:
     _worker: Worker
@@ -100,9 +89,7 @@ class Runtime:
 
     requested: str = "auto"
     seed: int = 0
-    #: Random ops are seeded by their output's name, except these, which the two sides of a
-    #: comparison do not share.
-    unmatched: Collection[str] = ()
+    _unmatched: Collection[str] = ()
     worker: Worker = field(default_factory=Worker)
     _gpus: dict[str, str | RunError] = field(default_factory=dict)
     _keys: Iterator[int] = field(default_factory=itertools.count)
@@ -113,7 +100,7 @@ class Runtime:
             {node.output[0] for model in side for node in unseeded(model.proto)}
             for side in ([reference], candidates)
         )
-        self.unmatched = ours ^ theirs
+        self._unmatched = ours ^ theirs
 
     @property
     def provider(self) -> str:
@@ -180,17 +167,13 @@ class Runtime:
 
         try:
             inputs = {value.name for value in model.feedable}
-            edited = self._edited(model, expose)
-            declared = load(edited)
+            seeds = Seeds(self.seed, self._unmatched)
+            declared = load(adapted(model, seeds, expose))
             narrow = [name for name, (kind, _) in declared.items() if element_named(kind) in NARROW]
-            wide = {name: f"graphcut.wide.{number}" for number, name in enumerate(narrow)}
-            if wide:
+            if narrow:
                 self.worker.call(child.close, key)
-                edited = self._edited(model, expose) or model.as_written()
-                for name, stand_in in wide.items():
-                    edited.graph.node.append(_cast(name, stand_in, _T.FLOAT))
-                    edited.graph.output.add(name=stand_in)
-                load(edited)
+                load(adapted(model, seeds, expose, narrow))
+            wide = {name: wide_name(name) for name in narrow}
             yield Session(self.worker, key, inputs, wide, declared, Path(scratch.name))
         finally:
             if self.worker.running:
@@ -198,47 +181,8 @@ class Runtime:
                     self.worker.call(child.close, key)
             scratch.cleanup()
 
-    def _edited(self, model: Model, expose: Collection[str]) -> pb.ModelProto | None:
-        """Return the model as it must be run, or None if its file will do as it is."""
-        returned = set(model.output_names)
-        extra = [name for name in dict.fromkeys(expose) if name not in returned]
-        narrow = {v.name for v in model.inputs if v.type.tensor_type.elem_type in NARROW}
-        if model.path and not extra and not narrow and not any(unseeded(model.proto)):
-            return None
-        proto = model.as_written()
-        graph = proto.graph
-        described = {value.name: value for value in graph.input}
-        graph.output.extend(described.get(name) or pb.ValueInfoProto(name=name) for name in extra)
-        for node in unseeded(proto):
-            name = "" if node.output[0] in self.unmatched else node.output[0]
-            seed = zlib.crc32(f"{self.seed} {name}".encode()) >> 8
-            if node.op_type == "Dropout":
-                node.attribute.add(name="seed", type=pb.AttributeProto.INT, i=seed)
-            else:
-                node.attribute.add(name="seed", type=pb.AttributeProto.FLOAT, f=seed)
-        inner = {name: f"graphcut.narrow.{name}" for name in narrow}
-        walk.rename_reads(graph.node, inner)
-        for value in (*graph.input, *graph.output):
-            if value.name in narrow:
-                element, value.type.tensor_type.elem_type = (
-                    value.type.tensor_type.elem_type,
-                    _T.FLOAT,
-                )
-                if value.name in inner:
-                    graph.node.insert(0, _cast(value.name, inner.pop(value.name), element))
-        walk.drop(graph.value_info, lambda value: value.name in narrow)
-        return proto
-
     def close(self) -> None:
         self.worker.close()
-
-
-def _cast(source: str, target: str, element: int) -> pb.NodeProto:
-    node = pb.NodeProto(op_type="Cast", input=[source], output=[target])
-    node.attribute.add(name="to", type=pb.AttributeProto.INT, i=element)
-    if element in _SATURATING:  # or infinity would become the largest number
-        node.attribute.add(name="saturate", type=pb.AttributeProto.INT, i=0)
-    return node
 
 
 def _probe() -> Model:

@@ -1,0 +1,137 @@
+"""`graphcut run`, and `Runner` for repeated calls."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from graphcut.api.options import Feed, PathLike
+from graphcut.errors import InputError
+from graphcut.runtime.cluster import LOCAL, Cluster
+from graphcut.runtime.feeds import save_npz
+from graphcut.runtime.folder import Folder, LocalParts
+from graphcut.runtime.sessions import Runtime
+
+
+class Runner:
+    """The parts of a split folder, loaded once and run many times. Close it, or use `with`.
+
+    `on` gives a provider for a part or for all parts of a device, and `provider` for the rest.
+    `ray` is True for a local Ray instance, or a cluster's address. `seed` seeds random ops.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        on: Mapping[str, str] | None = None,
+        provider: str = "auto",
+        seed: int | None = None,
+        ray: bool | str = False,
+    ) -> None:
+        self._folder = Folder(Path(folder))
+        wanted = self._folder.providers(on or {}, provider)
+        self._parts: LocalParts | Cluster
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="graphcut-")))
+            if ray:
+                self._parts = stack.enter_context(closing(Cluster(LOCAL if ray is True else ray)))
+                #: The provider that each part runs on.
+                self.providers = self._parts.providers(wanted)
+                self._parts.start(
+                    self._folder.stages(self.providers, seed, scratch),
+                    self._folder.manifest.outputs,
+                )
+            else:
+                working = {}
+                for name in dict.fromkeys(wanted.values()):
+                    with closing(Runtime(name)) as runtime:
+                        working[name] = runtime.provider
+                self.providers = {part: working[name] for part, name in wanted.items()}
+                stages = self._folder.stages(self.providers, seed, scratch)
+                self._parts = stack.enter_context(closing(LocalParts(self._folder, stages)))
+            self._open = stack.pop_all()
+
+    def run(self, feeds: Feed) -> dict[str, Any]:
+        """Return the outputs, by name, for one set of inputs."""
+        results = list(self.run_many([feeds]))
+        if len(results) != 1:
+            raise InputError(f"{feeds} holds {len(results)} sets of inputs; use run_many")
+        return results[0]
+
+    def run_many(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
+        """Yield the outputs for each set of inputs. On Ray, several are in flight at once."""
+        return self._parts.run(values for feed in feeds for values in self._folder.feeds(feed))
+
+    def close(self) -> None:
+        self._open.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class RunResult:
+    #: One .npz for each set of inputs.
+    files: list[Path]
+    #: The type and shape of each array in the first.
+    outputs: dict[str, str]
+    providers: dict[str, str]
+    warnings: list[str] = field(default_factory=list)
+
+
+def run(
+    folder: PathLike,
+    feeds: Feed | Sequence[Feed],
+    output: PathLike | None = None,
+    *,
+    on: Mapping[str, str] | None = None,
+    provider: str = "auto",
+    seed: int | None = None,
+    ray: bool | str = False,
+) -> RunResult:
+    """Run a split folder and write its outputs: OUT.npz, or OUT.0.npz and so on for several."""
+    sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds)
+    opened = Folder(Path(folder))
+    count = sum(len(opened.feeds(source)) for source in sources)  # mistakes show before any run
+    target = Path(f"{Path(folder).resolve().name}.out.npz" if output is None else output)
+    files = (
+        [target] if count == 1 else [target.with_stem(f"{target.stem}.{n}") for n in range(count)]
+    )
+    inputs = {Path(source).resolve() for source in sources if not isinstance(source, Mapping)}
+    for file in files:
+        if file.resolve() in inputs or (file.exists() and file.suffix.lower() != ".npz"):
+            raise InputError(f"{file} is an input, or exists and is no .npz; choose another -o")
+    described: dict[str, str] = {}
+    with Runner(folder, on=on, provider=provider, seed=seed, ray=ray) as runner:
+        for file, results in zip(files, runner.run_many(sources), strict=True):
+            arrays = dict(pair for name, value in results.items() for pair in _arrays(name, value))
+            save_npz(file, arrays)
+            described = described or {
+                name: f"{a.dtype}{list(a.shape)}" for name, a in arrays.items()
+            }
+        return RunResult(files, described, runner.providers)
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """An .npz holds only tensors, so a sequence's items become NAME.0, and a map NAME.keys."""
+    if isinstance(value, list):
+        for number, item in enumerate(value):
+            yield from _arrays(f"{name}.{number}", item)
+    elif isinstance(value, dict):
+        yield from (
+            (f"{name}.keys", np.array(list(value))),
+            (f"{name}.values", np.array(list(value.values()))),
+        )
+    elif value is not None:
+        yield name, np.asarray(value)

@@ -1,0 +1,112 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+from cases import CASES, NONDETERMINISTIC, write_case
+from helpers import DEMO, DEMO_FEEDS, X, assert_same, run, save
+
+import graphcut
+
+FEEDS = dict(np.load(DEMO_FEEDS))
+
+
+def assert_close(expected, actual):
+    assert list(expected) == list(actual)
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - NONDETERMINISTIC))
+def test_every_case_runs(name, tmp_path):
+    source, feeds = write_case(name, tmp_path), CASES[name]().feeds
+    graphcut.split(source, "out", parts=2, parent=False, validate=False, feeds=feeds)
+    with graphcut.Runner("out", provider="cpu") as runner:
+        assert_same(run(source, feeds), runner.run(feeds))
+
+
+@pytest.mark.parametrize("options", [{"tags": True}, {"max_memory": "300kB"}])
+def test_the_command_writes_one_file_for_each_set_of_inputs(cli, options):
+    graphcut.split(DEMO, "out", validate=False, **options)
+    short = {name: value[:1, :5] for name, value in FEEDS.items()}
+    np.savez("short.npz", **short)
+    assert cli("run", "out", "--feeds", DEMO_FEEDS, "-o", "y.npz").code == 0
+    assert_close(run(DEMO, FEEDS), dict(np.load("y.npz")))
+    ran = cli("run", "out", "--feeds", DEMO_FEEDS, "--feeds", "short.npz", "-o", "y.npz", "--json")
+    assert ran.json["files"] == ["y.0.npz", "y.1.npz"]
+    assert_close(run(DEMO, short), dict(np.load("y.1.npz")))
+
+
+def test_sequences_and_strings_reach_the_npz(cli, tmp_path):
+    graphcut.split(write_case("sequence-at-cut", tmp_path), "out", validate=False)
+    graphcut.run("out", CASES["sequence-at-cut"]().feeds, "y.npz")
+    assert list(np.load("y.npz")) == ["y", "items.0", "items.1"]
+    graphcut.split(write_case("string-tensors", tmp_path), "out", validate=False)
+    graphcut.run("out", CASES["string-tensors"]().feeds, "y.npz")
+    assert np.load("y.npz")["y"].tolist() == ["caf\u00e9!", "?"]
+
+
+def test_random_ops_repeat_only_with_a_seed(tmp_path):
+    graphcut.split(write_case("unseeded-random", tmp_path), "out", validate=False)
+    draws = []
+    for seed in (1, 1, 2):
+        with graphcut.Runner("out", seed=seed) as runner:
+            draws.append(runner.run(X)["noisy"].tolist())
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_mistakes_are_named(cli, no_cuda):
+    graphcut.split(DEMO, "out", validate=False)
+    command = ["run", "out", "--feeds", DEMO_FEEDS]
+    assert "nearest: encoder" in cli(*command, "--on", "encodr=cpu").err
+    assert cli(*command, "--on", "encoder=cuda:1").code == 3
+    assert cli(*command, "-o", DEMO_FEEDS).code == 2
+    np.savez("bad.npz", **(FEEDS | {"input_ids": FEEDS["input_ids"] + 1000}))
+    ran = cli("run", "out", "--feeds", "bad.npz")
+    assert ran.code == 3 and "part 'embed' does not run" in ran.err
+
+
+def test_on_ray_with_a_killed_actor_and_a_part_that_fails():
+    import ray
+
+    edge = "/head/debug/Relu", "/head/MatMul"
+    graphcut.split(
+        DEMO, "out", tags="embed,encoder,head,debug", control_edges=[edge], validate=False
+    )
+    samples = [
+        {name: value[:, :length] for name, value in FEEDS.items()} for length in range(2, 14)
+    ]
+    with graphcut.Runner("out", provider="cpu") as local:
+        expected = list(local.run_many(samples))
+    taken = []
+
+    def counted():
+        for sample in samples:
+            taken.append(sample)
+            yield sample
+
+    with graphcut.Runner("out", ray=True) as runner:
+        assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+        assert "dashboard" not in ray._private.worker._global_node.all_processes
+        results = runner.run_many(counted())
+        actual = [next(results)]
+        assert 1 < len(taken) <= 5
+        os.kill(ray.get(runner._parts.actors[1].pid.remote()), signal.SIGKILL)
+        actual += results
+        with pytest.raises(graphcut.CheckError, match="part 'embed' does not run"):
+            runner.run(FEEDS | {"input_ids": FEEDS["input_ids"] + 1000})
+
+        # A second runner joins this instance, as it would a cluster, and so ships its files.
+        source = save('g (float[4] x) => (float[4] y) { ["/a/h"] h = Sin(x)  ["/b/y"] y = Neg(h) }')
+        graphcut.split(source, "small", validate=False)
+        graphcut.split(DEMO, "external", storage="external", validate=False)
+        with graphcut.Runner("external", ray=True) as shipped:
+            assert_close(expected[0], shipped.run(samples[0]))
+        with pytest.raises(graphcut.CheckError, match="no GPU"):
+            graphcut.Runner("small", ray=True, provider="cuda")
+
+        ray.kill(runner._parts.actors[0])
+        with pytest.raises(graphcut.CheckError, match="actor died"):
+            runner.run(FEEDS)
+    for want, got in zip(expected, actual, strict=True):
+        assert_same(want, got)

@@ -1,0 +1,131 @@
+import itertools
+import random
+import re
+from pathlib import Path
+
+import pytest
+from helpers import DEMO, manifest, random_model, save
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from synth import write_model
+
+import graphcut
+from graphcut.plan.balance import Balancer, Chain
+from graphcut.plan.dag import Dag
+from graphcut.plan.memory import build_problem
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 10**6))
+def test_cuts_of_a_chain_equal_brute_force(seed):
+    rng = random.Random(seed)
+    length = rng.randint(2, 9)
+    dag = Dag(
+        [(n,) for n in range(length)], [(n + 1,) for n in range(length)], length + 1, [length]
+    )
+    size = [rng.randint(1, 20) for _ in range(length + 1)]
+    weight = [rng.choice([0, 10, 10, 50]) for _ in range(length)]
+    problem = build_problem(dag, size, {}, {})
+    balancer = Balancer(
+        Chain(
+            dag,
+            range(length),
+            problem,
+            size,
+            [{-1 - n: w} for n, w in enumerate(weight)],
+            frozenset(),
+        ),
+        set(),
+    )
+
+    def score(cuts):
+        def memory(start, end):
+            peak = max(size[n + 1] + size[n] * (n > start) for n in range(start, end))
+            return sum(weight[start:end]) + size[start] + peak
+
+        return max(itertools.starmap(memory, itertools.pairwise(cuts))), sum(
+            size[c] for c in cuts[1:-1]
+        )
+
+    def best(parts):
+        return min(
+            score([0, *cuts, length])
+            for cuts in itertools.combinations(range(1, length), parts - 1)
+        )
+
+    parts = rng.randint(1, length)
+    cuts = balancer.by_count(parts)
+    assert len(cuts) == parts + 1 and score(cuts) == best(parts)
+    budget = rng.randint(60, 200)
+    fewest = next((n for n in range(1, length + 1) if best(n)[0] <= budget), None)
+    if (cuts := balancer.by_budget(budget)) or fewest:
+        assert len(cuts) == fewest + 1 and score(cuts) == best(fewest)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6))
+def test_random_graphs_split_by_size_and_by_support(seed):
+    source = save(random_model(seed, 20))
+    options = {"parts": 2} if seed % 2 else {"unsupported": "Sin,Tanh,Max"}
+    assert graphcut.split(source, "out", **options).validation.exact
+
+
+def test_a_transformer_is_cut_at_its_waists_though_a_mask_passes_them():
+    write_model(Path("synth.onnx"), layers=8, dim=256)
+    result = graphcut.split("synth.onnx", "out", parts=4, prune=True)
+    assert result.validation.exact
+    assert len({part.weight_bytes for part in result.parts}) == 1
+    assert all(len(set(part.inputs) - {"mask", "padding"}) == 1 for part in result.parts)
+
+
+def test_a_graph_with_no_waist_gets_wider_cuts():
+    lines = " ".join(f"a{i + 1} = Add(a{i}, b{i})  b{i + 1} = Mul(b{i}, a{i})" for i in range(6))
+    source = save(f"g (float[4] a0, float[4] b0) => (float[4] a6, float[4] b6) {{ {lines} }}")
+    result = graphcut.split(source, "out", parts=5)
+    assert result.validation.exact and len(result.parts) == 5
+
+
+def test_max_memory_gives_parts_that_fit_and_no_parent():
+    write_model(Path("synth.onnx"), layers=8, dim=256)
+    result = graphcut.split("synth.onnx", "out", max_memory="4.25MiB")
+    assert result.validation.exact and len(result.parts) == 3 and not result.warnings
+    assert all(part.weight_bytes < part.estimated_bytes <= 4.25 * 2**20 for part in result.parts)
+    assert manifest("out")["parent"] is None and not Path("out/parent.onnx").exists()
+
+
+def test_a_budget_too_small_names_the_node_and_the_least_that_would_do(cli):
+    ran = cli("split", DEMO, "--max-memory", "100kB")
+    assert ran.code == 2 and "/mlp/Mul cannot fit" in ran.err
+    least = int(re.search(r"would do is (\d+) bytes", ran.err)[1])
+    assert cli("split", DEMO, "--max-memory", least - 1, "--dry-run").code == 2
+    assert cli("split", DEMO, "--max-memory", least, "--dry-run").code == 0
+
+
+def test_balance_by_time():
+    assert len(graphcut.split(DEMO, "out", parts=3, balance="time").parts) == 3
+
+
+def test_where_the_whole_cannot_run_each_part_still_does(cli, monkeypatch):
+    from graphcut.runtime.samples import Samples, TooLargeError
+
+    def too_large(*_):
+        raise TooLargeError("the reference does not run: out of memory")
+
+    monkeypatch.setattr(Samples, "run", too_large)
+    ran = cli("split", DEMO, "--parts", 2, "-o", "out")
+    assert ran.code == 3 and "each part loads and runs, but nothing was compared" in ran.err
+    assert len(manifest("out")["parts"]) == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--parts", 0],
+        ["--parts", 400],
+        ["--max-memory", "1,5GB"],
+        ["--parts", 2, "--tags"],
+        ["--tags", "--explain"],
+    ],
+)
+def test_bad_options(cli, options):
+    assert cli("split", DEMO, *options).code == 2
