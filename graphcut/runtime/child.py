@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import pickle
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from graphcut.runtime.channel import Channel
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -177,21 +178,20 @@ def explain(error: BaseException) -> str:
     return " ".join(text.split())[:600] or type(error).__name__
 
 
-def serve() -> None:
+def serve(shared: int) -> None:
     """Answer calls from the parent until it goes away."""
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), shared)
     os.dup2(2, 1)  # onnxruntime prints
     with suppress(OSError):  # out of memory, the kernel should pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
     while True:
         try:
-            function, arguments = pickle.load(requests)
+            function, arguments = channel.receive()
         except EOFError:
             return
         try:
             reply = True, function(*arguments)
         except Exception as error:
             reply = False, explain(error)
-        pickle.dump(reply, replies, protocol=5)
-        replies.flush()
+        channel.send(reply)
         del reply, arguments

@@ -64,8 +64,6 @@ class Cluster:
     def __init__(self, address: str) -> None:
         self._local = address == LOCAL
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        if self._local:  # Ray reads this at import; without it, it listens on the network
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         try:
             import ray
         except ImportError:
@@ -90,7 +88,12 @@ class Cluster:
             return
         # With no dashboard, Ray's API server only gathers usage statistics. Even with those off
         # it asks the cloud providers' metadata addresses where it is, so it is not started.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        with (
+            mock.patch("ray._private.node.Node.start_api_server"),
+            # Unless clusters are off, here and in its processes, Ray swaps in a network address.
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        ):
             self._ray.init(LOCAL, _node_ip_address="127.0.0.1", include_dashboard=False, **quiet)
 
     def providers(self, wanted: Mapping[str, str]) -> dict[str, str]:

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ParamSpec, TypeVar, cast
 
+from graphcut.runtime.channel import Channel, shared_memory
+
 P = ParamSpec("P")
 R = TypeVar("R")
 _NO_MEMORY = re.compile(
@@ -35,6 +37,8 @@ class RunError(Exception):
 class Worker:
     """One child process, started at the first call and again after a crash."""
 
+    _channel: Channel
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -45,11 +49,9 @@ class Worker:
     def call(self, function: Callable[P, R], *arguments: P.args, **_: P.kwargs) -> R:
         """Return `function(*arguments)`, as computed in the child."""
         process = self._process or self._start()
-        assert process.stdin and process.stdout
         try:
-            pickle.dump((function, arguments), process.stdin, protocol=5)
-            process.stdin.flush()
-            ok, result = pickle.load(process.stdout)
+            self._channel.send((function, arguments))
+            ok, result = self._channel.receive()
         except (EOFError, OSError, pickle.UnpicklingError):
             code = process.wait()
             self.close()
@@ -67,19 +69,28 @@ class Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         # The child must find this very package, and nothing in the user's working folder.
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        start = "import sys; sys.path.append(sys.argv[1]); import graphcut.runtime.child as c; c.serve()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, home],
+        start = (
+            "import sys; sys.path.append(sys.argv[1]); "
+            "import graphcut.runtime.child as child; child.serve(int(sys.argv[2]))"
+        )
+        shared = shared_memory()
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, home, str(shared)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            pipesize=1 << 20,
+            pass_fds=[shared] if shared >= 0 else [],
         )
-        return self._process
+        assert process.stdin and process.stdout
+        self._channel = Channel(process.stdout, process.stdin, shared)
+        return process
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
             process.kill()
+            if self._channel.shared >= 0:
+                os.close(self._channel.shared)
+            del self._channel
             with suppress(OSError), process:
                 pass

@@ -1,0 +1,64 @@
+"""Messages between graphcut and its child process."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import pickle
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+#: A message whose arrays are at least this large goes through shared memory, where there is any:
+#: a pipe takes a tenth of a second for the logits of a small language model.
+_LARGE = 1 << 20
+#: Beyond this the pipe is used again, or the arrays would stay in memory a third time.
+_MOST = 1 << 28
+
+
+def shared_memory() -> int:
+    """Return a descriptor of memory that a child can inherit, or -1 where Linux's is missing."""
+    return os.memfd_create("graphcut") if hasattr(os, "memfd_create") else -1
+
+
+@dataclass
+class Channel:
+    """One side. The sides take turns, so they can use the same shared memory."""
+
+    incoming: IO[bytes]
+    outgoing: IO[bytes]
+    shared: int
+    _mapped: mmap.mmap | None = None
+
+    def _places(self, sizes: list[int]) -> list[memoryview]:
+        """Return the shared memory for arrays of these sizes, or nothing if they go by pipe."""
+        if self.shared < 0 or not _LARGE <= (total := sum(sizes)) <= _MOST:
+            return []
+        if self._mapped is None or len(self._mapped) < total:
+            os.ftruncate(self.shared, max(total, os.fstat(self.shared).st_size))
+            self._mapped = mmap.mmap(self.shared, total)
+        ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        return [memoryview(self._mapped)[start:end] for start, end in ends]
+
+    def send(self, message: object) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        views = [buffer.raw() for buffer in buffers]
+        sizes = [view.nbytes for view in views]
+        places = self._places(sizes)
+        for place, view in zip(places, views, strict=False):
+            place[:] = view
+        pickle.dump((head, sizes), self.outgoing)
+        self.outgoing.writelines(() if places else views)
+        self.outgoing.flush()
+
+    def receive(self) -> Any:
+        head, sizes = pickle.load(self.incoming)
+        buffers = [np.array(place) for place in self._places(sizes)]
+        for size in () if buffers else sizes:
+            buffers.append(np.empty(size, np.uint8))
+            if self.incoming.readinto(buffers[-1]) < size:  # type: ignore[attr-defined]
+                raise EOFError
+        return pickle.loads(head, buffers=buffers)
