@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
     from graphcut.api.prune import prune
+    from graphcut.api.recompute import recompute
     from graphcut.api.rewrite import RewriteResult
     from graphcut.api.run import Runner, RunResult, run
     from graphcut.api.split import SplitResult, split
@@ -35,6 +36,7 @@ __all__ = [
     "bisect",
     "extract",
     "prune",
+    "recompute",
     "run",
     "split",
     "topo",

@@ -17,12 +17,12 @@ from graphcut.model.results import Validation
 from graphcut.model.staging import check_target, staged_model
 from graphcut.passes.pin import Pin
 from graphcut.passes.pipeline import Pass, Piece, Work, run_passes
-from graphcut.passes.reports import MemoryReport, Pruned
+from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
 
 
 @dataclass(frozen=True)
 class RewriteResult:
-    """What `topo`, `prune` and `extract` did."""
+    """What `topo`, `prune`, `extract` and `recompute` did."""
 
     output: Path
     #: Nodes of the main graph, pins aside.
@@ -33,6 +33,7 @@ class RewriteResult:
     outputs: list[str]
     pruned: Pruned | None
     memory: MemoryReport | None
+    recomputed: RecomputeReport | None
     validation: Validation
     warnings: list[str]
 
@@ -109,16 +110,21 @@ def rewrite(
         outputs=model.output_names,
         pruned=work.pruned,
         memory=work.memory[0] if work.memory else None,
+        recomputed=work.recomputed,
         validation=validation,
         warnings=job.warnings,
     )
 
 
-def memory_passes(job: Job, mem_efficient: bool, effort: float) -> list[Pass]:
+def check_effort(effort: float) -> float:
     if not 0 < effort <= 1e6:
         raise InputError("--effort is a number above 0; 1 is the default")
+    return effort
+
+
+def memory_passes(job: Job, mem_efficient: bool, effort: float) -> list[Pass]:
     if not mem_efficient:
         return []
     from graphcut.passes.reorder import Reorder
 
-    return [Reorder(job.options.get("pin", True), effort)]
+    return [Reorder(job.options.get("pin", True), check_effort(effort))]

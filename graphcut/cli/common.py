@@ -116,16 +116,13 @@ write_options: Callable[[Any], Any] = _together(
     off_flag("--no-validate", "validate", "Neither check the result nor measure memory."),
     check_options,
 )
+effort_option = click.option(
+    "--effort", type=float, default=1.0, metavar="X", help="Search X times as long for an order."
+)
 memory_options: Callable[[Any], Any] = _together(
     click.option("--prune", is_flag=True, help="Remove dead nodes first."),
     click.option("--mem-efficient", is_flag=True, help="Order nodes for a low peak of memory."),
-    click.option(
-        "--effort",
-        type=float,
-        default=1.0,
-        metavar="X",
-        help="Search X times as long for that order.",
-    ),
+    effort_option,
 )
 
 

@@ -83,7 +83,7 @@ def build_chain(model: Model, constant: Sequence[bool], kinds: Mapping[str, Kind
     )
     starts = [index.order, stable_order(dag.preds, default_order(model))]
     # Unread values are let go here, so that a dead node stays beside what it reads.
-    loose = memory_problem(index, list(problem.size), range(dag.values))
+    loose = memory_problem(index, problem.size, range(dag.values))
     order = [node for node in schedule(loose, starts, effort=0.05).order if not constant[node]]
     size = list(problem.size)
     for value in model.inputs:

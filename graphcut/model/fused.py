@@ -12,6 +12,7 @@ from graphcut.model.kinds import Kind
 from graphcut.model.memory import memory_problem, pin_for, sizes_of
 from graphcut.model.observed import Observation
 from graphcut.model.proto import pb
+from graphcut.plan.dag import stable_order
 from graphcut.plan.steer import Terrain
 
 
@@ -74,6 +75,13 @@ class Fused:
         pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
         #: The peak of the order that the session chose, by the estimate.
         self.peak = max(self.terrain.steps(range(len(dag)), pins), default=0)
+        place = {name: at for at, node in enumerate(model.graph.node) for name in node.output}
+        wish = sorted(
+            range(len(dag)),
+            key=lambda n: max((place.get(o, 0) for o in self.origins[n]), default=0),
+        )
+        #: The order nearest to that of the model's file.
+        self.in_file = stable_order(dag.preds, wish)
         #: Whether tensors that matter have lost their names.
         self.renamed = any(
             name not in kinds and (size or 0) * 20 > self.peak

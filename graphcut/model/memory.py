@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from graphcut.model import walk
 from graphcut.model.core import Model
@@ -12,7 +12,7 @@ from graphcut.model.proto import pb
 from graphcut.plan.memory import Problem, build_problem, peak
 from graphcut.plan.steer import Runner
 
-_ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _IN_PLACE = set(
     """Cast Celu Clip Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softmax Softplus Softsign
     Tanh ThresholdedRelu""".split()
@@ -32,26 +32,35 @@ def sizes_of(index: Index, kinds: Mapping[str, Kind]) -> list[int | None]:
     return sizes
 
 
-def memory_problem(
-    index: Index, sizes: list[int | None], released: Collection[int] = ()
-) -> Problem:
-    """Return the problem. An unknown size is taken to be that of the largest value it came from."""
-    dag = index.dag
-    guessed = [size or 0 for size in sizes]
-    aliases, in_place = {}, {}
-    for number in index.order:
-        for value in dag.writes[number]:
+def guessed(index: Index, sizes: Sequence[int | None]) -> list[int]:
+    """Return the sizes, with an unknown one taken to be that of the largest value it came from."""
+    dag, known = index.dag, [size or 0 for size in sizes]
+    for node in index.order if None in sizes else ():
+        for value in dag.writes[node]:
             if sizes[value] is None:
-                guessed[value] = max((guessed[read] for read in dag.reads[number]), default=0) or 1
-        node = index.nodes[number]
-        if dag.reads[number] and dag.writes[number] and node.domain in walk.ONNX_DOMAINS:
-            if node.op_type in _ALIAS:
-                aliases[number] = dag.reads[number][0]
-            elif node.op_type in _IN_PLACE:
-                in_place[number] = dag.reads[number][0]
-        elif node.op_type in ("Conv", "FusedConv") and any(node.input[3:4]):
+                known[value] = max((known[read] for read in dag.reads[node]), default=0) or 1
+    return known
+
+
+def buffer_rules(index: Index) -> tuple[dict[int, int], dict[int, int]]:
+    """Return the value that each node's output is a view of, and the one that it may overwrite."""
+    aliases, in_place = {}, {}
+    for number, (node, reads) in enumerate(zip(index.nodes, index.dag.reads, strict=True)):
+        if not reads or not index.dag.writes[number]:
+            continue
+        if (op := node.op_type) in ALIAS and node.domain in walk.ONNX_DOMAINS:
+            aliases[number] = reads[0]
+        elif op in _IN_PLACE and node.domain in walk.ONNX_DOMAINS:
+            in_place[number] = reads[0]
+        elif op in ("Conv", "FusedConv") and any(node.input[3:4]):
             in_place[number] = index.ids[node.input[3]]  # a fused sum is added to where it lies
-    return build_problem(dag, guessed, aliases, in_place, released)
+    return aliases, in_place
+
+
+def memory_problem(
+    index: Index, sizes: Sequence[int | None], released: Collection[int] = ()
+) -> Problem:
+    return build_problem(index.dag, guessed(index, sizes), *buffer_rules(index), released)
 
 
 def pinned_nodes(model: Model) -> list[int]:

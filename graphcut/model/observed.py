@@ -54,6 +54,12 @@ class Probe(Protocol):
     ) -> Observation | None:
         """Load a model, if it loads. With `run`, measure it, unless that is off or fails."""
 
+    def extend(self, meanings: Mapping[str, str]) -> None:
+        """Learn of new values, each a copy of one that the model has."""
+
+    def seconds(self, model: Model) -> float | None:
+        """Return the time of the quickest of a few runs in a default session."""
+
     def runtime_ops(self) -> list[str]:
         """Return the names of the ops that onnxruntime knows."""
 

@@ -14,7 +14,7 @@ from graphcut.model.dot import to_dot
 from graphcut.model.manifest import file_stems
 from graphcut.model.observed import Probe
 from graphcut.model.staging import put_model, write_text
-from graphcut.passes.reports import MemoryReport, Placement, Pruned
+from graphcut.passes.reports import MemoryReport, Placement, Pruned, RecomputeReport
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Work:
     #: The model as it was before it was cut.
     whole: Model | None = None
     pruned: Pruned | None = None
+    recomputed: RecomputeReport | None = None
     memory: list[MemoryReport] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
 

@@ -53,3 +53,33 @@ class Placement:
     part: str
     device: str
     reason: str
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """One plan: its estimated peak, and the estimated share of run time that it adds."""
+
+    peak_bytes: int
+    added_time: float
+
+
+@dataclass(frozen=True)
+class RecomputeReport:
+    dims: dict[str, int]
+    budget: int | None
+    within_budget: bool | None
+    #: The blocks of the forward sweep.
+    blocks: int
+    #: The nodes added; 0 if there was nothing to gain.
+    copies: int
+    costs: str
+    #: Estimates: the share of run time added, and the peaks of the graph as written.
+    added_time: float
+    estimated_before: int
+    estimated_after: int
+    #: In a session with default optimisations; None where nothing ran.
+    measured_before: int | None
+    measured_after: int | None
+    seconds_before: float | None
+    seconds_after: float | None
+    curve: list[TradeOff]

@@ -50,7 +50,11 @@ class Steerer:
         self._kinds = work.probe.sized(())
         self._loads = True
 
-    def search(self) -> None:
+    def look(self) -> Trial:
+        """Return the model as it is."""
+        return self._first()[0]
+
+    def _first(self) -> tuple[Trial, Fused]:
         model = self._model
         if model.control_edges:
             enforce(model, self._work)
@@ -62,6 +66,10 @@ class Steerer:
             self._loads = False
             tried = self._try(model)
         assert tried
+        return tried
+
+    def search(self) -> None:
+        model, tried = self._model, self._first()
         self.given = self.best = tried[0]
         if model.pins and not model.control_edges:
             tried = self._try(Model(model.proto)) or tried
@@ -82,7 +90,7 @@ class Steerer:
         terrain = fused.terrain
         floor, order = 0, list(range(len(terrain.dag)))
         if order:
-            plan = schedule(terrain.problem, [order], self._effort / 2)
+            plan = schedule(terrain.problem, [order, fused.in_file], self._effort / 2)
             floor, order = plan.peak, plan.order
         if floor >= fused.peak * _WORTH:
             return floor, None

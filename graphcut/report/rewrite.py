@@ -1,11 +1,11 @@
-"""What `topo`, `prune` and `extract` print."""
+"""What `topo`, `prune`, `extract` and `recompute` print."""
 
 from __future__ import annotations
 
 from graphcut.api.rewrite import RewriteResult
 from graphcut.errors import some
-from graphcut.passes.reports import MemoryReport, Pruned
-from graphcut.report.terminal import ROWS, line, show_dims
+from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+from graphcut.report.terminal import ROWS, line, show_dims, table
 from graphcut.report.validation import verdict
 from graphcut.units import count, show_size
 
@@ -31,17 +31,23 @@ def change(before: int, after: int) -> str:
     return f"{show_size(before)} -> {show_size(after)}{ratio}"
 
 
+def _measured(report: MemoryReport | RecomputeReport) -> bool:
+    """Print the measured peaks; say whether there are any."""
+    if report.measured_before is None or report.measured_after is None:
+        line("  measured   nothing")
+        return False
+    line(
+        f"  measured   {change(report.measured_before, report.measured_after)}, in a default session"
+    )
+    return True
+
+
 def show_memory(memory: MemoryReport) -> None:
     at = f" at {show_dims(memory.dims)}" if memory.dims else ""
     line(f"peak memory{f' of {memory.part}' if memory.part else ''}{at}")
-    if memory.measured_before is not None and memory.measured_after is not None:
-        measured = change(memory.measured_before, memory.measured_after)
-        line(f"  measured   {measured}, in a default session")
-    else:
-        line("  measured   nothing")
-        if memory.fused_before is not None and memory.fused_after is not None:
-            fused = change(memory.fused_before, memory.fused_after)
-            line(f"  estimated  {fused}, for the graph as onnxruntime runs it")
+    if not _measured(memory) and memory.fused_before and memory.fused_after is not None:
+        fused = change(memory.fused_before, memory.fused_after)
+        line(f"  estimated  {fused}, for the graph as onnxruntime runs it")
     estimated = change(memory.estimated_before, memory.estimated_after)
     line(f"  estimated  {estimated}{', optimal' * memory.optimal}, for the graph as written")
     bound = f"  bound      {show_size(memory.lower_bound)}, for the graph as written"
@@ -54,11 +60,41 @@ def show_memory(memory: MemoryReport) -> None:
         line("  no order was found that gains anything, so the original one is kept")
 
 
+def show_recomputed(report: RecomputeReport) -> None:
+    curve = report.curve
+    if len(curve) > 1:
+        shown = dict.fromkeys(curve[round(n * (len(curve) - 1) / 7)] for n in range(8))
+        table(
+            [">budget", ">added time"],
+            ([show_size(p.peak_bytes), f"{p.added_time:.0%}"] for p in shown),
+        )
+        line(
+            f"estimated, with times from a {report.costs}; {count(report.blocks, 'forward block')}"
+        )
+    line(f"peak memory{f' at {show_dims(report.dims)}' if report.dims else ''}")
+    _measured(report)
+    if report.seconds_before and report.seconds_after:
+        before, after = report.seconds_before, report.seconds_after
+        line(
+            f"  measured   {before * 1e3:,.1f} ms -> {after * 1e3:,.1f} ms a run ({after / before:.2f}x)"
+        )
+    estimated = change(report.estimated_before, report.estimated_after)
+    line(f"  estimated  {estimated}, for {report.added_time:.0%} more time")
+    if report.copies:
+        line(f"recomputes {count(report.copies, 'node')}")
+    elif report.within_budget:
+        line("the budget is met without recomputing")
+    else:
+        line("there is nothing to gain by recomputing, so nothing is recomputed")
+
+
 def show(result: RewriteResult) -> None:
     if result.pruned:
         show_pruned(result.pruned)
     if result.memory:
         show_memory(result.memory)
+    if result.recomputed:
+        show_recomputed(result.recomputed)
     nodes = count(result.nodes_after, "node")
     if result.nodes_after != result.nodes_before:
         nodes += f" (from {result.nodes_before:,})"

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+import timeit
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -118,6 +119,10 @@ def load(key: int, spec: Spec) -> dict[str, tuple[str, list[Any]]]:
 
 def run(key: int, feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     return list(_sessions[key].run(list(names), dict(feeds)))
+
+
+def quickest_run(key: int, feeds: Mapping[str, Any]) -> float:
+    return min(timeit.repeat(lambda: _sessions[key].run(None, feeds), number=1, repeat=3))
 
 
 def profile(key: int) -> list[Step]:

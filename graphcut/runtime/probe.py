@@ -228,6 +228,19 @@ class RuntimeProbe:
 
     # The runtime's own view
 
+    def extend(self, meanings: Mapping[str, str]) -> None:
+        for kinds in (self._concrete[1], self._symbolic):
+            kinds |= {new: kinds[old] for new, old in meanings.items()}
+
+    def seconds(self, model: Model) -> float | None:
+        progress.step("measuring time")
+        with (
+            suppress(RunError),
+            self._runtime.open(model, "default", provider=self._provider) as session,
+        ):
+            return session.seconds(self.feeds)
+        return None
+
     def runtime_ops(self) -> list[str]:
         with suppress(RunError):
             return self._runtime.worker.call(child.op_names)

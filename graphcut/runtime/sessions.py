@@ -79,6 +79,9 @@ class Session:
             zip(wanted, self._worker.call(child.run, self._key, feeds, fetched), strict=False)
         )
 
+    def seconds(self, feeds: Values) -> float:
+        return self._worker.call(child.quickest_run, self._key, feeds)
+
     def profile(self) -> list[child.Step]:
         return self._worker.call(child.profile, self._key)
 

@@ -1,0 +1,84 @@
+"""Writing out an order in which nodes run more than once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from graphcut.model import walk
+from graphcut.model.core import Model
+from graphcut.model.proto import pb
+from graphcut.passes.sort import unshadow
+
+#: onnxruntime merges nodes that compute the same, unless an attribute tells them apart.
+MARK = "__recompute"
+
+
+def cloned(
+    source: Model, sequence: Sequence[int], shielded: Container[str] = ()
+) -> tuple[Model, dict[str, str]]:
+    """Return the model with a copy of a node for each repeat, and each new value's original.
+
+    A fusion or inlining drops the mark. So copies read each value in `shielded` through a marked
+    Reshape to its own shape, which moves no bytes.
+    """
+    model = Model(source.copy().proto)
+    unshadow(model)
+    graph, index = model.graph, source.index
+    originals = [pb.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+    taken = {name for node in walk.nested(graph.node) for name in (node.name, *node.output)}
+    declared = {value.name: value for value in (*graph.output, *graph.value_info)}
+    graph.ClearField("node")
+    runs = Counter[int]()
+    latest: dict[str, str] = {}
+    meanings: dict[str, str] = {}
+    shields: dict[tuple[str, int], str] = {}
+
+    def new_name(name: str, suffix: str) -> str:
+        taken.add(fresh := walk.fresh(f"{name}.{suffix}", taken))
+        return fresh
+
+    def copy_of(name: str, suffix: str) -> str:
+        meanings[fresh := new_name(name, suffix)] = name
+        if name in declared:
+            graph.value_info.add(name=fresh, type=declared[name].type)
+        return fresh
+
+    def mark(node: pb.NodeProto, run: int) -> None:
+        earlier = sum(attribute.i for attribute in node.attribute if attribute.name == MARK)
+        walk.drop(node.attribute, lambda attribute: attribute.name == MARK)
+        node.attribute.add(name=MARK, type=pb.AttributeProto.INT, i=earlier * 1000 + run)
+
+    def shield(name: str, run: int) -> str:
+        value = latest.get(name, name)
+        if (value, run) not in shields:
+            shape, shields[value, run] = new_name(name, "shape"), copy_of(name, f"view{run}")
+            graph.node.add(op_type="Shape", name=shape, input=[value], output=[shape])
+            view = shields[value, run]
+            mark(
+                graph.node.add(op_type="Reshape", name=view, input=[value, shape], output=[view]),
+                run,
+            )
+        return shields[value, run]
+
+    previous: set[str] = set()  # what the copies just before have written
+    for number in sequence:
+        run = runs[number]
+        runs[number] += 1
+        reads = [index.names[value] for value in index.dag.reads[number]]
+        new_reads = {name: latest[name] for name in reads if name in latest}
+        if run:
+            new_reads |= {n: shield(n, run) for n in reads if n in shielded and n not in previous}
+        graph.node.append(originals[number])
+        node = graph.node[-1]
+        walk.rename_reads([node], new_reads)
+        if run:
+            node.name = new_name(index.label(number), f"recompute{run}")
+            previous.update(node.output)
+            latest |= {name: copy_of(name, f"recompute{run}") for name in node.output if name}
+            node.output[:] = [name and latest[name] for name in node.output]
+            mark(node, run)
+        else:
+            previous.clear()
+    model.changed()
+    return model, meanings

@@ -1,0 +1,209 @@
+"""Trading time for memory: choosing what to compute twice, and checking what that gains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from graphcut import progress
+from graphcut.errors import InputError
+from graphcut.model import walk
+from graphcut.model.chain import side_of
+from graphcut.model.core import Model
+from graphcut.model.costs import operation_counts
+from graphcut.model.kinds import Kind
+from graphcut.model.memory import PINNABLE, buffer_rules, default_order, guessed, sizes_of
+from graphcut.passes.clone import cloned
+from graphcut.passes.pipeline import Work
+from graphcut.passes.reports import RecomputeReport, TradeOff
+from graphcut.passes.steer import Steerer, Trial
+from graphcut.plan.dag import reach, stable_order
+from graphcut.plan.memory import build_problem
+from graphcut.plan.repeat import Graph, Plan, cheap_plans, make_plan
+from graphcut.plan.schedule import schedule
+from graphcut.plan.sweep import along_spine, find_sweep, rotor_plans, turning_point
+from graphcut.units import show_size
+
+Costs = Literal["count", "profile"]
+
+#: Recomputing must bring the peak below this share of what ordering alone reaches.
+_WORTH = 0.97
+#: Without a budget, one forward sweep may be added and this much more, or this share of the run.
+_SWEEP, _SHARE = 1.05, 0.25
+#: Nodes unrolled in all when plans are compared.
+_WORK = 400_000
+_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The plans that no other beats in both peak and time, the quickest first."""
+
+    plans: list[Plan]
+    blocks: int
+    total_time: float
+    allowed_time: float
+
+
+@dataclass(frozen=True)
+class Recompute:
+    name: ClassVar[str] = "recompute"
+    budget: int | None = None
+    forward_output: str | None = None
+    costs: Costs = "count"
+    pin: bool = True
+    effort: float = 1.0
+
+    def apply(self, work: Work) -> None:
+        model, budget = work.model, self.budget
+        kinds = dict(work.probe.sized(model.index.names))
+        graph = self._graph(model, work, kinds)
+        menu = self._menu(model, graph)
+        own_order = (
+            stable_order(graph.dag.preds, default_order(model)) if self.pin else model.index.order
+        )
+        unchanged = make_plan(graph, own_order)
+        before = (
+            Steerer(model, work, self.effort).look()
+            if self.pin
+            else Trial(model, unchanged.peak, None)
+        )
+        plan, after = unchanged, before
+        if budget is None:
+            affordable = [p for p in menu.plans if p.added_time <= menu.allowed_time]
+            best = next(p for p in affordable if p.peak <= affordable[-1].peak * 1.01)
+            if best.peak < menu.plans[0].peak * _WORTH:
+                trial = self._write(model, work, best, kinds)
+                if trial.peak < before.peak * _WORTH:
+                    plan, after = best, trial
+        elif before.peak > budget:
+            if (least := menu.plans[-1].peak) > budget:
+                raise InputError(
+                    f"no plan fits the budget of {show_size(budget)}\n"
+                    f"the least possible is {least} bytes ({show_size(least)}), by the estimate"
+                )
+            aim: float = budget
+            for _ in range(_TRIES):
+                best = next((p for p in menu.plans if p.peak <= aim), menu.plans[-1])
+                trial = self._write(model, work, best, kinds)
+                if trial.peak < after.peak:
+                    plan, after = best, trial
+                if after.peak <= budget or best is menu.plans[-1]:
+                    break
+                aim = min(best.peak * budget / trial.peak, best.peak * 0.99)
+            if after.peak > budget:
+                how = "measured" if after.measured else "estimated"
+                work.warn(
+                    f"could not meet the budget: the lowest peak {how} is {show_size(after.peak)}"
+                )
+        work.pieces[0].model = after.model
+        copies = len(plan.sequence) - len(graph.dag)
+        seconds = [
+            work.probe.seconds(trial.model) if trial.measured else None for trial in (before, after)
+        ]
+        work.recomputed = RecomputeReport(
+            dims=work.probe.dims,
+            budget=budget,
+            within_budget=None if budget is None else after.peak <= budget,
+            blocks=menu.blocks,
+            copies=copies,
+            costs=self.costs,
+            added_time=plan.added_time / menu.total_time,
+            estimated_before=unchanged.peak,
+            estimated_after=plan.peak,
+            measured_before=before.measured.peak if before.measured else None,
+            measured_after=after.measured.peak if after.measured else None,
+            seconds_before=seconds[0],
+            seconds_after=seconds[1],
+            curve=[TradeOff(p.peak, p.added_time / menu.total_time) for p in menu.plans],
+        )
+
+    def _graph(self, model: Model, work: Work, kinds: Mapping[str, Kind]) -> Graph:
+        index, known = model.index, walk.functions(model.proto)
+        dag, size = index.dag, guessed(index, sizes_of(index, kinds))
+        times = operation_counts(index, kinds)
+        if self.costs == "profile":
+            times = work.probe.times([next(filter(None, node.output), "") for node in index.nodes])
+        once = {node for edge in dag.control for node in edge}
+        once.update(
+            n
+            for n, node in enumerate(index.nodes)
+            if any(map(walk.is_random, walk.inside(node, known)))
+        )
+        # onnxruntime computes what follows from weights alone when it loads, dequantising aside.
+        running = reach(
+            (n for n, node in enumerate(index.nodes) if node.op_type == "DequantizeLinear"),
+            dag.succs,
+        )
+        for node, constant in enumerate(model.constant_nodes()):
+            if constant and node not in running:
+                once.add(node)
+                times[node] = 0
+                for value in dag.writes[node]:
+                    size[value] = 0
+        return Graph(dag, size, *buffer_rules(index), times, once)
+
+    def _menu(self, model: Model, graph: Graph) -> Menu:
+        progress.step("solving")
+        index, dag = model.index, graph.dag
+        if not len(dag):
+            raise InputError("the model has no nodes")
+        order, spine = along_spine(dag)
+        turn = turning_point(graph, order, spine)
+        if (
+            self.forward_output is not None
+            and (turn := dag.producer[index.value(self.forward_output)]) < 0
+        ):
+            raise InputError(
+                f"'{self.forward_output}' is an input or a weight, and ends no forward sweep"
+            )
+        sweep = find_sweep(graph, order, turn, side_of(model, order))
+        tries = max(int(_WORK * self.effort) // len(dag), 4)
+        problem = build_problem(dag, graph.size, graph.aliases, graph.in_place, range(dag.values))
+        ordered = schedule(problem, [index.order, order], self.effort / 4).order
+        cheap = {
+            n
+            for n, node in enumerate(index.nodes)
+            if n not in graph.once and n not in index.bodies and not _is_dense(node.op_type)
+        }
+        found = cheap_plans(graph, ordered, cheap, min(tries // 4, 200)) + rotor_plans(
+            graph, sweep, tries
+        )
+        plans: list[Plan] = []
+        for plan in sorted(
+            found, key=lambda plan: (plan.added_time, plan.peak, len(plan.sequence))
+        ):
+            if not plans or plan.peak < plans[-1].peak:
+                plans.append(plan)
+        total = sum(graph.time) or 1.0
+        forward = sum(block.time for block in sweep.blocks)
+        return Menu(plans, len(sweep.blocks), total, max(forward * _SWEEP, total * _SHARE))
+
+    def _write(self, model: Model, work: Work, plan: Plan, kinds: dict[str, Kind]) -> Trial:
+        """Return the plan as a model, steered and measured."""
+        weights = set(walk.weight_names(model.graph))
+        tensors = {
+            n
+            for n in model.index.names
+            if n not in weights and kinds[n].element in PINNABLE and kinds[n].content is None
+        }
+        trials = []
+        for shielded in ((), tensors):
+            written, meanings = cloned(model, plan.sequence, shielded)
+            if not self.pin:
+                return Trial(written, plan.peak, None)
+            work.probe.extend(meanings)
+            steerer = Steerer(written, work, self.effort)
+            steerer.search()
+            trials.append(steerer.best)
+            if steerer.best.peak <= plan.peak * 1.25 or not meanings:
+                break
+        return min(trials, key=lambda trial: trial.peak)
+
+
+def _is_dense(op: str) -> bool:
+    return any(
+        word in op
+        for word in ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN", "FT")
+    )
