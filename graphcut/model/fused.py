@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from graphcut.model import walk
 from graphcut.model.core import Model
 from graphcut.model.index import Index
 from graphcut.model.kinds import Kind
-from graphcut.model.memory import memory_problem, pin_for, sizes_of
+from graphcut.model.memory import memory_problem, pin_for, reuse_shapes, sizes_of
 from graphcut.model.observed import Observation
 from graphcut.model.proto import pb
 from graphcut.plan.dag import stable_order
@@ -50,15 +50,7 @@ class Fused:
         }
         index = self._with_control(index, model) if model.control_edges else index
         dag, sizes = index.dag, sizes_of(index, known)
-        # Buffers are reused between values that onnxruntime can tell to have the same shape.
-        declared = {value.name: value.type.tensor_type for value in seen.ran.graph.value_info}
-        shapes: list[Hashable | None] = []
-        for value, name in enumerate(index.names):
-            shape = known.get(name, Kind()).shape if static else _declared_shape(declared.get(name))
-            shapes.append(None if shape is None else (shape, sizes[value]))
-        for value in dag.outputs:
-            shapes[value] = None
-
+        shapes = reuse_shapes(index, known, static)
         #: The original tensor that a pin on each node would read.
         self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, kinds))}
         pinned = {node: index.ids[name] for node, name in self.tensors.items()}
@@ -100,10 +92,3 @@ class Fused:
         ]
         control = [(before, after) for before, after in ends if 0 <= before < after]
         return replace(index, dag=replace(index.dag, control=control)) if control else index
-
-
-def _declared_shape(tensor: pb.TypeProto.Tensor | None) -> tuple[int | str, ...] | None:
-    if tensor is None or not tensor.HasField("shape"):
-        return None
-    dims = tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)
-    return dims if all(dims) else None

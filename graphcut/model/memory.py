@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from graphcut.model import walk
 from graphcut.model.core import Model
@@ -61,6 +61,24 @@ def memory_problem(
     index: Index, sizes: Sequence[int | None], released: Collection[int] = ()
 ) -> Problem:
     return build_problem(index.dag, guessed(index, sizes), *buffer_rules(index), released)
+
+
+def reuse_shapes(index: Index, kinds: Mapping[str, Kind], static: bool) -> list[Hashable | None]:
+    """Return a key for each value; onnxruntime passes buffers on between those of one key.
+
+    It needs to see that shapes are equal: in a `static` model always, or else from value_info.
+    """
+    declared = {value.name: value.type.tensor_type for value in index.owner.value_info}
+    keys: list[Hashable | None] = []
+    for name in index.names:
+        kind, tensor = kinds.get(name, Kind()), declared.get(name)
+        shape: tuple[int | str, ...] | None = kind.shape if static else None
+        if not static and tensor is not None and tensor.HasField("shape"):
+            shape = tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)
+        keys.append((shape, kind.size) if shape is not None and all(shape) else None)
+    for value in index.dag.outputs:
+        keys[value] = None
+    return keys
 
 
 def pinned_nodes(model: Model) -> list[int]:

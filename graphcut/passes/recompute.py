@@ -13,7 +13,14 @@ from graphcut.model.chain import side_of
 from graphcut.model.core import Model
 from graphcut.model.costs import operation_counts
 from graphcut.model.kinds import Kind
-from graphcut.model.memory import PINNABLE, buffer_rules, default_order, guessed, sizes_of
+from graphcut.model.memory import (
+    PINNABLE,
+    buffer_rules,
+    default_order,
+    guessed,
+    reuse_shapes,
+    sizes_of,
+)
 from graphcut.passes.clone import cloned
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import RecomputeReport, TradeOff
@@ -72,17 +79,12 @@ class Recompute:
         plan, after = unchanged, before
         if budget is None:
             affordable = [p for p in menu.plans if p.added_time <= menu.allowed_time]
-            best = next(p for p in affordable if p.peak <= affordable[-1].peak * 1.01)
-            if best.peak < menu.plans[0].peak * _WORTH:
+            best = next(p for p in affordable if p.merit <= affordable[-1].merit * 1.01)
+            if best.merit < menu.plans[0].merit * _WORTH:
                 trial = self._write(model, work, best, kinds)
                 if trial.peak < before.peak * _WORTH:
                     plan, after = best, trial
         elif before.peak > budget:
-            if (least := menu.plans[-1].peak) > budget:
-                raise InputError(
-                    f"no plan fits the budget of {show_size(budget)}\n"
-                    f"the least possible is {least} bytes ({show_size(least)}), by the estimate"
-                )
             aim: float = budget
             for _ in range(_TRIES):
                 best = next((p for p in menu.plans if p.peak <= aim), menu.plans[-1])
@@ -92,8 +94,13 @@ class Recompute:
                 if after.peak <= budget or best is menu.plans[-1]:
                     break
                 aim = min(best.peak * budget / trial.peak, best.peak * 0.99)
+            how = "measured" if after.measured else "estimated"
+            if min(after.peak, menu.plans[-1].peak) > budget:
+                raise InputError(
+                    f"no plan fits the budget of {show_size(budget)}\n"
+                    f"the least possible is {after.peak} bytes ({show_size(after.peak)}), as {how}"
+                )
             if after.peak > budget:
-                how = "measured" if after.measured else "estimated"
                 work.warn(
                     f"could not meet the budget: the lowest peak {how} is {show_size(after.peak)}"
                 )
@@ -142,7 +149,8 @@ class Recompute:
                 times[node] = 0
                 for value in dag.writes[node]:
                     size[value] = 0
-        return Graph(dag, size, *buffer_rules(index), times, once)
+        shapes = reuse_shapes(index, kinds, not work.probe.dims) if self.pin else None
+        return Graph(dag, size, *buffer_rules(index), times, once, shapes)
 
     def _menu(self, model: Model, graph: Graph) -> Menu:
         progress.step("solving")
@@ -158,7 +166,8 @@ class Recompute:
             raise InputError(
                 f"'{self.forward_output}' is an input or a weight, and ends no forward sweep"
             )
-        sweep = find_sweep(graph, order, turn, side_of(model, order))
+        side, inputs = side_of(model, order), {index.ids[value.name] for value in model.inputs}
+        sweep = find_sweep(graph, order, turn, side, inputs)
         tries = max(int(_WORK * self.effort) // len(dag), 4)
         problem = build_problem(dag, graph.size, graph.aliases, graph.in_place, range(dag.values))
         ordered = schedule(problem, [index.order, order], self.effort / 4).order
@@ -172,9 +181,9 @@ class Recompute:
         )
         plans: list[Plan] = []
         for plan in sorted(
-            found, key=lambda plan: (plan.added_time, plan.peak, len(plan.sequence))
+            found, key=lambda plan: (plan.added_time, plan.merit, len(plan.sequence))
         ):
-            if not plans or plan.peak < plans[-1].peak:
+            if not plans or (plan.merit < plans[-1].merit and plan.peak <= plans[-1].peak * 1.005):
                 plans.append(plan)
         total = sum(graph.time) or 1.0
         forward = sum(block.time for block in sweep.blocks)

@@ -73,7 +73,7 @@ class RecomputeReport:
     #: The nodes added; 0 if there was nothing to gain.
     copies: int
     costs: str
-    #: Estimates: the share of run time added, and the peaks of the graph as written.
+    #: Estimates: the share of run time added, and the peaks, with no fusion allowed for.
     added_time: float
     estimated_before: int
     estimated_after: int

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphcut.plan.dag import Dag, reach
-from graphcut.plan.memory import Problem, build_problem, timeline
+from graphcut.plan.memory import Problem, build_problem, timeline, timeline_with_reuse
 
 #: A cheap value is recomputed through at most this many nodes.
 _DEPTH = 8
@@ -21,13 +21,21 @@ class Graph:
     time: Sequence[float]
     #: Nodes that may run only once, such as random ones.
     once: Collection[int]
+    #: Values of one shape pass their buffers on; None for a runtime that does no such thing.
+    shapes: Sequence[Hashable | None] | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     sequence: list[int]
     peak: int
+    #: The peak if no buffer were held for reuse. A new order can undo some of the difference.
+    bare_peak: int
     added_time: float
+
+    @property
+    def merit(self) -> int:
+        return self.peak + self.bare_peak
 
 
 def unrolled(graph: Graph, sequence: Sequence[int]) -> tuple[Dag, Problem]:
@@ -67,7 +75,14 @@ def make_plan(graph: Graph, sequence: Sequence[int]) -> Plan:
         wanted.update(dag.reads[node])
         kept.append(node)
     kept.reverse()
-    return Plan(kept, max(timeline(unrolled(graph, kept)[1], range(len(kept))), default=0), added)
+    steps, problem = unrolled(graph, kept)
+    shapes: list[Hashable | None] = [None] * steps.values
+    for node, copies in zip(kept, steps.writes, strict=True):
+        for value, copy in zip(dag.writes[node], copies, strict=True):
+            shapes[copy] = graph.shapes[value] if graph.shapes else None
+    order = range(len(kept))
+    reusing = max(timeline_with_reuse(problem, order, shapes), default=0)
+    return Plan(kept, reusing, max(timeline(problem, order), default=0), added)
 
 
 def cheap_plans(

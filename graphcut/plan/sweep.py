@@ -65,7 +65,9 @@ class Sweep:
         ]
 
 
-def find_sweep(graph: Graph, order: Sequence[int], turn: int, side: Collection[int]) -> Sweep:
+def find_sweep(
+    graph: Graph, order: Sequence[int], turn: int, side: Collection[int], inputs: set[int]
+) -> Sweep:
     """Cut what `turn` waits for into blocks, and the rest into their backward steps."""
     dag = graph.dag
     ahead = reach([turn], dag.preds)
@@ -73,8 +75,16 @@ def find_sweep(graph: Graph, order: Sequence[int], turn: int, side: Collection[i
     main = [0 if value in side else size for value, size in enumerate(graph.size)]
     load = [0.0, *itertools.accumulate(sum(main[v] for v in dag.writes[n]) + 1.0 for n in forward)]
     crossing = handed_on(dag, forward, main)
+    # An input that is read again later, as by a first residual, passes the places in between.
+    first_read: dict[int, int] = {}
+    bypassed: set[int] = set()
+    for place, node in enumerate(forward):
+        for value in inputs.intersection(dag.reads[node]):
+            if place - (since := first_read.setdefault(value, place)) < len(forward) // 4:
+                bypassed.update(range(since + 1, place + 1))
     for width in (1, 2, 4):
-        places = thin(linearize(dag, forward, side, width), load, crossing, MAX_BLOCKS - 2)
+        narrow = [p for p in linearize(dag, forward, side, width) if p not in bypassed]
+        places = thin(narrow, load, crossing, MAX_BLOCKS - 2)
         if len(places) > 4:
             break
     chunks = [forward[start:end] for start, end in itertools.pairwise(places)]
