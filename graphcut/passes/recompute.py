@@ -81,9 +81,11 @@ class Recompute:
             affordable = [p for p in menu.plans if p.added_time <= menu.allowed_time]
             best = next(p for p in affordable if p.merit <= affordable[-1].merit * 1.01)
             if best.merit < menu.plans[0].merit * _WORTH:
-                trial = self._write(model, work, best, kinds)
-                if trial.peak < before.peak * _WORTH:
-                    plan, after = best, trial
+                # The estimate cannot tell close plans apart, so a session decides.
+                for close in [best] if best is affordable[-1] else [best, affordable[-1]]:
+                    trial = self._write(model, work, close, kinds)
+                    if trial.peak < min(before.peak * _WORTH, after.peak * 0.995):
+                        plan, after = close, trial
         elif before.peak > budget:
             aim: float = budget
             for _ in range(_TRIES):

@@ -21,6 +21,8 @@ from graphcut.plan.steer import file_order, steer
 
 #: A smaller gain is within the error of the measurement, and not worth a change.
 _WORTH = 0.98
+#: Once the order changes anyway, a smaller one will do; but not this near to the least possible.
+_FURTHER, _NEAR = 0.997, 1.05
 #: Pins may add this much work, and a little more, so that a tiny model can have some.
 _MORE_WORK, _FREE_WORK = 1.10, 1 << 20
 
@@ -75,12 +77,15 @@ class Steerer:
             tried = self._try(Model(model.proto)) or tried
             self.best = min(tried[0], self.best, key=lambda trial: trial.peak)
         self._plain, fused = tried
-        floor, _ = self._follow(fused)
+        floor, gain = self._follow(fused)
         # A change of layout renames tensors. A pin on one costs a copy, which may still pay.
         if fused.renamed and self.best.peak * _WORTH > floor:
             named = self._try(Model(model.proto), "extended")
-            if named and (with_copies := self._follow(named[1])[1]):
-                self._follow(with_copies)
+            gain = (self._follow(named[1])[1] if named else None) or gain
+        # The result is fused in its own way and holds those copies, so plan once more on it.
+        if gain and self.best.peak > floor * _NEAR:
+            del tried, fused
+            self._follow(gain)
 
     def _follow(self, fused: Fused) -> tuple[int, Fused | None]:
         """Plan on one view of the model and try the plan.
@@ -92,12 +97,13 @@ class Steerer:
         if order:
             plan = schedule(terrain.problem, [order, fused.in_file], self._effort / 2)
             floor, order = plan.peak, plan.order
-        if floor >= fused.peak * _WORTH:
+        aim = fused.peak * self._worth
+        if floor >= aim:
             return floor, None
         steering = steer(terrain, order, floor, self._effort)
         gain = None
         for pins in dict.fromkeys(map(tuple, (steering.few, steering.many))):
-            if steering.peak >= fused.peak * _WORTH:
+            if steering.peak >= aim:
                 break
             if tried := self._try(self._written(fused, steering.order, pins)):
                 if self._better(tried[0]):
@@ -117,11 +123,15 @@ class Steerer:
             enforce(model, self._work)
         return model
 
+    @property
+    def _worth(self) -> float:
+        return _WORTH if self.best is self.given or self.best is self._plain else _FURTHER
+
     def _better(self, trial: Trial) -> bool:
         before, after = self._plain.measured, trial.measured
         if before and not (after and after.work <= before.work * _MORE_WORK + _FREE_WORK):
             return False
-        return trial.peak < self.best.peak * _WORTH
+        return trial.peak < self.best.peak * self._worth
 
     def _try(self, model: Model, level: str = "default") -> tuple[Trial, Fused] | None:
         probe = self._work.probe
