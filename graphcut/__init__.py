@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
+    from graphcut.api.inspect import InspectResult, inspect
     from graphcut.api.prune import prune
     from graphcut.api.recompute import recompute
     from graphcut.api.rewrite import RewriteResult
@@ -27,6 +28,7 @@ __all__ = [
     "CheckError",
     "GraphcutError",
     "InputError",
+    "InspectResult",
     "MismatchError",
     "RewriteResult",
     "RunResult",
@@ -35,6 +37,7 @@ __all__ = [
     "Validation",
     "bisect",
     "extract",
+    "inspect",
     "prune",
     "recompute",
     "run",
@@ -44,6 +47,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "InspectResult": "api.inspect",
     "RunResult": "api.run",
     "Runner": "api.run",
     "BisectResult": "api.bisect",

@@ -14,17 +14,25 @@ from typing import TYPE_CHECKING, Any
 from graphcut.api.options import PathLike
 from graphcut.errors import InputError
 from graphcut.model.core import Model
+from graphcut.model.join import joined
 from graphcut.model.read import read_model
 
 if TYPE_CHECKING:
     from graphcut.runtime.compare import Tolerance
+    from graphcut.runtime.folder import Folder
     from graphcut.runtime.probe import RuntimeProbe
     from graphcut.runtime.samples import Samples
     from graphcut.runtime.sessions import Runtime
 
 
 class Job:
-    def __init__(self, path: PathLike, options: Mapping[str, Any], allowed: type) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        options: Mapping[str, Any],
+        allowed: type,
+        folder: Folder | None = None,
+    ) -> None:
         if unknown := options.keys() - allowed.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
         for name in ("rtol", "atol"):
@@ -33,6 +41,8 @@ class Job:
         if options.get("min_cosine") is not None and not -1 <= options["min_cosine"] <= 1:
             raise InputError("--min-cosine lies between -1 and 1")
         self.path, self.options = Path(path), options
+        #: The split that `path` holds, where a command takes that as its model.
+        self.folder = folder
         self.warnings: list[str] = []
 
     def warn(self, message: str) -> None:
@@ -42,6 +52,8 @@ class Job:
     @cached_property
     def reference(self) -> Model:
         """The model as it is on disk. No pass edits it."""
+        if self.folder:
+            return joined(self.folder.manifest, self.folder.models)
         return read_model(self.path)
 
     @cached_property
@@ -56,7 +68,14 @@ class Job:
         from graphcut.runtime.samples import Samples
 
         get = self.options.get
-        return Samples(self.reference, get("feeds"), get("dims") or {}, get("seed", 0))
+        feeds = get("feeds")
+        if feeds and self.folder:  # they may hold inputs that no part reads
+            read = {value.name for value in self.reference.feedable}
+            feeds = [
+                {n: v for n, v in values.items() if n in read}
+                for values in self.folder.feeds(feeds)
+            ]
+        return Samples(self.reference, feeds, get("dims") or {}, get("seed", 0))
 
     @cached_property
     def probe(self) -> RuntimeProbe:
@@ -77,8 +96,10 @@ class Job:
 
 
 @contextmanager
-def open_job(path: PathLike, options: Mapping[str, Any], allowed: type) -> Iterator[Job]:
-    job = Job(path, options, allowed)
+def open_job(
+    path: PathLike, options: Mapping[str, Any], allowed: type, folder: Folder | None = None
+) -> Iterator[Job]:
+    job = Job(path, options, allowed, folder)
     try:
         # A mistake in these should show before any work is done.
         if options.get("feeds") or options.get("dims"):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from graphcut.api.job import Job
 from graphcut.api.options import PathLike
@@ -18,6 +20,9 @@ from graphcut.model.staging import check_target, staged_model
 from graphcut.passes.pin import Pin
 from graphcut.passes.pipeline import Pass, Piece, Work, run_passes
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+
+if TYPE_CHECKING:
+    from graphcut.api.pictures import Flow, Pictures
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,26 @@ class RewriteResult:
     recomputed: RecomputeReport | None
     validation: Validation
     warnings: list[str]
+    _pictures: Pictures | None = field(default=None, repr=False, compare=False)
+
+
+#: Set by the command line for `--html`, as pictures take work that other callers should not pay.
+drawing = ContextVar("drawing", default=False)
+
+
+def draw(job: Job, result: Model, flows: Sequence[Flow] = ()) -> Pictures:
+    from graphcut.api.pictures import Pictures
+    from graphcut.model.survey import modules
+    from graphcut.model.timeline import build_timeline
+
+    kinds = job.probe.sized(result.index.names)
+    by_file = not job.options.get("pin", True)
+    sides = {"before": job.reference, "after": result}
+    timelines = {
+        name: build_timeline(m, kinds, m.index.order if by_file else None)
+        for name, m in sides.items()
+    }
+    return Pictures(timelines, modules(result, kinds), list(flows))
 
 
 def start(job: Job) -> Work:
@@ -94,6 +119,7 @@ def rewrite(
     nodes_before = len(work.model.graph.node)
     apply(job, work, passes)
     model: Model = work.model
+    pictures = draw(job, model) if drawing.get() else None
     with staged_model(model, target, job.options.get("storage", "keep")) as staged:
         validation = check(job, staged.path, is_piece)
         if validation.status == "unchecked" and is_input(job, target):
@@ -113,6 +139,7 @@ def rewrite(
         recomputed=work.recomputed,
         validation=validation,
         warnings=job.warnings,
+        _pictures=pictures,
     )
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack, get_args
 
 from graphcut.api import rewrite
-from graphcut.api.job import Job, open_job
+from graphcut.api.job import open_job
 from graphcut.api.options import PathLike, WriteOptions
+from graphcut.api.pictures import Pictures, flows_between, total_bytes
 from graphcut.errors import InputError
 from graphcut.model.chain import part_bytes
+from graphcut.model.core import Model
+from graphcut.model.join import joined
 from graphcut.model.kinds import Kind
 from graphcut.model.manifest import PARENT, Manifest, PartEntry, file_stems
 from graphcut.model.ops import OpSpec
@@ -23,7 +26,7 @@ from graphcut.passes.by_support import BySupport
 from graphcut.passes.by_tags import ByTags, OnCycle
 from graphcut.passes.cut import Chooser, Cut
 from graphcut.passes.parent import build_parent
-from graphcut.passes.pipeline import Piece, Work
+from graphcut.passes.pipeline import Work
 from graphcut.passes.prune import Prune
 from graphcut.passes.reports import MemoryReport, Placement, Pruned
 from graphcut.passes.sort import Sort
@@ -43,7 +46,7 @@ class Part:
     #: What it takes from other parts and gives to them, at `dims`; None if a size is unknown.
     bytes_in: int | None
     bytes_out: int | None
-    #: Weights, inputs and activation peak at `dims`, in a split by size.
+    #: Weights, inputs and activation peak at `dims`, in a split by size or from `inspect`.
     estimated_bytes: int | None
     memory: MemoryReport | None
 
@@ -60,6 +63,7 @@ class SplitResult:
     pruned: Pruned | None
     validation: Validation
     warnings: list[str]
+    _pictures: Pictures | None = field(default=None, repr=False, compare=False)
 
 
 def split(
@@ -119,7 +123,12 @@ def split(
         reorder = rewrite.memory_passes(job, mem_efficient and not dry_run, effort)
         rewrite.apply(job, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder])
         manifest = _manifest(work, parent and budget is None, budget)
-        made = describe_parts(job, manifest, work.pieces, work.memory, isinstance(chooser, BySize))
+        models = [piece.model for piece in work.pieces]
+        kinds = job.probe.sized(_crossing(manifest))
+        made = describe_parts(kinds, manifest, models, isinstance(chooser, BySize), work.memory)
+        pictures = None
+        if rewrite.drawing.get():
+            pictures = rewrite.draw(job, joined(manifest, models), flows_between(manifest, kinds))
         for part in made:
             if budget and (part.estimated_bytes or 0) > budget:
                 needs = show_size(part.estimated_bytes)
@@ -131,7 +140,6 @@ def split(
             if finished:
                 finished.forget()
         if not dry_run:
-            models = [piece.model for piece in work.pieces]
             models += [build_parent(work, options.get("pin", True))] if manifest.parent else []
             with staged_folder(manifest, models, target, options.get("storage", "keep")) as staged:
                 validation = rewrite.check(job, staged.path)
@@ -145,6 +153,7 @@ def split(
             work.pruned,
             validation,
             job.warnings,
+            pictures,
         )
 
 
@@ -174,30 +183,32 @@ def _manifest(work: Work, parent: bool, budget: int | None) -> Manifest:
 
 
 def describe_parts(
-    job: Job, manifest: Manifest, pieces: list[Piece], memory: list[MemoryReport], estimate: bool
+    kinds: Mapping[str, Kind],
+    manifest: Manifest,
+    models: Sequence[Model],
+    estimate: bool,
+    memory: Sequence[MemoryReport] = (),
 ) -> list[Part]:
-    made = {name for entry in manifest.parts for name in entry.outputs if name not in entry.inputs}
-    crossing = made.intersection(name for entry in manifest.parts for name in entry.inputs)
-    kinds = job.probe.sized(crossing)
+    crossing = _crossing(manifest)
     return [
         Part(
             name=entry.name,
             file=entry.file,
             device=entry.device,
-            nodes=len(piece.model.graph.node),
-            weight_bytes=piece.model.weight_bytes(),
+            nodes=len(model.graph.node),
+            weight_bytes=model.weight_bytes(),
             inputs=entry.inputs,
             outputs=entry.outputs,
             after=entry.after,
-            bytes_in=_total(kinds, crossing.intersection(entry.inputs)),
-            bytes_out=_total(kinds, crossing.intersection(entry.outputs)),
-            estimated_bytes=part_bytes(piece.model, kinds) if estimate else None,
+            bytes_in=total_bytes(kinds, crossing.intersection(entry.inputs)),
+            bytes_out=total_bytes(kinds, crossing.intersection(entry.outputs)),
+            estimated_bytes=part_bytes(model, kinds) if estimate else None,
             memory=memory[number] if memory else None,
         )
-        for number, (entry, piece) in enumerate(zip(manifest.parts, pieces, strict=True))
+        for number, (entry, model) in enumerate(zip(manifest.parts, models, strict=True))
     ]
 
 
-def _total(kinds: Mapping[str, Kind], names: Iterable[str]) -> int | None:
-    sizes = [kinds[name].size for name in names]
-    return None if None in sizes else sum(size or 0 for size in sizes)
+def _crossing(manifest: Manifest) -> set[str]:
+    made = {name for entry in manifest.parts for name in entry.outputs if name not in entry.inputs}
+    return made.intersection(name for entry in manifest.parts for name in entry.inputs)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import click
 
-from graphcut.cli import bisect, extract, prune, recompute, run, split, topo, validate
+from graphcut.cli import bisect, extract, inspect, prune, recompute, run, split, topo, validate
 from graphcut.errors import GraphcutError
 from graphcut.report.text import fail
 
@@ -19,7 +19,9 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[m.command for m in (split, extract, topo, prune, recompute, validate, bisect, run)],
+    commands=[
+        m.command for m in (split, extract, topo, prune, recompute, validate, bisect, run, inspect)
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="\b\nExample:\n  graphcut split model.onnx --tags",
 )

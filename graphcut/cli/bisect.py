@@ -28,6 +28,7 @@ from graphcut.cli import common
     help="Write the smallest failing model and its inputs.",
 )
 @common.check_options
+@common.html_option
 @common.json_option
 def command(scope: tuple[str, ...], **options: Any) -> int:
     """Find the nodes at which two models differ.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -59,6 +61,9 @@ def output_option(default: str, metavar: str = "OUT") -> Callable[[F], F]:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+html_option = click.option(
+    "--html", type=PATH, metavar="FILE", help="Also write a page with charts, which works offline."
+)
 provider_option = click.option(
     "--provider",
     default="auto",
@@ -136,6 +141,22 @@ def finish(function: Callable[..., Any], *arguments: Any, **options: Any) -> int
         if external and inline:
             raise click.UsageError("--external-data and --inline exclude each other")
         options["storage"] = "external" if external else "inline" if inline else "keep"
+    if page := options.pop("html", None):
+        from graphcut.api.rewrite import drawing
+        from graphcut.report import html
+
+        html.check_page(Path(page))
+        click.get_current_context().call_on_close(partial(drawing.reset, drawing.set(True)))
     with show.progress_bar():
         result = function(*arguments, **options)
+    if page:
+        given = click.get_current_context().params
+        subjects = [
+            *arguments,
+            *(given.get(name) for name in ("model", "path", "reference", "candidate")),
+        ]
+        title = " ".join(
+            ["graphcut", function.__name__, *dict.fromkeys(Path(s).name for s in subjects if s)]
+        )
+        html.write_page(Path(page), title, show.as_text(result), result)
     return show.result(result, as_json)

@@ -30,6 +30,7 @@ from graphcut.cli import common
 )
 @common.effort_option
 @common.write_options
+@common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Compute some values twice, to hold less memory."""

@@ -77,6 +77,7 @@ def _patterns(
 @click.option("--dry-run", is_flag=True, help="Print the parts, and write nothing.")
 @common.memory_options
 @common.write_options
+@common.html_option
 @common.json_option
 def command(
     model: str | None, tags: str | None, patterns: dict[str, list[str]], **options: Any

@@ -14,6 +14,7 @@ from graphcut.cli import common
 @common.output_option("MODEL.topo.onnx")
 @common.memory_options
 @common.write_options
+@common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Sort nodes: stably, or for a low peak of memory."""

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from graphcut.model import walk
 from graphcut.model.core import Model
 from graphcut.model.index import Index
 from graphcut.model.kinds import Kind
 from graphcut.model.proto import pb
+from graphcut.plan.bound import lower_bound
+from graphcut.plan.dag import stable_order
 from graphcut.plan.memory import Problem, build_problem, peak
+from graphcut.plan.schedule import Schedule, schedule
 from graphcut.plan.steer import Runner
 
 ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
@@ -91,9 +95,26 @@ def default_order(model: Model) -> list[int]:
     return Runner(model.index.dag).order(pinned_nodes(model))
 
 
-def default_peak(model: Model, kinds: Mapping[str, Kind]) -> int:
-    """Return the estimated peak of that order."""
-    return peak(memory_problem(model.index, sizes_of(model.index, kinds)), default_order(model))
+def best_order(model: Model, kinds: Mapping[str, Kind], effort: float) -> Schedule:
+    """Return the best schedule found for the graph as written."""
+    index = model.index
+    sizes = sizes_of(index, kinds)
+    problem = memory_problem(index, sizes)
+    best = schedule(
+        problem, [index.order, stable_order(problem.preds, default_order(model))], effort
+    )
+    if None not in sizes:
+        return best
+    known = memory_problem(index, [size or 0 for size in sizes])  # a bound may rest on no guess
+    return replace(best, bound=lower_bound(known, best.order, 8))
+
+
+def default_peak(
+    model: Model, kinds: Mapping[str, Kind], order: Sequence[int] | None = None
+) -> int:
+    """Return the estimated peak of `order`, or else of onnxruntime's."""
+    order = default_order(model) if order is None else order
+    return peak(memory_problem(model.index, sizes_of(model.index, kinds)), order)
 
 
 def pin_for(index: Index, node: int, kinds: Mapping[str, Kind]) -> str | None:

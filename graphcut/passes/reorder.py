@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from graphcut.model.core import Model
-from graphcut.model.kinds import Kind
-from graphcut.model.memory import default_order, default_peak, memory_problem, sizes_of
+from graphcut.model.memory import best_order, default_peak, sizes_of
 from graphcut.passes.pipeline import Piece, Work
 from graphcut.passes.reports import MemoryReport
 from graphcut.passes.sort import permuted
 from graphcut.passes.steer import Steerer
-from graphcut.plan.dag import stable_order
-from graphcut.plan.memory import peak
-from graphcut.plan.schedule import Schedule, schedule
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,8 @@ class Reorder:
         model, probe = piece.model, work.probe
         kinds = probe.sized(model.index.names)
         unknown = sizes_of(model.index, kinds).count(None)
-        before, best = self._as_written(model, kinds)
+        before = default_peak(model, kinds, None if self.pin else model.index.order)
+        best = best_order(model, kinds, self.effort)
         fused: list[int | None] = [None, None]
         measured: list[int | None] = [None, None]
         if self.pin:
@@ -62,10 +58,3 @@ class Reorder:
             pins=len(piece.model.pins),
             unknown_sizes=unknown,
         )
-
-    def _as_written(self, model: Model, kinds: Mapping[str, Kind]) -> tuple[int, Schedule]:
-        """Return the present peak and the best schedule, with no fusion allowed for."""
-        problem = memory_problem(model.index, sizes_of(model.index, kinds))
-        in_file, by_default = model.index.order, stable_order(problem.preds, default_order(model))
-        before = peak(problem, by_default if self.pin else in_file)
-        return before, schedule(problem, [in_file, by_default], self.effort)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import io
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from graphcut import progress
@@ -13,12 +14,23 @@ from graphcut.report.text import notice, plain, print_json, safe
 
 #: The module that prints each class of result; only the one needed is imported.
 _PRINTERS = {
+    "InspectResult": "inspect",
     "RunResult": "run",
     "BisectResult": "bisect",
     "Validation": "validation",
     "RewriteResult": "rewrite",
     "SplitResult": "split",
 }
+
+
+def _print(outcome: Any) -> None:
+    importlib.import_module(f"graphcut.report.{_PRINTERS[type(outcome).__name__]}").show(outcome)
+
+
+def as_text(outcome: Any) -> str:
+    with redirect_stdout(io.StringIO()) as text:
+        _print(outcome)
+    return text.getvalue()
 
 
 def result(outcome: Any, as_json: bool) -> int:
@@ -30,9 +42,7 @@ def result(outcome: Any, as_json: bool) -> int:
     if as_json:
         print_json(plain(outcome), exit_code)
     else:
-        importlib.import_module(f"graphcut.report.{_PRINTERS[type(outcome).__name__]}").show(
-            outcome
-        )
+        _print(outcome)
     if exit_code == 3:
         notice("error", "could not check: " + "\n".join(verdict.problems))
     return exit_code

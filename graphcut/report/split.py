@@ -10,7 +10,7 @@ from graphcut.report.validation import verdict
 from graphcut.units import count, show_size
 
 
-def show_parts(parts: list[Part], dims: dict[str, int]) -> None:
+def show_parts(parts: list[Part], dims: dict[str, int], most: int = 100) -> None:
     columns: dict[str, list[str]] = {
         "part": [part.name for part in parts],
         "device": [part.device or "" for part in parts],
@@ -22,7 +22,7 @@ def show_parts(parts: list[Part], dims: dict[str, int]) -> None:
         "after": [some(part.after, 3) for part in parts],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
-    table(list(columns), zip(*columns.values(), strict=True), most=100)
+    table(list(columns), zip(*columns.values(), strict=True), most)
     if dims:
         line(f"sizes at {show_dims(dims)}")
 

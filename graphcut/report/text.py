@@ -34,9 +34,8 @@ def notice(kind: str, message: str) -> None:
 def plain(value: Any) -> Any:
     """Return a result as JSON's types. JSON has no infinity or NaN, so those become null."""
     if dataclasses.is_dataclass(value):
-        return {
-            field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
+        public = (f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
+        return {name: plain(getattr(value, name)) for name in public}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

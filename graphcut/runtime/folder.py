@@ -25,6 +25,8 @@ class Folder:
         self.path, self.manifest = path, read_manifest(path)
         if problems := order_problems(self.manifest):
             raise InputError(f"{path}: {problems[0]}")
+        if not self.manifest.parts:
+            raise InputError(f"{path}: the manifest lists no part")
         self.models = [read_model(path / part.file) for part in self.manifest.parts]
         declared = {value.name: value for model in self.models for value in model.feedable}
         optional = [name for part in self.manifest.parts for name in part.optional_inputs]

@@ -44,6 +44,8 @@ class RuntimeProbe:
         self._passed: Values = {}
         #: Whether the model needs more memory at these sizes than the machine has.
         self.too_large = False
+        #: Whether sizes that inference leaves open are found by a run.
+        self.may_run = True
 
     # Types
 
@@ -188,10 +190,10 @@ class RuntimeProbe:
     def dims(self) -> dict[str, int]:
         return dims_of(self._model, self.feeds)
 
-    def sized(self, names: Collection[str], may_run: bool = True) -> Mapping[str, Kind]:
+    def sized(self, names: Collection[str]) -> Mapping[str, Kind]:
         kinds = self._concrete[1]
         unknown = (kinds[name] for name in names if name in kinds)
-        if may_run and any(kind.shape is None and not kind.other for kind in unknown):
+        if self.may_run and any(kind.shape is None and not kind.other for kind in unknown):
             for name, (step, position) in self._trace.items():
                 if kinds[name].shape is None and position < len(step.outputs):
                     element, shape = step.outputs[position]

@@ -1,0 +1,40 @@
+"""graphcut's figures, beside its peers'. Run by `make bench`, or `make bench BENCH=memory`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+import bench_checks
+import bench_memory
+import bench_speed
+import bench_split
+from harness import Bench
+
+SUITES = {
+    "memory": bench_memory.memory,
+    "peers": bench_memory.peers,
+    "recompute": bench_memory.recompute,
+    "speed": bench_speed.speed,
+    "split": bench_split.split,
+    "checks": bench_checks.checks,
+}
+
+
+def main() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")
+    parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
+    parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="needs 15 GB")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"no such suite: {min(unknown)}")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.suites or SUITES:
+        SUITES[name](Bench(arguments.folder, arguments.peers))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What `--html` draws, beyond the figures of a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from graphcut.model.kinds import Kind
+from graphcut.model.manifest import Manifest
+from graphcut.model.survey import Module
+from graphcut.model.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What goes from one part to another: tensors or, if there are none, a control edge."""
+
+    source: str
+    target: str
+    tensors: list[str]
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class Pictures:
+    timelines: dict[str, Timeline] = field(default_factory=dict)
+    modules: list[Module] = field(default_factory=list)
+    flows: list[Flow] = field(default_factory=list)
+
+
+def total_bytes(kinds: Mapping[str, Kind], names: Iterable[str]) -> int | None:
+    sizes = [kinds.get(name, Kind()).size for name in names]
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def flows_between(manifest: Manifest, kinds: Mapping[str, Kind]) -> list[Flow]:
+    flows = []
+    maker: dict[str, str] = {}
+    for part in manifest.parts:
+        taken: dict[str, list[str]] = {}
+        for name in filter(maker.__contains__, part.inputs):
+            taken.setdefault(maker[name], []).append(name)
+        flows += [
+            Flow(source, part.name, names, total_bytes(kinds, names))
+            for source, names in taken.items()
+        ]
+        flows += [Flow(source, part.name, [], 0) for source in part.after]
+        maker |= dict.fromkeys(part.outputs, part.name)
+    return flows

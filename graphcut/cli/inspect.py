@@ -1,0 +1,24 @@
+"""`graphcut inspect`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from graphcut.cli import common
+
+
+@click.command(
+    "inspect", epilog=common.example("inspect model.onnx --dim sequence=512 --html model.html")
+)
+@click.argument("path", type=common.PATH, metavar="MODEL|DIR")
+@common.off_flag("--no-run", "run", "Skip everything that needs onnxruntime.")
+@common.input_options
+@common.html_option
+@common.json_option
+def command(**options: Any) -> int:
+    """Show modules, places to cut, and where the memory goes."""
+    from graphcut.api.inspect import inspect
+
+    return common.finish(inspect, **options)
