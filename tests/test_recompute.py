@@ -181,7 +181,7 @@ def test_a_cheap_value_that_waits_across_the_peak():
         ["expand"] m = Expand(x, big)  v = Reshape(m, row)  a = Sub(z, m)  s = ReduceMax(a)
         b = Sub(z, s)  c = MatMul(b, b)  d = MatMul(c, b)  t = ReduceMax(d)  e = Sub(v, t)  y = ReduceMin(e) }""")
     result = graphcut.recompute(source, "out.onnx")
-    assert result.validation.exact and "expand.recompute1" in names("out.onnx")
+    assert result.validation.exact and "expand_recompute1" in names("out.onnx")
     assert result.recomputed.measured_after < 0.8 * result.recomputed.measured_before
 
 

@@ -19,7 +19,7 @@ Scope = tuple[str, ...]
 MAX_EXPANSION = 10_000
 _NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
-_PLACEHOLDER = re.compile(r"_empty_nn_module_stack\w*|<.*>")
+_PLACEHOLDER = re.compile(r"_empty_nn_module_stack\w*")
 #: Quantisers name these after the tensor, whose module need not be that of the op they serve.
 _AFTER_TENSOR = re.compile(r".+[^/]_(Quantize|Dequantize)Linear(_\d+|/duplicated\w*)?")
 _BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{},]*(?:,[^{},]*)+))\}")

@@ -35,7 +35,7 @@ def cloned(
     shields: dict[tuple[str, int], str] = {}
 
     def new_name(name: str, suffix: str) -> str:
-        taken.add(fresh := walk.fresh(f"{name}.{suffix}", taken))
+        taken.add(fresh := walk.fresh(name + suffix, taken))
         return fresh
 
     def copy_of(name: str, suffix: str) -> str:
@@ -52,7 +52,7 @@ def cloned(
     def shield(name: str, run: int) -> str:
         value = latest.get(name, name)
         if (value, run) not in shields:
-            shape, shields[value, run] = new_name(name, "shape"), copy_of(name, f"view{run}")
+            shape, shields[value, run] = new_name(name, "_shape"), copy_of(name, f"_view{run}")
             graph.node.add(op_type="Shape", name=shape, input=[value], output=[shape])
             view = shields[value, run]
             mark(
@@ -73,9 +73,9 @@ def cloned(
         node = graph.node[-1]
         walk.rename_reads([node], new_reads)
         if run:
-            node.name = new_name(index.label(number), f"recompute{run}")
+            node.name = new_name(index.label(number), f"_recompute{run}")
             previous.update(node.output)
-            latest |= {name: copy_of(name, f"recompute{run}") for name in node.output if name}
+            latest |= {name: copy_of(name, f".recompute{run}") for name in node.output if name}
             node.output[:] = [name and latest[name] for name in node.output]
             mark(node, run)
         else:
