@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 from functools import cache
 
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from graphcut.plan.bound import lower_bound
 from graphcut.plan.dag import Dag, ranks, stable_order
 from graphcut.plan.memory import build_problem, peak
 from graphcut.plan.schedule import schedule
-from graphcut.plan.steer import Runner, file_order
+from graphcut.plan.steer import Runner, Terrain, file_order, steer
 
 SEEDS = st.integers(0, 10**6)
 
@@ -148,3 +149,16 @@ def test_pins_make_the_default_order_any_order(seed):
     assert runner.order(runner.pins_for(wanted)) == wanted
     natural = runner.order()
     assert set(runner.pins_for(natural)) == set(dag.leaves())
+
+
+@settings(max_examples=100)
+@given(SEEDS)
+def test_steering_reaches_the_planned_peak(seed):
+    dag, size, aliases, in_place = random_problem(random.Random(seed), 16)
+    dag = replace(dag, control=())
+    problem = build_problem(dag, size, aliases, in_place)
+    plan = schedule(problem, [range(16)])
+    terrain = Terrain(dag, problem, [None] * dag.values, made=(), pinnable=range(16), unread={})
+    steering = steer(terrain, plan.order, plan.peak, 1)
+    order = terrain.runners(steering.order)[0].order(steering.pins[0])
+    assert steering.peak == plan.peak and peak(problem, order) <= plan.peak * 1.005

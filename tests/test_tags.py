@@ -124,7 +124,7 @@ def test_independent_parts_follow_the_order_of_the_tags():
         ("t.json", b'{"low": "layer.{0..1}", "high": ["layer.2", "layer.10"]}'),
         (
             "T.JSON",
-            b'\xef\xbb\xbf{\r\n"low": " layer.{0..1} ",\r\n\r\n"high": ["layer.2", "layer.10"]}\r\n',
+            b'\xef\xbb\xbf{\r\n"low": " Layer.{0..1} ",\r\n\r\n"high": ["layer.2", "layer.10"]}\r\n',
         ),
         ("t.TOML", b'\xef\xbb\xbflow = "layer.{0..1}"\r\rhigh = ["layer.2", "layer.10"]'),
     ],

@@ -31,7 +31,7 @@ class PeakBytes:
     #: The estimate for the best order of a quick search.
     best_found: int
     lower_bound: int
-    #: In a session with default optimisations; None where nothing ran.
+    #: In a default session, or for a split the highest of its parts'; None where nothing ran.
     measured: int | None
 
 
@@ -81,13 +81,18 @@ def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]
         if job.folder:
             parts = describe_parts(kinds, job.folder.manifest, job.folder.models, estimate=True)
             flows = flows_between(job.folder.manifest, kinds)
-        seen = probe.observe(model, run=True) if run else None
-        if run and not seen:
+        seen = [
+            probe.observe(m, run=True)
+            for m in (job.folder.models if job.folder else [model])
+            if run
+        ]
+        if None in seen:
             job.warn("memory was not measured, as onnxruntime does not load the model")
-        measured = seen.measured.peak if seen and seen.measured else None
+        peaks = [each.measured.peak for each in seen if each and each.measured]
+        measured = max(peaks) if run and len(peaks) == len(seen) else None
 
         index, sizes = model.index, sizes_of(model.index, kinds)
-        timeline = build_timeline(model, kinds)
+        timeline = build_timeline(model, kinds, index.order if parts else None)
         best = best_order(model, kinds, effort=0.2)
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from graphcut.api.options import PathLike
 from graphcut.errors import InputError
 from graphcut.model.core import Model
-from graphcut.model.join import joined
 from graphcut.model.read import read_model
 
 if TYPE_CHECKING:
@@ -53,6 +52,8 @@ class Job:
     def reference(self) -> Model:
         """The model as it is on disk. No pass edits it."""
         if self.folder:
+            from graphcut.model.join import joined
+
             return joined(self.folder.manifest, self.folder.models)
         return read_model(self.path)
 

@@ -48,19 +48,22 @@ class RewriteResult:
 drawing = ContextVar("drawing", default=False)
 
 
-def draw(job: Job, result: Model, flows: Sequence[Flow] = ()) -> Pictures:
+def draw(job: Job, result: Model, flows: list[Flow] | None = None) -> Pictures:
+    """Return the pictures of a rewritten model or, with `flows`, of a split's joined parts."""
     from graphcut.api.pictures import Pictures
     from graphcut.model.survey import modules
     from graphcut.model.timeline import build_timeline
 
     kinds = job.probe.sized(result.index.names)
     by_file = not job.options.get("pin", True)
-    sides = {"before": job.reference, "after": result}
     timelines = {
-        name: build_timeline(m, kinds, m.index.order if by_file else None)
-        for name, m in sides.items()
+        name: build_timeline(model, kinds, model.index.order if in_file else None)
+        for name, model, in_file in (
+            ("before", job.reference, by_file),
+            ("after", result, by_file or flows is not None),
+        )
     }
-    return Pictures(timelines, modules(result, kinds), list(flows))
+    return Pictures(timelines, modules(result, kinds), flows or [])
 
 
 def start(job: Job) -> Work:

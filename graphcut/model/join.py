@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from graphcut.model import walk
 from graphcut.model.core import Model
 from graphcut.model.manifest import Manifest
+from graphcut.model.memory import default_order
 
 
 def joined(manifest: Manifest, parts: Sequence[Model]) -> Model:
-    """Return all parts' nodes in one graph, with each copied node and weight once."""
+    """Return all parts' nodes in one graph, in the order in which the parts run them."""
     whole = Model(parts[0].copy().proto, [pin for part in parts for pin in part.pins])
     whole.set_control_edges(edge for part in parts for edge in part.control_edges)
     graph = whole.graph
-    have = set(parts[0].index.ids)
-    for part in parts[1:]:
-        graph.node.extend(node for node in part.graph.node if have.isdisjoint(node.output))
+    for field in ("node", "initializer", "sparse_initializer", "input", "value_info"):
+        graph.ClearField(field)
+    have: set[str] = set()  # each copied node and weight is taken once
+    for part in parts:
+        nodes = (part.index.nodes[node] for node in default_order(part))
+        graph.node.extend(node for node in nodes if have.isdisjoint(node.output))
         graph.initializer.extend(t for t in part.graph.initializer if t.name not in have)
         graph.sparse_initializer.extend(
             s for s in part.graph.sparse_initializer if s.values.name not in have

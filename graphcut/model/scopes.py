@@ -116,6 +116,12 @@ class Scopes:
                     found[part].append((parts, place, members))
         return dict(found)
 
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """The components that another letter case can stand for, as they have only one."""
+        folded = Counter(part.casefold() for part in self._by_component)
+        return {p.casefold(): p for p in self._by_component if folded[p.casefold()] == 1}
+
     def select(self, pattern: str) -> set[int]:
         """Return the nodes that a pattern matches."""
         kind, _, rest = pattern.partition(":")
@@ -136,6 +142,9 @@ class Scopes:
 
     def _in_scope(self, wanted: tuple[str, ...]) -> Iterable[int]:
         known = self._by_component
+        wanted = tuple(
+            part if part in known else self._spellings.get(part.casefold(), part) for part in wanted
+        )
         literal = [
             (len(known.get(part, ())), at) for at, part in enumerate(wanted) if "*" not in part
         ]

@@ -7,6 +7,7 @@ only tensors that outlast its fusions are pinned. A session of each result then 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphcut.model.core import Model
 from graphcut.model.fused import Fused
@@ -38,6 +39,14 @@ class Trial:
     @property
     def peak(self) -> int:
         return self.measured.peak if self.measured else self.estimated
+
+
+class Round(NamedTuple):
+    #: The plan's peak with no buffer reuse, and its peak if every tensor could be pinned.
+    floor: int
+    with_any_pins: int
+    #: What onnxruntime made of the result, if that was a gain.
+    gain: Fused | None
 
 
 class Steerer:
@@ -77,40 +86,32 @@ class Steerer:
             tried = self._try(Model(model.proto)) or tried
             self.best = min(tried[0], self.best, key=lambda trial: trial.peak)
         self._plain, fused = tried
-        floor, gain = self._follow(fused)
+        first = self._follow(fused)
+        gain = first.gain
         # A change of layout renames tensors. A pin on one costs a copy, which may still pay.
-        if fused.renamed and self.best.peak * _WORTH > floor:
+        if fused.renamed and self.best.peak * _WORTH > first.with_any_pins:
             named = self._try(Model(model.proto), "extended")
-            gain = (self._follow(named[1])[1] if named else None) or gain
+            gain = (self._follow(named[1]).gain if named else None) or gain
         # The result is fused in its own way and holds those copies, so plan once more on it.
-        if gain and self.best.peak > floor * _NEAR:
+        if gain and self.best.peak > first.floor * _NEAR:
             del tried, fused
             self._follow(gain)
 
-    def _follow(self, fused: Fused) -> tuple[int, Fused | None]:
-        """Plan on one view of the model and try the plan.
-
-        Return the lowest peak in that view and, if the plan was a gain, the view of the result.
-        """
+    def _follow(self, fused: Fused) -> Round:
+        """Plan on one view of the model, and try the plan."""
         terrain = fused.terrain
-        floor, order = 0, list(range(len(terrain.dag)))
-        if order:
-            plan = schedule(terrain.problem, [order, fused.in_file], self._effort / 2)
-            floor, order = plan.peak, plan.order
-        aim = fused.peak * self._worth
-        if floor >= aim:
-            return floor, None
-        steering = steer(terrain, order, floor, self._effort)
-        gain = None
-        for pins in dict.fromkeys(map(tuple, (steering.few, steering.many))):
-            if steering.peak >= aim:
-                break
-            if tried := self._try(self._written(fused, steering.order, pins)):
-                if self._better(tried[0]):
-                    self.best, gain = tried
-                if tried[0].estimated * _WORTH <= steering.peak or fused.level != "default":
-                    break
-        return floor, gain
+        plan = schedule(terrain.problem, [range(len(terrain.dag)), fused.in_file], self._effort / 2)
+        with_any_pins = max(terrain.steps(plan.order, terrain.pinnable), default=0)
+        aim, gain = fused.peak * self._worth, None
+        steering = steer(terrain, plan.order, plan.peak, self._effort) if plan.peak < aim else None
+        if steering and steering.peak < aim:
+            for pins in steering.pins:
+                if tried := self._try(self._written(fused, steering.order, pins)):
+                    if self._better(tried[0]):
+                        self.best, gain = tried
+                    if tried[0].estimated * _WORTH <= steering.peak or fused.level != "default":
+                        break
+        return Round(plan.peak, with_any_pins, gain)
 
     def _written(self, fused: Fused, order: list[int], pins: tuple[int, ...]) -> Model:
         own = self._model.index

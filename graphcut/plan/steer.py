@@ -102,9 +102,9 @@ class Terrain:
 @dataclass(frozen=True)
 class Steering:
     order: list[int]
-    #: The fewest pins found that hold the peak, and all that are of any use.
-    few: list[int]
-    many: list[int]
+    #: Lists of pins to try in turn: the fewest found that hold the peak, those that hold the very
+    #: order, and all that are of any use.
+    pins: list[tuple[int, ...]]
     peak: int
 
 
@@ -119,7 +119,8 @@ def steer(terrain: Terrain, wanted: Sequence[int], floor: int, effort: float) ->
         return max(max(terrain.steps(runner.order(pins), pins)) for runner in runners)
 
     needed = {node for runner in runners for node in runner.pins_for(order)}
-    pins = many = [node for node in order if node in ends]
+    useful = ends | needed.intersection(terrain.pinnable)  # the order may break a chain
+    pins = many = [node for node in order if node in useful]
     peak = peaks(many)
     for subset in ((), set(terrain.dag.leaves()), needed):
         if peaks(fewer := [node for node in many if node in subset]) <= peak * _CLOSE:
@@ -135,7 +136,8 @@ def steer(terrain: Terrain, wanted: Sequence[int], floor: int, effort: float) ->
                 pins = rest
             end = start
         length //= 2
-    return Steering(order, pins, many, peak)
+    exact = [node for node in many if node in needed]
+    return Steering(order, list(dict.fromkeys(map(tuple, (pins, exact, many)))), peak)
 
 
 def _improve(

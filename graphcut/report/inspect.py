@@ -83,6 +83,7 @@ def _memory(result: InspectResult) -> None:
         if peak.measured is None
         else f"{show_size(peak.measured)} measured on {result.provider}"
     )
+    measured += " in the fullest part" * bool(result.parts and peak.measured is not None)
     written = f"{show_size(peak.estimated)} estimated and {show_size(peak.lower_bound)} at least"
     line(f"peak memory: {measured}; as written, {written}")
     if result.peak_node is None:

@@ -15,6 +15,7 @@ from graphcut.errors import CheckError, InputError, nearest, some
 from graphcut.model.core import Model
 from graphcut.model.kinds import Dim, axis_name, kind_of, show_type
 from graphcut.model.proto import pb
+from graphcut.model.shape_math import SMALL
 from graphcut.runtime.adapt import NARROW
 from graphcut.runtime.roles import Role, find_roles
 from graphcut.runtime.sessions import Values
@@ -105,7 +106,8 @@ class Generator:
     def _shape(value: pb.ValueInfoProto, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(dim if isinstance(dim, int) else sizes[str(dim)] for dim in input_dims(value))
 
-    def values(self, sizes: Mapping[str, int], sample: int) -> Values:
+    def values(self, sizes: Mapping[str, int], sample: int, hollow: bool = False) -> Values:
+        """Return the inputs. With `hollow`, large tensors have their shape and take no memory."""
         shapes = {value.name: self._shape(value, sizes) for value in self._inputs}
         # What a `lengths` input counts: the dynamic axis that is no batch, or else a second axis.
         lengths = [size for name, size in sizes.items() if not self._symbols[name]]
@@ -114,8 +116,12 @@ class Generator:
         for position, value in enumerate(self._inputs):
             rng = np.random.default_rng([self._seed % 2**64, sample, position])
             draw = _Draw(rng, sample, value.name.lower(), self._roles[value.name], length)
+            shape = shapes[value.name]
             try:
-                values[value.name] = draw.value(value.type, shapes[value.name])
+                empty = hollow and math.prod(shape) > SMALL
+                values[value.name] = (
+                    np.broadcast_to(False, shape) if empty else draw.value(value.type, shape)
+                )
             except (MemoryError, ValueError, KeyError) as error:
                 raise CheckError(
                     f"cannot generate the input '{value.name}' ({show_type(value.type)}): {error}\n"

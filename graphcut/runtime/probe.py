@@ -158,37 +158,41 @@ class RuntimeProbe:
     # Sizes
 
     @cached_property
-    def _concrete(self) -> tuple[Values, dict[str, Kind]]:
-        """Return the first inputs whose shapes fit the model, and each value's shape for them."""
+    def _concrete(self) -> tuple[dict[str, int], dict[str, Kind]]:
+        """Return the first sizes that fit the model, and each value's shape at them."""
         first = None
-        for values in self._candidates():
+        for dims, values in self._candidates():
             inference = infer_for(self._model, values)
             if first is None or not inference.conflict:
-                first = values, inference.kinds
+                first = dims, inference.kinds
             if not inference.conflict:
                 break
         assert first
         self._model.forget()
         return first
 
-    def _candidates(self) -> Iterator[Values]:
-        if self._samples.given:
-            yield self._samples.given[0]
+    def _candidates(self) -> Iterator[tuple[dict[str, int], Values]]:
+        if given := self._samples.given:
+            yield dims_of(self._model, given[0]), given[0]
             return
         generator = self._samples.generator
         for _, sizes in generator.candidates(PLANNING):
             try:
-                yield generator.values(sizes, PLANNING)
+                yield sizes, generator.values(sizes, PLANNING, hollow=True)
             except CheckError:
-                yield {}
+                yield sizes, {}
 
-    @property
+    @cached_property
     def feeds(self) -> Values:
-        return self._concrete[0]
+        if self._samples.given:
+            return self._samples.given[0]
+        with suppress(CheckError):
+            return self._samples.generator.values(self.dims, PLANNING)
+        return {}
 
     @property
     def dims(self) -> dict[str, int]:
-        return dims_of(self._model, self.feeds)
+        return self._concrete[0]
 
     def sized(self, names: Collection[str]) -> Mapping[str, Kind]:
         kinds = self._concrete[1]
@@ -298,7 +302,9 @@ class RuntimeProbe:
 
     def _fits(self, model: Model) -> bool:
         """Say whether a run is worth trying, by the estimate."""
-        if default_peak(model, self._concrete[1]) <= machine_memory():
+        kinds = self._concrete[1]
+        inputs = sum(kinds[value.name].size or 0 for value in self._model.inputs)
+        if inputs + default_peak(model, kinds) <= machine_memory():
             return True
         self._failed("", RunError("out of memory"))
         return False
