@@ -119,3 +119,8 @@ def test_memory_is_bounded_by_the_window(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found == ["n77"] and peak < 50 << 20
+
+
+def test_random_ops_draw_the_same_with_optimisations_on():
+    text = "g (float[64] x) => (float[64] y) { p = Sigmoid(x)  k = Bernoulli(p)  y = RandomNormalLike(k) }"
+    assert blamed(save(text)) == []

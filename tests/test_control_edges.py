@@ -128,3 +128,14 @@ def test_an_edge_that_makes_a_cycle_is_shown(cli):
 def test_an_edge_to_no_node_suggests_one(cli):
     ran = cli("topo", save(FORK), "--control-edge", "/a/p", "/b/qq")
     assert ran.code == 2 and "nearest: /b/q" in ran.err
+
+
+def test_a_pin_that_a_fusion_overlooks_moves_to_its_end():
+    source = save("""g (float[4] x) => (float[4] y)
+        <float half = {0.5}, float one = {1}, float three = {3}, float c = {0.044715}, float s = {0.7978845608}> {
+        u = Sin(x)  ["inside"] h = Mul(u, half)  p = Pow(u, three)  m = Mul(p, c)  a = Add(u, m)
+        k = Mul(a, s)  t = Tanh(k)  o = Add(t, one)  gelu = Mul(h, o)  ["q"] q = Cos(x)  y = Max(gelu, q) }""")
+    result = graphcut.topo(source, "out.onnx", control_edges=[("inside", "q")])
+    order = run_order("out.onnx", X)
+    assert not result.warnings and "inside" not in order
+    assert next(at for at, name in enumerate(order) if "Gelu" in name) < order.index("q")

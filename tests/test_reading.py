@@ -65,6 +65,7 @@ def test_memory_does_not_grow_with_the_weights():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**23
+    assert onnx.load("out/parent.onnx").graph.initializer == model.graph.initializer
 
 
 def mutated(data, rng):

@@ -43,8 +43,7 @@ def test_parts_and_parent_equal_the_original(seed, on_cycle, prune):
     model = random_model(seed)
     source = save(model)
     scopes = sorted({node.name.split("/")[1] for node in model.graph.node} & set("abc"))
-    tags = ["a"] if prune else scopes
-    graphcut.split(source, "out", tags=tags, on_cycle=on_cycle, prune=prune, validate=False)
+    graphcut.split(source, "out", tags=scopes, on_cycle=on_cycle, prune=prune, validate=False)
     for flag in (True, False):
         feeds = X | {"flag": np.array(flag)}
         expected = run(source, feeds)
@@ -150,6 +149,12 @@ def test_quantise_and_dequantise_stay_with_their_ops(names):
 def test_a_part_that_nobody_reads_returns_its_results():
     source = save('g (float[4] x) => (float[4] y) { ["/a/y"] y = Relu(x)  ["/b/d"] d = Exp(y) }')
     assert graphcut.split(source, "out").parts[1].outputs == ["d"]
+
+
+def test_a_tag_of_dead_nodes_is_no_mistake_when_pruning():
+    source = save('g (float[4] x) => (float[4] y) { ["/a/y"] y = Relu(x)  ["/b/d"] d = Exp(y) }')
+    result = graphcut.split(source, "out", tags="a,b", prune=True)
+    assert list(parts_of("out")) == ["a"] and "were dead" in result.warnings[0]
 
 
 def test_cut_values_have_the_models_own_dimension_names():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack, get_args
 
@@ -120,6 +120,8 @@ def split(
             rewrite.is_input(job, target / name) for name in owned_files(target)
         ):
             raise InputError(f"{model} belongs to the split in {target}; choose another -o")
+        if prune and isinstance(chooser, ByTags):
+            chooser = replace(chooser, unpruned=job.reference)
         reorder = rewrite.memory_passes(job, mem_efficient and not dry_run, effort)
         rewrite.apply(job, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder])
         manifest = _manifest(work, parent and budget is None, budget)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import os
 import struct
+import sys
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ from graphcut.model.proto import pb
 MARK = os.urandom(16)
 RAW_DATA = pb.TensorProto.RAW_DATA_FIELD_NUMBER
 _HEADER = struct.Struct("<BQQ")
+_CHUNK = 1 << 20
 
 _BITS_BY_NAME = {
     2: "INT2 UINT2",
@@ -61,16 +63,19 @@ class Stored:
             source.seek(self.offset)
             return source.read(self.length)
 
-    def copy(self, source: BinaryIO, target: BinaryIO, buffer: memoryview) -> None:
-        """Append the range to `target`, one `buffer` at a time."""
-        source.seek(self.offset)
-        left = self.length
-        while left:
-            got = source.readinto(buffer[:left])  # type: ignore[attr-defined]
-            if not got:
+    def copy(self, source: BinaryIO, target: BinaryIO) -> None:
+        """Append the range to `target`. On Linux, large ones never leave the kernel."""
+        at, end = self.offset, self.offset + self.length
+        while at < end:
+            if sys.platform == "linux" and self.length >= _CHUNK:
+                target.flush()
+                copied = os.sendfile(target.fileno(), source.fileno(), at, end - at)
+            else:
+                source.seek(at)
+                copied = target.write(source.read(min(end - at, _CHUNK)))
+            if not copied:
                 raise InputError(f"{self.file} became shorter while it was being read")
-            target.write(buffer[:got])
-            left -= got
+            at += copied
 
 
 def stored(tensor: pb.TensorProto) -> Stored | None:

@@ -116,7 +116,10 @@ def _own_tags(model: Model, depth: int | None, constant: Sequence[bool]) -> Tags
     warnings = [f"--depth is ignored: the tags come from {source}"] if source and depth else []
     if not source:
         source = "module scopes"
-        marks = Scopes(model.index.nodes).modules(depth or 1, [not fixed for fixed in constant])
+        scopes = Scopes(model.index.nodes)
+        marks = scopes.modules(depth or 1, [not fixed for fixed in constant])
+        if not any(marks):
+            marks = scopes.modules(depth or 1, [True] * len(constant))
     names = list(dict.fromkeys(mark for mark in marks if mark is not None))
     if not names:
         raise InputError(

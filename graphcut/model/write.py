@@ -22,7 +22,6 @@ MAX_INLINE = 2**31 - 2**24
 #: The first bytes of each data file that graphcut writes. Only such a file is ever deleted.
 DATA_MARK = b"graphcut data 1\n"
 _SMALL_ALIGN, _PAGE, _MAPPED = 64, 4096, 1 << 20
-_BUFFER = 1 << 20
 
 
 def write_model(
@@ -97,7 +96,7 @@ def _point(tensor: pb.TensorProto, location: str, offset: int, length: int) -> N
 
 
 def _write(path: Path, pieces: list[wire.Piece]) -> None:
-    size, buffer = wire.total(pieces), memoryview(bytearray(_BUFFER))
+    size, done = wire.total(pieces), 0
     with open(path, "wb") as target, ExitStack() as opened:
         name = ""
         source: BinaryIO
@@ -108,6 +107,6 @@ def _write(path: Path, pieces: list[wire.Piece]) -> None:
             if piece.file != name:  # one at a time: a model may have thousands of data files
                 opened.close()
                 name, source = piece.file, opened.enter_context(open(piece.file, "rb", 0))
-            piece.copy(source, target, buffer)
-            if piece.length >= _BUFFER:
-                progress.step(f"writing {path.name}", target.tell(), size)
+            piece.copy(source, target)
+            done += piece.length
+            progress.step(f"writing {path.name}", done, size)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from graphcut.errors import InputError, some
 from graphcut.model import walk
+from graphcut.model.core import Model
 from graphcut.model.index import Index
-from graphcut.model.tags import TagSpec, resolve_tags
+from graphcut.model.tags import Tags, TagSpec, resolve_tags
 from graphcut.passes.cut import Choice, bonds, crossing_costs
 from graphcut.passes.pipeline import Work
 from graphcut.plan import partition as plan
@@ -23,11 +24,26 @@ class ByTags:
     tags: TagSpec
     depth: int | None = None
     on_cycle: OnCycle = "runs"
+    #: The model before it was pruned, if it was: a tag of dead nodes alone is no mistake.
+    unpruned: Model | None = None
+
+    def _resolve(self, model: Model, constant: list[bool]) -> Tags:
+        source = self.unpruned
+        if source is None:
+            return resolve_tags(model, self.tags, self.depth, constant)
+        tags = resolve_tags(source, self.tags, self.depth, source.constant_nodes())
+        by_outputs = {
+            tuple(node.output): tag for node, tag in zip(source.index.nodes, tags.of, strict=True)
+        }
+        of = [by_outputs[tuple(node.output)] for node in model.index.nodes]
+        if dead := [repr(tags.names[tag]) for tag in sorted(set(tags.of) - {-1, *of})]:
+            tags.warnings.append(f"no part for {some(dead)}: all of its nodes were dead")
+        return replace(tags, of=of)
 
     def choose(self, work: Work, constant: list[bool]) -> Choice:
         model = work.model
         dag = model.index.dag
-        tags = resolve_tags(model, self.tags, self.depth, constant)
+        tags = self._resolve(model, constant)
         for warning in tags.warnings:
             work.warn(warning)
         names, labels = _compact(tags.names, tags.of, constant)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,7 +11,10 @@ from graphcut.errors import some
 from graphcut.model.core import Model
 from graphcut.model.memory import default_order, pin_for, pinned_nodes
 from graphcut.passes.pipeline import Work
-from graphcut.plan.dag import stable_order
+from graphcut.plan.dag import reach, stable_order
+
+#: How many nodes are searched for the end of a fusion.
+_FUSION = 32
 
 
 @dataclass(frozen=True)
@@ -47,26 +52,36 @@ def enforce(model: Model, work: Work) -> None:
     }
 
     def obeyed(before: int, after: int) -> bool:
-        if before in dag.sources[after]:
+        if before in reach([after], dag.sources):
             return True
-        # onnxruntime's own order decides, where fusion has left both nodes to be found.
-        first, second = (
-            [place[name] for name in index.nodes[node].output if name in place]
-            for node in (before, after)
-        )
-        if first and second and first[0] > second[0]:
+        if not tensors[before] or (constant[after] and not constant[before]):
             return False
-        return tensors[before] in model.pins and (constant[before] or not constant[after])
+        first, second = (_survivor(model, node, place) for node in (before, after))
+        # onnxruntime's own order decides, where both nodes can be found in it.
+        return constant[before] or not (first and second) or place[first] < place[second]
 
     edges = zip(dag.control, model.control_edges, strict=True)
     warn_unenforced(work, [names for edge, names in edges if not obeyed(*edge)])
 
 
+def _survivor(model: Model, node: int, surviving: Container[str]) -> str | None:
+    """Return a node's output or, if a fusion takes that in, the fusion's."""
+    index = model.index
+    queue = [node]
+    for near in itertools.islice(queue, _FUSION):
+        for value in index.dag.writes[near]:
+            if index.names[value] in surviving:
+                return index.names[value]
+            queue += index.dag.readers[value]
+    return None
+
+
 def make_loadable(model: Model, work: Work) -> Model | None:
-    """Drop the pins inside fusions if one of them overlooks its pin; return the optimised model."""
+    """Move pins out of fusions if one of those overlooks its pin; return the optimised model."""
     seen = work.probe.observe(model)
-    if not seen and (plain := work.probe.observe(Model(model.proto))):
-        model.set_pins([name for name in model.pins if name in plain.ran.index.ids])
+    if not seen and (plain := work.probe.observe(Model(model.proto), "extended")):
+        moved = (_survivor(model, node, plain.ran.index.ids) for node in pinned_nodes(model))
+        model.set_pins(dict.fromkeys(filter(None, list(moved))))
         seen = work.probe.observe(model)
     return seen.ran if seen else None
 

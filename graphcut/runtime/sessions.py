@@ -103,7 +103,7 @@ class Runtime:
             {node.output[0] for model in side for node in unseeded(model.proto)}
             for side in ([reference], candidates)
         )
-        self._unmatched = ours ^ theirs
+        self._unmatched = ours ^ theirs if ours - theirs and theirs - ours else ()
 
     @property
     def provider(self) -> str:
