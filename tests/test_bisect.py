@@ -45,7 +45,7 @@ def test_all_culprits_are_found_and_none_that_inherits(cli):
         ("/b/add", "Add"),
     ]
     assert ran.json["culprits"][0]["error"] == pytest.approx(0.25)
-    assert [(m["module"], m["culprits"]) for m in ran.json["modules"]] == [("a", 1), ("b", 1)]
+    assert [(m["scope"], m["culprits"]) for m in ran.json["modules"]] == [("a", 1), ("b", 1)]
     assert blamed("model.onnx", other, scope="b") == ["/b/add"]
 
 
@@ -86,7 +86,7 @@ def test_a_float16_conversion_is_compared_at_its_own_precision():
 def test_one_model_with_optimisations_off_and_on():
     result = graphcut.bisect(DEMO)
     assert result.compared == "optimisations" and not result.culprits and result.nodes > 30
-    assert [m.module for m in result.modules if "layer" in m.module][:2] == [
+    assert [m.scope for m in result.modules if "layer" in m.scope][:2] == [
         "encoder.layer.0.attn",
         "encoder.layer.0.mlp",
     ]

@@ -41,4 +41,4 @@ def test_parts_run_on_cuda_and_the_cpu():
 
 def test_bisect_finds_no_culprit_between_the_cpu_and_cuda():
     result = graphcut.bisect(DEMO, providers="cpu,cuda")
-    assert result.providers == ["cpu", "cuda"] and not result.culprits
+    assert result.provider == "cuda" and not result.culprits

@@ -44,7 +44,7 @@ class Culprit:
 
 @dataclass(frozen=True)
 class ModuleError:
-    module: str
+    scope: str
     nodes: int
     culprits: int
     error: float
@@ -54,8 +54,9 @@ class ModuleError:
 @dataclass(frozen=True)
 class BisectResult:
     compared: Literal["models", "providers", "optimisations"]
-    #: The providers of the reference and of the candidate.
-    providers: list[str]
+    #: Where the candidate ran, and where the reference did.
+    provider: str
+    reference_provider: str
     accumulate: bool
     samples: int
     #: The candidate's nodes whose values were compared.
@@ -131,7 +132,8 @@ def bisect(
         modules = _modules(bisection, by_node.values(), faults)
         return BisectResult(
             compared,
-            list(pair),
+            pair[1],
+            pair[0],
             accumulate,
             len(feeds),
             len(by_node),
@@ -265,7 +267,7 @@ def _modules(
         rows.setdefault(row[path], []).append(finding)
     return [
         ModuleError(
-            ".".join(key) or "(no scope)",
+            ".".join(key),
             len(members),
             sum(finding.name in faults for finding in members),
             max(

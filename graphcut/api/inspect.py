@@ -10,8 +10,8 @@ from typing import Unpack
 
 from graphcut.api.job import Job, open_job
 from graphcut.api.options import InputOptions, PathLike
+from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
-from graphcut.api.split import Part, describe_parts
 from graphcut.model import survey
 from graphcut.model.kinds import show_type
 from graphcut.model.memory import best_order, sizes_of

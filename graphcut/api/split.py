@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack, get_args
@@ -10,13 +9,10 @@ from typing import Unpack, get_args
 from graphcut.api import rewrite
 from graphcut.api.job import open_job
 from graphcut.api.options import PathLike, WriteOptions
-from graphcut.api.pictures import Pictures, flows_between, total_bytes
+from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of
+from graphcut.api.pictures import Pictures, flows_between
 from graphcut.errors import InputError
-from graphcut.model.chain import part_bytes
-from graphcut.model.core import Model
 from graphcut.model.join import joined
-from graphcut.model.kinds import Kind
-from graphcut.model.manifest import PARENT, Manifest, PartEntry, file_stems
 from graphcut.model.ops import OpSpec
 from graphcut.model.results import Validation
 from graphcut.model.staging import owned_files, staged_folder
@@ -26,29 +22,10 @@ from graphcut.passes.by_support import BySupport
 from graphcut.passes.by_tags import ByTags, OnCycle
 from graphcut.passes.cut import Chooser, Cut
 from graphcut.passes.parent import build_parent
-from graphcut.passes.pipeline import Work
 from graphcut.passes.prune import Prune
-from graphcut.passes.reports import MemoryReport, Placement, Pruned
+from graphcut.passes.reports import Placement, Pruned
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size, show_size
-
-
-@dataclass(frozen=True)
-class Part:
-    name: str
-    file: str
-    device: str | None
-    nodes: int
-    weight_bytes: int
-    inputs: list[str]
-    outputs: list[str]
-    after: list[str]
-    #: What it takes from other parts and gives to them, at `dims`; None if a size is unknown.
-    bytes_in: int | None
-    bytes_out: int | None
-    #: Weights, inputs and activation peak at `dims`, in a split by size or from `inspect`.
-    estimated_bytes: int | None
-    memory: MemoryReport | None
 
 
 @dataclass(frozen=True)
@@ -89,7 +66,8 @@ def split(
 ) -> SplitResult:
     """Cut a model into parts, and write them with a parent and a manifest into a folder.
 
-    The cut follows one of `tags` (the default), `unsupported`, `supported`, `parts` and `max_memory`.
+    Give one of `tags`, `unsupported`, `supported`, `parts` and `max_memory`; with none, the
+    model's own tags are taken.
     """
     if sum(way is not None for way in (tags, unsupported, supported, parts, max_memory)) > 1:
         raise InputError(
@@ -124,9 +102,9 @@ def split(
             chooser = replace(chooser, unpruned=job.reference)
         reorder = rewrite.memory_passes(job, mem_efficient and not dry_run, effort)
         rewrite.apply(job, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder])
-        manifest = _manifest(work, parent and budget is None, budget)
+        manifest = manifest_of(work, parent and budget is None, budget)
         models = [piece.model for piece in work.pieces]
-        kinds = job.probe.sized(_crossing(manifest))
+        kinds = job.probe.sized(crossing_names(manifest))
         made = describe_parts(kinds, manifest, models, isinstance(chooser, BySize), work.memory)
         pictures = None
         if rewrite.drawing.get():
@@ -138,9 +116,8 @@ def split(
                     f"{part.name} needs {needs} in onnxruntime's own order; try --mem-efficient"
                 )
         validation = Validation("skipped")
-        for finished in (job.reference, work.whole):
-            if finished:
-                finished.forget()
+        for finished in filter(None, (job.reference, work.whole)):
+            finished.forget()
         if not dry_run:
             models += [build_parent(work, options.get("pin", True))] if manifest.parent else []
             with staged_folder(manifest, models, target, options.get("storage", "keep")) as staged:
@@ -157,60 +134,3 @@ def split(
             job.warnings,
             pictures,
         )
-
-
-def _manifest(work: Work, parent: bool, budget: int | None) -> Manifest:
-    assert work.whole
-    entries = []
-    for piece, stem in zip(work.pieces, file_stems(p.name for p in work.pieces), strict=True):
-        inputs = [value.name for value in piece.model.feedable]
-        required = {value.name for value in piece.model.inputs}
-        optional = [name for name in inputs if name not in required]
-        entries.append(
-            PartEntry(
-                piece.name,
-                f"{stem}.onnx",
-                inputs,
-                piece.model.output_names,
-                piece.after,
-                optional,
-                piece.device,
-            )
-        )
-    inputs = [value.name for value in work.whole.inputs]
-    read = set(inputs).union(name for entry in entries for name in entry.inputs)
-    unread = [value.name for value in work.whole.feedable if value.name not in read]
-    outputs = work.whole.output_names
-    return Manifest(inputs, outputs, PARENT if parent else None, entries, [], budget, unread)
-
-
-def describe_parts(
-    kinds: Mapping[str, Kind],
-    manifest: Manifest,
-    models: Sequence[Model],
-    estimate: bool,
-    memory: Sequence[MemoryReport] = (),
-) -> list[Part]:
-    crossing = _crossing(manifest)
-    return [
-        Part(
-            name=entry.name,
-            file=entry.file,
-            device=entry.device,
-            nodes=len(model.graph.node),
-            weight_bytes=model.weight_bytes(),
-            inputs=entry.inputs,
-            outputs=entry.outputs,
-            after=entry.after,
-            bytes_in=total_bytes(kinds, crossing.intersection(entry.inputs)),
-            bytes_out=total_bytes(kinds, crossing.intersection(entry.outputs)),
-            estimated_bytes=part_bytes(model, kinds) if estimate else None,
-            memory=memory[number] if memory else None,
-        )
-        for number, (entry, model) in enumerate(zip(manifest.parts, models, strict=True))
-    ]
-
-
-def _crossing(manifest: Manifest) -> set[str]:
-    made = {name for entry in manifest.parts for name in entry.outputs if name not in entry.inputs}
-    return made.intersection(name for entry in manifest.parts for name in entry.inputs)

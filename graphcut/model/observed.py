@@ -19,7 +19,6 @@ class Measurement:
     peak: int
     #: The bytes that all nodes wrote, and 4 KiB a node: a stand-in for time that always repeats.
     work: int
-    seconds: float
 
 
 @dataclass(frozen=True)

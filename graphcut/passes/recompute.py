@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 from graphcut import progress
@@ -33,6 +34,7 @@ from graphcut.plan.sweep import along_spine, find_sweep, rotor_plans, turning_po
 from graphcut.units import show_size
 
 Costs = Literal["count", "profile"]
+Tried = tuple[Plan, Trial]
 
 #: Recomputing must bring the peak below this share of what ordering alone reaches.
 _WORTH = 0.97
@@ -64,7 +66,7 @@ class Recompute:
 
     def apply(self, work: Work) -> None:
         model, budget = work.model, self.budget
-        kinds = dict(work.probe.sized(model.index.names))
+        kinds = work.probe.sized(model.index.names)
         graph = self._graph(model, work, kinds)
         menu = self._menu(model, graph)
         own_order = (
@@ -76,36 +78,20 @@ class Recompute:
             if self.pin
             else Trial(model, unchanged.peak, None)
         )
+        write = partial(self._write, model, work, kinds=kinds)
         plan, after = unchanged, before
         if budget is None:
-            affordable = [p for p in menu.plans if p.added_time <= menu.allowed_time]
-            best = next(p for p in affordable if p.merit <= affordable[-1].merit * 1.01)
-            if best.merit < menu.plans[0].merit * _WORTH:
-                # The estimate cannot tell close plans apart, so a session decides.
-                for close in [best] if best is affordable[-1] else [best, affordable[-1]]:
-                    trial = self._write(model, work, close, kinds)
-                    if trial.peak < min(before.peak * _WORTH, after.peak * 0.995):
-                        plan, after = close, trial
+            plan, after = _lowest(menu, write, (plan, after))
         elif before.peak > budget:
-            aim: float = budget
-            for _ in range(_TRIES):
-                best = next((p for p in menu.plans if p.peak <= aim), menu.plans[-1])
-                trial = self._write(model, work, best, kinds)
-                if trial.peak < after.peak:
-                    plan, after = best, trial
-                if after.peak <= budget or best is menu.plans[-1]:
-                    break
-                aim = min(best.peak * budget / trial.peak, best.peak * 0.99)
-            how = "measured" if after.measured else "estimated"
-            if min(after.peak, menu.plans[-1].peak) > budget:
-                raise InputError(
-                    f"no plan fits the budget of {show_size(budget)}\n"
-                    f"the least possible is {after.peak} bytes ({show_size(after.peak)}), as {how}"
-                )
+            plan, after = _within(budget, menu, write, (plan, after))
             if after.peak > budget:
-                work.warn(
-                    f"could not meet the budget: the lowest peak {how} is {show_size(after.peak)}"
-                )
+                how, size = "measured" if after.measured else "estimated", show_size(after.peak)
+                if menu.plans[-1].peak > budget:
+                    raise InputError(
+                        f"no plan fits the budget of {show_size(budget)}\n"
+                        f"the least possible is {after.peak} bytes ({size}), as {how}"
+                    )
+                work.warn(f"could not meet the budget: the lowest peak {how} is {size}")
         work.pieces[0].model = after.model
         copies = len(plan.sequence) - len(graph.dag)
         seconds = [
@@ -191,7 +177,7 @@ class Recompute:
         forward = sum(block.time for block in sweep.blocks)
         return Menu(plans, len(sweep.blocks), total, max(forward * _SWEEP, total * _SHARE))
 
-    def _write(self, model: Model, work: Work, plan: Plan, kinds: dict[str, Kind]) -> Trial:
+    def _write(self, model: Model, work: Work, plan: Plan, kinds: Mapping[str, Kind]) -> Trial:
         """Return the plan as a model, steered and measured."""
         weights = set(walk.weight_names(model.graph))
         tensors = {
@@ -211,6 +197,32 @@ class Recompute:
             if steerer.best.peak <= plan.peak * 1.25 or not meanings:
                 break
         return min(trials, key=lambda trial: trial.peak)
+
+
+def _lowest(menu: Menu, write: Callable[[Plan], Trial], found: Tried) -> Tried:
+    """Return the lowest peak in the time allowed, unless that gains nothing on `found`."""
+    affordable = [plan for plan in menu.plans if plan.added_time <= menu.allowed_time]
+    best = next(plan for plan in affordable if plan.merit <= affordable[-1].merit * 1.01)
+    if best.merit < menu.plans[0].merit * _WORTH:
+        aim = found[1].peak * _WORTH
+        # The estimate cannot tell close plans apart, so a session decides.
+        for plan in [best] if best is affordable[-1] else [best, affordable[-1]]:
+            if (trial := write(plan)).peak < aim:
+                found, aim = (plan, trial), trial.peak * 0.995
+    return found
+
+
+def _within(budget: int, menu: Menu, write: Callable[[Plan], Trial], found: Tried) -> Tried:
+    """Return the quickest plan that a session shows to fit, or else the lowest one tried."""
+    aim: float = budget
+    for _ in range(_TRIES):
+        plan = next((plan for plan in menu.plans if plan.peak <= aim), menu.plans[-1])
+        if (trial := write(plan)).peak < found[1].peak:
+            found = plan, trial
+        if trial.peak <= budget or plan is menu.plans[-1]:
+            break
+        aim = min(plan.peak * budget / trial.peak, plan.peak * 0.99)
+    return found
 
 
 def _is_dense(op: str) -> bool:

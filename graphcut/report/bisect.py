@@ -19,10 +19,11 @@ def _row(culprit: Culprit) -> list[str]:
 
 
 def summary(result: BisectResult) -> str:
+    providers = result.reference_provider, result.provider
     sides = {
-        "models": f"two models on {' and '.join(dict.fromkeys(result.providers))}",
-        "providers": " against ".join(result.providers[::-1]),
-        "optimisations": f"optimisations off and on, on {result.providers[0]}",
+        "models": f"two models on {' and '.join(dict.fromkeys(providers))}",
+        "providers": " against ".join(providers[::-1]),
+        "optimisations": f"optimisations off and on, on {result.provider}",
     }
     found = count(len(result.culprits), "culprit") if result.culprits else "no culprit"
     how = "errors accumulated" if result.accumulate else "each on the reference's values"
@@ -37,10 +38,10 @@ def show(result: BisectResult) -> None:
         table(["culprit", "op", ">error", ">max abs", ""], map(_row, culprits), _CULPRITS)
         line()
     rows = [
-        [m.module, m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
+        [m.scope or "(none)", m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
         for m in result.modules
     ]
-    table(["module", ">nodes", ">culprits", ">error", ">max abs"], rows, 40)
+    table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, 40)
     line(summary(result))
     if folder := result.reproducer:
         models = (

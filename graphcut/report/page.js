@@ -184,13 +184,13 @@ function errors() {
     type: "bar",
     y: data.errors.map((row) => row.error ?? highest),
     text: data.errors.map((row) => (row.error === null ? "not comparable" : row.error.toPrecision(2))),
-    hovertext: data.errors.map((row) => `${text(row.module)}<br>${row.culprits} of ${row.nodes} nodes at fault`),
+    hovertext: data.errors.map((row) => `${text(row.scope || "(none)")}<br>${row.culprits} of ${row.nodes} nodes at fault`),
     hoverinfo: "text",
     marker: { color: data.errors.map((row) => (row.culprits ? ORANGE : BLUE)) },
   };
   const note = "The largest error of any node, relative to its tensor. Orange modules hold a culprit.";
   return chart("errors", "Error by layer", note, [trace], {
-    xaxis: { tickvals: data.errors.map((_, at) => at), ticktext: data.errors.map((row) => short(row.module, 30)), automargin: true },
+    xaxis: { tickvals: data.errors.map((_, at) => at), ticktext: data.errors.map((row) => short(row.scope || "(none)", 30)), automargin: true },
     yaxis: { rangemode: "tozero" },
   });
 }

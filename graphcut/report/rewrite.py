@@ -34,7 +34,11 @@ def change(before: int, after: int) -> str:
 def _measured(report: MemoryReport | RecomputeReport) -> bool:
     """Print the measured peaks; say whether there are any."""
     if report.measured_before is None or report.measured_after is None:
-        line("  measured   nothing")
+        alone = (
+            report.measured_after is not None
+            and f"{show_size(report.measured_after)}, only the result"
+        )
+        line(f"  measured   {alone or 'nothing'}")
         return False
     line(
         f"  measured   {change(report.measured_before, report.measured_after)}, in a default session"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphcut.api.split import Part, SplitResult
+from graphcut.api.parts import Part
+from graphcut.api.split import SplitResult
 from graphcut.errors import some
 from graphcut.report.rewrite import show_memory, show_pruned
 from graphcut.report.terminal import line, show_dims, table

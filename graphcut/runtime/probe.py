@@ -9,153 +9,37 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from graphcut import progress
-from graphcut.errors import CheckError, InputError, some
-from graphcut.model import walk
+from graphcut.errors import CheckError, InputError
 from graphcut.model.core import Model
-from graphcut.model.infer import Inference, fill, infer_for
-from graphcut.model.kinds import Dim, Kind, axis_name, kind_of, unexplained
+from graphcut.model.infer import infer_for
+from graphcut.model.kinds import Kind
 from graphcut.model.memory import default_peak
 from graphcut.model.observed import Measurement, Observation
 from graphcut.model.pins import take_pins
-from graphcut.model.proto import pb
 from graphcut.model.read import read_proto
 from graphcut.runtime import child
+from graphcut.runtime.describe import Describer
 from graphcut.runtime.generate import PLANNING, dims_of
 from graphcut.runtime.samples import Samples
-from graphcut.runtime.sessions import Runtime, Values, element_named, parse_type
+from graphcut.runtime.sessions import Runtime, Values, element_named
 from graphcut.runtime.worker import RunError
 
 
-class RuntimeProbe:
+class RuntimeProbe(Describer):
     """The `Probe` of a command. Its figures are for one set of inputs, `feeds`."""
 
     def __init__(
         self, runtime: Runtime, samples: Samples, measuring: bool, warn: Callable[[str], None]
     ) -> None:
-        self._runtime, self._samples, self._warn = runtime, samples, warn
-        self._model = samples.model
+        super().__init__(runtime, samples, warn)
         self._measuring = measuring
-        self._readable: dict[object, str] = {}
-        self._taken: set[str] = set()
         #: What parts have returned, for the parts after them.
         self._passed: Values = {}
         #: Whether the model needs more memory at these sizes than the machine has.
         self.too_large = False
         #: Whether sizes that inference leaves open are found by a run.
         self.may_run = True
-
-    # Types
-
-    @cached_property
-    def _symbolic(self) -> dict[str, Kind]:
-        return Inference(self._model).kinds
-
-    def typed(self, names: Collection[str]) -> Mapping[str, Kind]:
-        kinds = self._symbolic
-        if unknown := [name for name in names if name in kinds and not kinds[name].typed]:
-            self._ask_runtime(unknown)
-        return kinds
-
-    def _ask_runtime(self, names: list[str]) -> None:
-        """onnxruntime infers past its own contrib ops when it loads a model."""
-        own = {dim for value in self._model.inputs for dim in kind_of(value.type).dims or ()}
-        with (
-            suppress(RunError),
-            self._runtime.open(self._model, expose=names, provider="cpu") as session,
-        ):
-            for name in names:
-                words, shape = session.declared[name]
-                kind = kind_of(parse_type(words))
-                dims = tuple(dim if isinstance(dim, int) or dim in own else None for dim in shape)
-                found = kind._replace(dims=dims) if dims and kind.element else kind
-                self._symbolic[name] = fill(self._symbolic[name], found)
-
-    def describe(self, names: Collection[str]) -> dict[str, pb.ValueInfoProto]:
-        kinds, graph = self._symbolic, self._model.graph
-
-        def rankless() -> list[str]:
-            wanted = ((name, kinds[name]) for name in names)
-            return [
-                n
-                for n, k in wanted
-                if k.dims is None and not k.other and not (k.typed and k.rank_varies)
-            ]
-
-        if missing := rankless():
-            self._ask_runtime(missing)
-        if untyped := [f"'{name}'" for name in names if not kinds[name].typed]:
-            raise InputError(
-                f"the type of {some(untyped)} cannot be inferred, and the cut needs it\n"
-                "add value_info for it to the model, or cut elsewhere"
-            )
-        if missing := [name for name in rankless() if not kinds[name].rank_varies]:
-            self._trace_ranks(missing)
-        if open_rank := [f"'{n}'" for n in names if kinds[n].element and kinds[n].dims is None]:
-            self._warn(
-                f"the rank of {some(open_rank)} is left open, as it can vary or is unknown; "
-                "onnxruntime accepts that, and onnx's checker does not"
-            )
-        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
-        inputs = {value.name: value for value in graph.input}
-        return {
-            name: inputs.get(name) or self._value_info(name, kinds[name], declared.get(name))
-            for name in names
-        }
-
-    def _trace_ranks(self, names: list[str]) -> None:
-        try:
-            feeds, results = self._samples.run(self._runtime, names, "cpu")
-        except CheckError:
-            return
-        sizes = [dims_of(self._model, values) for values in feeds]
-        for name in names:
-            shapes = [np.shape(values[name]) for values in results]
-            if len(set(map(len, shapes))) == 1:
-                # A run never fixes a dimension. It only shows one that follows an input's.
-                dims = tuple(
-                    next(
-                        (
-                            d
-                            for d in sizes[0]
-                            if len(set(seen)) > 1 and seen == tuple(s.get(d) for s in sizes)
-                        ),
-                        None,
-                    )
-                    for seen in zip(*shapes, strict=True)
-                )
-                self._symbolic[name] = self._symbolic[name]._replace(dims=dims)
-
-    def _value_info(
-        self, name: str, kind: Kind, declared: pb.ValueInfoProto | None
-    ) -> pb.ValueInfoProto:
-        dims = kind.dims and tuple(
-            self._dim_name(dim, name, axis) if unexplained(dim) else dim
-            for axis, dim in enumerate(kind.dims)
-        )
-        info = pb.ValueInfoProto(name=name)
-        if declared:
-            info.CopyFrom(declared)
-        info.type.CopyFrom(kind._replace(dims=dims).type_proto())
-        if declared and declared.type.denotation:
-            info.type.denotation = declared.type.denotation
-        old = declared.type.tensor_type.shape.dim if declared else []
-        for before, dim in zip(old, info.type.tensor_type.shape.dim, strict=False):
-            if before.denotation:
-                dim.denotation = before.denotation
-        return info
-
-    def _dim_name(self, dim: Dim, tensor: str, axis: int) -> str:
-        key = dim or (tensor, axis)
-        if key not in self._readable:
-            # Dimensions of one name are equal to onnxruntime, so two unknowns may not share one.
-            self._readable[key] = walk.fresh(axis_name(tensor, axis), self._taken)
-            self._taken.add(self._readable[key])
-        return self._readable[key]
-
-    # Sizes
 
     @cached_property
     def _concrete(self) -> tuple[dict[str, int], dict[str, Kind]]:
@@ -232,8 +116,6 @@ class RuntimeProbe:
             raise InputError("times come from a profile, and the model does not run here")
         return [trace[name][0].microseconds / 1e6 if name in trace else 0.0 for name in names]
 
-    # The runtime's own view
-
     def extend(self, meanings: Mapping[str, str]) -> None:
         for kinds in (self._concrete[1], self._symbolic):
             kinds |= {new: kinds[old] for new, old in meanings.items()}
@@ -286,7 +168,6 @@ class RuntimeProbe:
             return Observation(ran, None, {})
         on_device = [s for s in steps if (s.provider == child.CPU) == (provider == "cpu")]
         peak = max((step.after - on_device[0].before for step in on_device), default=0)
-        seconds = sum(step.microseconds for step in steps) / 1e6
         named = {step.name: step for step in steps}
         kinds = {
             name: Kind(element_named(element), tuple(shape))
@@ -296,9 +177,7 @@ class RuntimeProbe:
                 filter(None, node.output), named[node.name].outputs, strict=False
             )
         }
-        return Observation(
-            ran, Measurement(peak, sum(s.output_bytes + 4096 for s in steps), seconds), kinds
-        )
+        return Observation(ran, Measurement(peak, sum(s.output_bytes + 4096 for s in steps)), kinds)
 
     def _fits(self, model: Model) -> bool:
         """Say whether a run is worth trying, by the estimate."""
