@@ -119,13 +119,24 @@ def test_external_data_stays_external_aligned_and_minimal(one_file):
     source = save_external("in/m.onnx", all_tensors_to_one_file=one_file, location="sub.bin")
     assert graphcut.split(source, "out").validation.exact
     for part, weights in (("a", 2), ("b", 2), ("parent", 4)):
-        assert Path(f"out/{part}.onnx.data").stat().st_size == 64 + 2048 * weights
+        assert Path(f"out/{part}.onnx.data").stat().st_size == 2048 * weights + len(write.DATA_MARK)
     entries = onnx.load("out/a.onnx", load_external_data=False).graph.initializer[0].external_data
     assert {e.key: e.value for e in entries} == {
         "location": "a.onnx.data",
-        "offset": "64",
+        "offset": "0",
         "length": "2048",
     }
+
+
+def test_weights_of_odd_sizes_are_aligned():
+    model = parse("g () => (float[N] y) { y = Concat <axis = 0> (a, b, c) }")
+    sizes = {"a": 257, "b": 259, "c": 1025}
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.ones(n, np.float32), k) for k, n in sizes.items()
+    )
+    assert graphcut.topo(save(model), "out.onnx", storage="external").validation.exact
+    written = onnx.load("out.onnx", load_external_data=False).graph.initializer
+    assert [int(tensor.external_data[1].value) for tensor in written] == [0, 1088, 4096]
 
 
 def test_storage_can_be_changed_both_ways(cli):

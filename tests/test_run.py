@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -64,6 +65,15 @@ def test_mistakes_are_named(cli, no_cuda):
     np.savez("bad.npz", **(FEEDS | {"input_ids": FEEDS["input_ids"] + 1000}))
     ran = cli("run", "out", "--feeds", "bad.npz")
     assert ran.code == 3 and "part 'embed' does not run" in ran.err
+
+
+def test_a_cluster_that_does_not_answer(cli):
+    graphcut.split(DEMO, "out", validate=False)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        ran = cli("run", "out", "--feeds", DEMO_FEEDS, "--ray", address)
+    assert ran.code == 3 and f"cannot reach Ray at {address}" in ran.err
 
 
 def test_on_ray_with_a_killed_actor_and_a_part_that_fails():

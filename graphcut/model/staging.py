@@ -102,7 +102,8 @@ def data_files(model: Path) -> set[Path]:
 
 def _is_ours(data: Path) -> bool:
     with suppress(OSError), open(data, "rb") as file:
-        return not data.is_symlink() and file.read(len(DATA_MARK)) == DATA_MARK
+        file.seek(-len(DATA_MARK), os.SEEK_END)
+        return not data.is_symlink() and file.read() == DATA_MARK
     return False
 
 

@@ -19,9 +19,9 @@ Storage = Literal["keep", "external", "inline"]
 
 #: A model that would be larger than this gets a data file, unless the user asks for inline.
 MAX_INLINE = 2**31 - 2**24
-#: The first bytes of each data file that graphcut writes. Only such a file is ever deleted.
+#: The last bytes of each data file that graphcut writes. Only such a file is ever deleted.
 DATA_MARK = b"graphcut data 1\n"
-_SMALL_ALIGN, _PAGE, _MAPPED = 64, 4096, 1 << 20
+_SMALL_ALIGN, _PAGE = 64, 4096
 
 
 def write_model(
@@ -64,8 +64,8 @@ def write_view(proto: pb.ModelProto, path: Path) -> str:
 
 def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire.Piece]:
     """Point the external tensors at a new data file; return that file's content."""
-    blocks: list[wire.Piece] = [DATA_MARK]
-    end = len(DATA_MARK)
+    blocks: list[wire.Piece] = []
+    end = 0
     offsets: dict[Stored | bytes, int] = {}
     for tensor, movable in walk.all_tensors(proto):
         if storage == "inline" and is_external(tensor):
@@ -76,12 +76,12 @@ def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire
             if not is_external(tensor) and length < wire.LARGE:
                 continue
             if content not in offsets:
-                padding = -end % (_PAGE if length >= _MAPPED else _SMALL_ALIGN)
+                padding = -end % (_PAGE if length >= _PAGE else _SMALL_ALIGN)
                 offsets[content] = end + padding
                 blocks += [bytes(padding), content]
                 end += padding + length
             _point(tensor, location, offsets[content], length)
-    return blocks if offsets else []
+    return [*blocks, DATA_MARK] if offsets else []
 
 
 def _point(tensor: pb.TensorProto, location: str, offset: int, length: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import socket
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
+from urllib.parse import urlsplit
 
 from graphcut import progress
 from graphcut.errors import CheckError, InputError
@@ -84,6 +86,9 @@ class Cluster:
     def _connect(self, address: str) -> None:
         quiet = {"logging_level": logging.CRITICAL, "log_to_driver": False}
         if not self._local:
+            place = urlsplit(address if "://" in address else f"//{address}")
+            if place.port:  # Ray would keep trying for many minutes
+                socket.create_connection((place.hostname, place.port), _POLL_SECONDS).close()
             self._ray.init(address, **quiet)
             return
         # With no dashboard, Ray's API server only gathers usage statistics. Even with those off
