@@ -28,7 +28,8 @@ class Reorder:
         kinds = probe.sized(model.index.names)
         unknown = sizes_of(model.index, kinds).count(None)
         before = default_peak(model, kinds, None if self.pin else model.index.order)
-        best = best_order(model, kinds, self.effort)
+        # With pins the plan is made on the fused graph, and this one only serves the report.
+        best = best_order(model, kinds, self.effort / 3 if self.pin else self.effort)
         fused: list[int | None] = [None, None]
         measured: list[int | None] = [None, None]
         if self.pin:
