@@ -110,7 +110,8 @@ def test_a_folder_of_format_1_still_opens():
 
 def test_the_commands_in_the_readme_run(cli):
     shutil.copytree(ROOT / "fixtures", "fixtures")
-    commands = re.findall(r"^(?:\$ )?graphcut (.*)", README, re.MULTILINE)
+    blocks = "".join(README.split("```")[1::2])
+    commands = re.findall(r"^(?:\$ )?graphcut (.*)", blocks, re.MULTILINE)
     assert len(commands) >= 8
     for command in commands:
         assert cli(*shlex.split(command, comments=True)).code == 0, command
