@@ -115,6 +115,6 @@ def test_a_page_does_not_grow_with_the_model(open_page):
     page = open_page("inspect", "large.onnx", "--no-run")
     assert page.evaluate("data.timelines['as it runs'].steps.length") <= 2000
     assert (
-        page.evaluate("data.modules.length") == 1500
+        page.evaluate("data.modules.length") == 500
         and "largest of 1600" in page.locator("main").text_content()
     )

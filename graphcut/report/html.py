@@ -18,7 +18,7 @@ from graphcut.model.timeline import Timeline
 from graphcut.report.text import plain
 
 #: The most that a page holds, so that it opens at once whatever the model's size.
-_POINTS, _TENSORS, _MODULES, _PARTS = 2000, 8, 1500, 200
+_POINTS, _TENSORS, _MODULES, _PARTS = 2000, 8, 500, 200
 
 
 def check_page(path: Path) -> None:
