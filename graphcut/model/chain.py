@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from graphcut.model import walk
 from graphcut.model.core import Model
 from graphcut.model.kinds import Kind
-from graphcut.model.memory import default_order, default_peak, memory_problem, sizes_of
+from graphcut.model.memory import default_peak, memory_problem, sizes_of, valid_default_order
 from graphcut.model.proto import pb
 from graphcut.model.stored import tensor_bytes
 from graphcut.plan.balance import Chain
-from graphcut.plan.dag import stable_order
 from graphcut.plan.linearize import side_values
 from graphcut.plan.schedule import schedule
 
@@ -81,7 +80,7 @@ def build_chain(model: Model, constant: Sequence[bool], kinds: Mapping[str, Kind
     problem = memory_problem(
         index, [0 if value in fixed else size for value, size in enumerate(sizes)]
     )
-    starts = [index.order, stable_order(dag.preds, default_order(model))]
+    starts = [index.order, valid_default_order(model)]
     # Unread values are let go here, so that a dead node stays beside what it reads.
     loose = memory_problem(index, problem.size, range(dag.values))
     order = [node for node in schedule(loose, starts, effort=0.05).order if not constant[node]]

@@ -63,12 +63,9 @@ class Index:
             yield scope
             queue += [body for bodies in scope.bodies.values() for body in bodies]
 
-    def keep(self, order: Sequence[int]) -> None:
-        """Leave only the nodes in `order`, in that order. This index is then out of date."""
-        keep_nodes(self.owner, order)
-
 
 def keep_nodes(owner: pb.GraphProto | pb.FunctionProto, order: Sequence[int]) -> None:
+    """Leave only the nodes in `order`, in that order. An index of `owner` is then out of date."""
     nodes = list(owner.node)
     rank = {id(nodes[node]): position for position, node in enumerate(order)}
     owner.node.sort(key=lambda node: rank.get(id(node), len(rank)))
@@ -76,7 +73,7 @@ def keep_nodes(owner: pb.GraphProto | pb.FunctionProto, order: Sequence[int]) ->
 
 
 def node_label(node: pb.NodeProto) -> str:
-    first = next((name for name in node.output if name), "")
+    first = walk.first_output(node)
     return walk.text(node.name) or f"{walk.text(node.op_type)}({walk.text(first)})"
 
 

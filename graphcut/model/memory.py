@@ -95,14 +95,17 @@ def default_order(model: Model) -> list[int]:
     return Runner(model.index.dag).order(pinned_nodes(model))
 
 
+def valid_default_order(model: Model) -> list[int]:
+    """Return the order nearest to that one which also obeys the control edges."""
+    return stable_order(model.index.dag.preds, default_order(model))
+
+
 def best_order(model: Model, kinds: Mapping[str, Kind], effort: float) -> Schedule:
     """Return the best schedule found for the graph as written."""
     index = model.index
     sizes = sizes_of(index, kinds)
     problem = memory_problem(index, sizes)
-    best = schedule(
-        problem, [index.order, stable_order(problem.preds, default_order(model))], effort
-    )
+    best = schedule(problem, [index.order, valid_default_order(model)], effort)
     if None not in sizes:
         return best
     known = memory_problem(index, [size or 0 for size in sizes])  # a bound may rest on no guess

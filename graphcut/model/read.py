@@ -20,6 +20,7 @@ from graphcut.plan.dag import CycleError, stable_order
 #: The most that one protobuf holds.
 MAX_FILE = 2**31 - 1
 MAX_CALL_DEPTH = 32
+_LFS = b"version https://git-lfs"
 
 
 def read_model(path: str | os.PathLike[str]) -> Model:
@@ -88,7 +89,7 @@ def _other_format(head: bytes) -> str | None:
     """Name the kinds of file that get mistaken for a model."""
     if not head:
         return "the file is empty"
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(_LFS):
         return "this is a Git LFS pointer, not the model\nfetch the model with `git lfs pull`"
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return (
@@ -169,7 +170,7 @@ def _data_file(model: Path, location: str) -> tuple[str, int]:
     try:
         if real.is_file():
             with open(real, "rb") as stream:
-                if stream.read(23) == b"version https://git-lfs":
+                if stream.read(len(_LFS)) == _LFS:
                     raise InputError(f"the data file {location} is a Git LFS pointer")
             return str(real), real.stat().st_size
     except OSError as error:

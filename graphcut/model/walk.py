@@ -100,6 +100,10 @@ def all_tensors(model: pb.ModelProto) -> Iterator[tuple[pb.TensorProto, bool]]:
             yield from attribute_tensors(attributes, node.op_type == "Constant")
 
 
+def first_output(node: pb.NodeProto) -> str:
+    return next(filter(None, node.output), "")
+
+
 def callee(node: pb.NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from graphcut.errors import InputError
+from graphcut.model import walk
 from graphcut.model.carve import Carver
 from graphcut.model.chain import build_chain, part_bytes, side_of
 from graphcut.model.proto import pb
@@ -41,7 +42,7 @@ class BySize:
                 f"model has {count(len(chain.order), 'node')} that are not constants"
             )
         if self.balance == "time":
-            firsts = [next(iter(filter(None, node.output)), "") for node in index.nodes]
+            firsts = [walk.first_output(node) for node in index.nodes]
             chain = replace(chain, seconds=work.probe.times(firsts))
         balancer = Balancer(chain, side_of(model, chain.order))
         if self.budget is None:

@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from graphcut.errors import some
 from graphcut.model.core import Model
-from graphcut.model.memory import default_order, pin_for, pinned_nodes
+from graphcut.model.memory import pin_for, pinned_nodes, valid_default_order
 from graphcut.passes.pipeline import Work
-from graphcut.plan.dag import reach, stable_order
+from graphcut.plan.dag import reach
 
 #: How many nodes are searched for the end of a fusion.
 _FUSION = 32
@@ -40,7 +40,7 @@ def enforce(model: Model, work: Work) -> None:
     dag = index.dag
     sources = {before for before, _ in dag.control}
     pinned = {*pinned_nodes(model), *sources, *dag.leaves()}
-    order = [node for node in stable_order(dag.preds, default_order(model)) if node in pinned]
+    order = [node for node in valid_default_order(model) if node in pinned]
     kinds = work.probe.typed([index.names[value] for node in order for value in dag.writes[node]])
     constant = model.constant_nodes(ordered_too=True)
     known = {dag.producer[index.ids[name]]: name for name in model.pins}

@@ -9,7 +9,7 @@ from typing import ClassVar
 from graphcut.errors import InputError
 from graphcut.model import walk
 from graphcut.model.core import Model
-from graphcut.model.index import Index
+from graphcut.model.index import Index, keep_nodes
 from graphcut.model.proto import pb
 from graphcut.model.stored import tensor_bytes
 from graphcut.passes.pipeline import Work
@@ -124,5 +124,5 @@ def _clear(scope: Index, live: set[int], keep: Collection[str], pruned: Pruned) 
         pruned.value_info += [value.name for value in owner.value_info if value.name in gone]
         walk.drop(owner.value_info, lambda value: value.name in gone)
     if dead:
-        scope.keep(sorted(live))
+        keep_nodes(owner, sorted(live))
     return bool(gone or dead)

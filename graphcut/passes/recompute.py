@@ -17,16 +17,16 @@ from graphcut.model.kinds import Kind
 from graphcut.model.memory import (
     PINNABLE,
     buffer_rules,
-    default_order,
     guessed,
     reuse_shapes,
     sizes_of,
+    valid_default_order,
 )
 from graphcut.passes.clone import cloned
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import RecomputeReport, TradeOff
 from graphcut.passes.steer import Steerer, Trial
-from graphcut.plan.dag import reach, stable_order
+from graphcut.plan.dag import reach
 from graphcut.plan.memory import build_problem
 from graphcut.plan.repeat import Graph, Plan, cheap_plans, make_plan
 from graphcut.plan.schedule import schedule
@@ -69,9 +69,7 @@ class Recompute:
         kinds = work.probe.sized(model.index.names)
         graph = self._graph(model, work, kinds)
         menu = self._menu(model, graph)
-        own_order = (
-            stable_order(graph.dag.preds, default_order(model)) if self.pin else model.index.order
-        )
+        own_order = valid_default_order(model) if self.pin else model.index.order
         unchanged = make_plan(graph, own_order)
         before = (
             Steerer(model, work, self.effort).look()
@@ -119,7 +117,7 @@ class Recompute:
         dag, size = index.dag, guessed(index, sizes_of(index, kinds))
         times = operation_counts(index, kinds)
         if self.costs == "profile":
-            times = work.probe.times([next(filter(None, node.output), "") for node in index.nodes])
+            times = work.probe.times([walk.first_output(node) for node in index.nodes])
         once = {node for edge in dag.control for node in edge}
         once.update(
             n

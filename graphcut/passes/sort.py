@@ -24,7 +24,7 @@ class Sort:
             if unsorted:
                 unshadow(model)
                 for scope in unsorted:
-                    scope.keep(scope.order)
+                    keep_nodes(scope.owner, scope.order)
                 model.changed()
 
 
