@@ -95,7 +95,7 @@ def peers(bench: Bench) -> None:
 
 
 def recompute(bench: Bench) -> None:
-    from graphcut.plan.rotor import Block, Rotor
+    from graphcut.plan.recompute.rotor import Block, Rotor
 
     header("recompute train_step", "Budget", "Peak, MiB", "Lower", "Run time", "Copies", "Target")
     source = bench.model("train_step")

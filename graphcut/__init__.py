@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from graphcut.api.split import SplitResult, split
     from graphcut.api.topo import topo
     from graphcut.api.validate import validate
+    from graphcut.check.results import Validation
     from graphcut.errors import CheckError, GraphcutError, InputError, MismatchError
-    from graphcut.model.results import Validation
 
 __all__ = [
     "BisectResult",
@@ -53,7 +53,7 @@ _HOMES = {
     "BisectResult": "api.bisect",
     "RewriteResult": "api.rewrite",
     "SplitResult": "api.split",
-    "Validation": "model.results",
+    "Validation": "check.results",
 }
 
 

@@ -62,7 +62,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def no_cuda():
-    from graphcut.runtime.sessions import Runtime
+    from graphcut.ort.sessions import Runtime
 
     runtime = Runtime()
     provider = runtime.provider

@@ -5,7 +5,7 @@ from test_memory import peaks
 from test_recompute import training_step
 
 import graphcut
-from graphcut.runtime.worker import Worker
+from graphcut.ort.worker import Worker
 
 
 def test_one_screen(cli):

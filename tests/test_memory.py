@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphcut
-from graphcut.model.memory import default_order
-from graphcut.model.read import read_model
-from graphcut.runtime import probe
+from graphcut.analysis.footprint import default_order
+from graphcut.measure import probe
+from graphcut.storage.read import read_model
 
 #: Two wide branches. onnxruntime starts with the one that leaves a large value waiting.
 BRANCHES = """g (float[1] x) => (float[N, 256] y)

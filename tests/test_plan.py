@@ -8,12 +8,12 @@ from functools import cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphcut.plan import partition
-from graphcut.plan.bound import lower_bound
 from graphcut.plan.dag import Dag, ranks, stable_order
-from graphcut.plan.memory import build_problem, peak
-from graphcut.plan.schedule import schedule
-from graphcut.plan.steer import Runner, Terrain, file_order, steer
+from graphcut.plan.liveness import build_problem, peak
+from graphcut.plan.order.bound import lower_bound
+from graphcut.plan.order.schedule import schedule
+from graphcut.plan.order.steer import Runner, Terrain, file_order, steer
+from graphcut.plan.partition import labels as partition
 
 SEEDS = st.integers(0, 10**6)
 

@@ -13,8 +13,8 @@ from helpers import DEMO, parse, save
 from onnx import helper, numpy_helper
 
 import graphcut
-from graphcut.model import wire, write
-from graphcut.model.read import read_proto
+from graphcut.storage import wire, write
+from graphcut.storage.read import read_proto
 
 
 def weights_everywhere():

@@ -13,7 +13,7 @@ from test_memory import peaks
 
 import graphcut
 from graphcut.passes import recompute
-from graphcut.plan.rotor import Block, Rotor
+from graphcut.plan.recompute.rotor import Block, Rotor
 
 FEEDS = {"x0": np.linspace(-1, 1, 512 * 64, dtype=np.float32).reshape(512, 64)}
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from synth import write_model
 
 import graphcut
-from graphcut.plan.balance import Balancer, Chain
 from graphcut.plan.dag import Dag
-from graphcut.plan.memory import build_problem
+from graphcut.plan.liveness import build_problem
+from graphcut.plan.partition.balance import Balancer, Chain
 
 
 @settings(max_examples=150)
@@ -106,7 +106,7 @@ def test_balance_by_time():
 
 
 def test_where_the_whole_cannot_run_each_part_still_does(cli, monkeypatch):
-    from graphcut.runtime.samples import Samples, TooLargeError
+    from graphcut.inputs.samples import Samples, TooLargeError
 
     def too_large(*_):
         raise TooLargeError("the reference does not run: out of memory")

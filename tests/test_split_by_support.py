@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from test_plan import random_dag
 
 import graphcut
-from graphcut.plan.alternate import alternate, crossing
+from graphcut.plan.partition.alternate import alternate, crossing
 
 CHAIN = """g (float[4] x) => (float[4] y) { ["relu"] h = Relu(x)  ["erf"] e = Erf(h)
     ["neg"] n = Neg(e)  ["sin"] s = Sin(n)  ["exp"] k = Exp(s)  ["add"] y = Add(k, h) }"""

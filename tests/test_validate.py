@@ -12,8 +12,8 @@ from helpers import DEMO, DEMO_FEEDS, ROOT, X, parse, save
 from onnx import numpy_helper
 
 import graphcut
-from graphcut.runtime.compare import Tolerance, compare
-from graphcut.runtime.worker import RunError, Worker
+from graphcut.check.compare import Tolerance, compare
+from graphcut.ort.worker import RunError, Worker
 
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 

@@ -13,7 +13,7 @@ from helpers import DEMO, manifest, parse, run, run_by_hand, save, snapshot
 from onnx import numpy_helper
 
 import graphcut
-from graphcut.model import stored
+from graphcut.ir import stored
 from graphcut.passes import sort
 
 FEEDS = {"x": np.zeros(512, np.float32)}

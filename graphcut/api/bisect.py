@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Unpack
 
-from graphcut.api.job import Job, names, open_job
+from graphcut.analysis.scopes import Scopes, outline
+from graphcut.api.context import Job, names, open_job
 from graphcut.api.options import CheckOptions, PathLike
+from graphcut.check.bisect import Bisection, Finding
+from graphcut.check.candidate import Candidate
+from graphcut.check.reproducer import check_folder, write_reproducer
+from graphcut.check.validate import validate
 from graphcut.errors import CheckError, InputError, MismatchError
-from graphcut.model.core import Model
-from graphcut.model.read import read_model
-from graphcut.model.scopes import Scopes, outline
-from graphcut.runtime.bisect import Bisection, Finding
-from graphcut.runtime.candidate import Candidate
-from graphcut.runtime.reproducer import check_folder, write_reproducer
-from graphcut.runtime.sessions import check_provider_name
-from graphcut.runtime.validate import validate
-from graphcut.runtime.worker import RunError
+from graphcut.ir.model import Model
+from graphcut.ort.sessions import check_provider_name
+from graphcut.ort.worker import RunError
+from graphcut.storage.read import read_model
 
 #: The table of modules opens them for as long as it stays within this many rows.
 _MODULES = 14

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
-from graphcut.api.job import Job, open_job
+from graphcut.analysis import survey
+from graphcut.analysis.footprint import best_order, sizes_of
+from graphcut.analysis.survey import CutPlace, Module
+from graphcut.analysis.timeline import Tensor, Timeline, build_timeline
+from graphcut.api.context import Job, open_job
 from graphcut.api.options import InputOptions, PathLike
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
-from graphcut.model import survey
-from graphcut.model.kinds import show_type
-from graphcut.model.memory import best_order, sizes_of
-from graphcut.model.proto import pb
-from graphcut.model.survey import CutPlace, Module
-from graphcut.model.timeline import Tensor, Timeline, build_timeline
-from graphcut.runtime.folder import Folder
+from graphcut.execute.folder import Folder
+from graphcut.ir.proto import pb
+from graphcut.ir.values import show_type
 
 _LARGEST, _POINTS = 20, 60
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from graphcut.analysis.chain import part_bytes
 from graphcut.api.pictures import total_bytes
-from graphcut.model.chain import part_bytes
-from graphcut.model.core import Model
-from graphcut.model.kinds import Kind
-from graphcut.model.manifest import PARENT, Manifest, PartEntry, file_stems
+from graphcut.ir.model import Model
+from graphcut.ir.values import Kind
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import MemoryReport
+from graphcut.storage.manifest import PARENT, Manifest, PartEntry, file_stems
 
 
 @dataclass(frozen=True)

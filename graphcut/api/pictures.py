@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from graphcut.model.kinds import Kind
-from graphcut.model.manifest import Manifest
-from graphcut.model.survey import Module
-from graphcut.model.timeline import Timeline
+from graphcut.analysis.survey import Module
+from graphcut.analysis.timeline import Timeline
+from graphcut.ir.values import Kind
+from graphcut.storage.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack, get_args
 
-from graphcut.api.job import open_job
+from graphcut.api.context import open_job
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
 from graphcut.errors import InputError

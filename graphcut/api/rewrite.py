@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphcut.api.job import Job
+from graphcut.api.context import Job
 from graphcut.api.options import PathLike
+from graphcut.check.results import Validation
 from graphcut.errors import InputError, MismatchError
-from graphcut.model import walk
-from graphcut.model.core import Model
-from graphcut.model.read import read_model
-from graphcut.model.results import Validation
-from graphcut.model.staging import check_target, staged_model
+from graphcut.ir import walk
+from graphcut.ir.model import Model
 from graphcut.passes.pin import Pin
 from graphcut.passes.pipeline import Pass, Piece, Work, run_passes
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+from graphcut.storage.read import read_model
+from graphcut.storage.staging import check_target, staged_model
 
 if TYPE_CHECKING:
     from graphcut.api.pictures import Flow, Pictures
@@ -50,9 +50,9 @@ drawing = ContextVar("drawing", default=False)
 
 def draw(job: Job, result: Model, flows: list[Flow] | None = None) -> Pictures:
     """Return the pictures of a rewritten model or, with `flows`, of a split's joined parts."""
+    from graphcut.analysis.survey import modules
+    from graphcut.analysis.timeline import build_timeline
     from graphcut.api.pictures import Pictures
-    from graphcut.model.survey import modules
-    from graphcut.model.timeline import build_timeline
 
     kinds = job.probe.sized(result.index.names)
     by_file = not job.options.get("pin", True)
@@ -86,8 +86,8 @@ def check(job: Job, staged: Path, is_piece: bool = False) -> Validation:
     """Validate what was staged, unless that is off. Raises if it differs."""
     if not job.options.get("validate", True):
         return Validation("skipped")
-    from graphcut.runtime.candidate import open_candidate, open_piece
-    from graphcut.runtime.validate import validate
+    from graphcut.check.candidate import open_candidate, open_piece
+    from graphcut.check.validate import validate
 
     candidate = (open_piece if is_piece else open_candidate)(job.reference, staged)
     samples = job.samples

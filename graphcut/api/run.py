@@ -14,10 +14,10 @@ import numpy as np
 
 from graphcut.api.options import Feed, PathLike
 from graphcut.errors import InputError
-from graphcut.runtime.cluster import LOCAL, Cluster
-from graphcut.runtime.feeds import save_npz
-from graphcut.runtime.folder import Folder, LocalParts
-from graphcut.runtime.sessions import Runtime
+from graphcut.execute.cluster import LOCAL, Cluster
+from graphcut.execute.folder import Folder, LocalParts
+from graphcut.inputs.feeds import save_npz
+from graphcut.ort.sessions import Runtime
 
 
 class Runner:

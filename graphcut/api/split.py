@@ -6,25 +6,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack, get_args
 
+from graphcut.analysis.join import joined
+from graphcut.analysis.op_lists import OpSpec
+from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
-from graphcut.api.job import open_job
+from graphcut.api.context import open_job
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of
 from graphcut.api.pictures import Pictures, flows_between
+from graphcut.check.results import Validation
 from graphcut.errors import InputError
-from graphcut.model.join import joined
-from graphcut.model.ops import OpSpec
-from graphcut.model.results import Validation
-from graphcut.model.staging import owned_files, staged_folder
-from graphcut.model.tags import TagSpec
-from graphcut.passes.by_size import Balance, BySize
-from graphcut.passes.by_support import BySupport
-from graphcut.passes.by_tags import ByTags, OnCycle
-from graphcut.passes.cut import Chooser, Cut
-from graphcut.passes.parent import build_parent
 from graphcut.passes.prune import Prune
 from graphcut.passes.reports import Placement, Pruned
 from graphcut.passes.sort import Sort
+from graphcut.passes.split.by_size import Balance, BySize
+from graphcut.passes.split.by_support import BySupport
+from graphcut.passes.split.by_tags import ByTags, OnCycle
+from graphcut.passes.split.cut import Chooser, Cut
+from graphcut.passes.split.parent import build_parent
+from graphcut.storage.staging import owned_files, staged_folder
 from graphcut.units import parse_size, show_size
 
 

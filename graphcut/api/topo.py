@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from graphcut.api.job import open_job
+from graphcut.api.context import open_job
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, memory_passes, rewrite
 from graphcut.passes.prune import Prune

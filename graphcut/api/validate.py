@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Unpack
 
-from graphcut.api.job import open_job
+from graphcut.api.context import open_job
 from graphcut.api.options import CheckOptions, PathLike
+from graphcut.check import validate as checking
+from graphcut.check.candidate import Candidate, open_candidate
+from graphcut.check.results import Validation
 from graphcut.errors import InputError
-from graphcut.model.results import Validation
-from graphcut.runtime import validate as checking
-from graphcut.runtime.candidate import Candidate, open_candidate
 
 
 def validate(

@@ -28,7 +28,7 @@ def command(reference: str, candidate: str | None, junit: str | None, **options:
     itself on the CPU.
     """
     from graphcut.api.validate import validate
-    from graphcut.model.results import Validation
+    from graphcut.check.results import Validation
     from graphcut.report.ci import write_reports
 
     title = f"{candidate or 'CUDA'} against {reference}"

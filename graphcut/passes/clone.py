@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Sequence
 
-from graphcut.model import walk
-from graphcut.model.core import Model
-from graphcut.model.proto import pb
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
 from graphcut.passes.sort import unshadow
 
 #: onnxruntime merges nodes that compute the same, unless an attribute tells them apart.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphcut.errors import InputError, some
-from graphcut.model import walk
-from graphcut.model.carve import Carver
-from graphcut.model.core import Model
+from graphcut.ir import walk
+from graphcut.ir.carve import Carver
+from graphcut.ir.model import Model
 from graphcut.passes.pipeline import Work
 from graphcut.plan.dag import reach
 

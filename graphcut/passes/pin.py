@@ -7,9 +7,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphcut.analysis.footprint import pin_for, pinned_nodes, valid_default_order
 from graphcut.errors import some
-from graphcut.model.core import Model
-from graphcut.model.memory import pin_for, pinned_nodes, valid_default_order
+from graphcut.ir.model import Model
 from graphcut.passes.pipeline import Work
 from graphcut.plan.dag import reach
 

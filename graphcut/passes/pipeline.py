@@ -9,12 +9,12 @@ from typing import ClassVar, Protocol
 
 from graphcut import progress
 from graphcut.errors import GraphError, MismatchError
-from graphcut.model.core import Model
-from graphcut.model.dot import to_dot
-from graphcut.model.manifest import file_stems
-from graphcut.model.observed import Probe
-from graphcut.model.staging import put_model, write_text
+from graphcut.ir.dot import to_dot
+from graphcut.ir.model import Model
+from graphcut.measure.observed import Probe
 from graphcut.passes.reports import MemoryReport, Placement, Pruned, RecomputeReport
+from graphcut.storage.manifest import file_stems
+from graphcut.storage.staging import put_model, write_text
 
 
 @dataclass

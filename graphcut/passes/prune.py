@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphcut.errors import InputError
-from graphcut.model import walk
-from graphcut.model.core import Model
-from graphcut.model.index import Index, keep_nodes
-from graphcut.model.proto import pb
-from graphcut.model.stored import tensor_bytes
+from graphcut.ir import walk
+from graphcut.ir.index import Index, keep_nodes
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import tensor_bytes
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import Pruned
 

@@ -8,13 +8,9 @@ from functools import partial
 from typing import ClassVar, Literal
 
 from graphcut import progress
-from graphcut.errors import InputError
-from graphcut.model import walk
-from graphcut.model.chain import side_of
-from graphcut.model.core import Model
-from graphcut.model.costs import operation_counts
-from graphcut.model.kinds import Kind
-from graphcut.model.memory import (
+from graphcut.analysis.chain import side_of
+from graphcut.analysis.costs import operation_counts
+from graphcut.analysis.footprint import (
     PINNABLE,
     buffer_rules,
     guessed,
@@ -22,15 +18,19 @@ from graphcut.model.memory import (
     sizes_of,
     valid_default_order,
 )
+from graphcut.errors import InputError
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.values import Kind
 from graphcut.passes.clone import cloned
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import RecomputeReport, TradeOff
 from graphcut.passes.steer import Steerer, Trial
 from graphcut.plan.dag import reach
-from graphcut.plan.memory import build_problem
-from graphcut.plan.repeat import Graph, Plan, cheap_plans, make_plan
-from graphcut.plan.schedule import schedule
-from graphcut.plan.sweep import along_spine, find_sweep, rotor_plans, turning_point
+from graphcut.plan.liveness import build_problem
+from graphcut.plan.order.schedule import schedule
+from graphcut.plan.recompute.repeat import Graph, Plan, cheap_plans, make_plan
+from graphcut.plan.recompute.sweep import along_spine, find_sweep, rotor_plans, turning_point
 from graphcut.units import show_size
 
 Costs = Literal["count", "profile"]

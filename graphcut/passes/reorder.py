@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphcut.model.core import Model
-from graphcut.model.memory import best_order, default_peak, sizes_of
+from graphcut.analysis.footprint import best_order, default_peak, sizes_of
+from graphcut.ir.model import Model
 from graphcut.passes.pipeline import Piece, Work
 from graphcut.passes.reports import MemoryReport
 from graphcut.passes.sort import permuted

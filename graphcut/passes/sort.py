@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphcut.model import walk
-from graphcut.model.core import Model
-from graphcut.model.index import Index, keep_nodes
-from graphcut.model.proto import pb
+from graphcut.ir import walk
+from graphcut.ir.index import Index, keep_nodes
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
 from graphcut.passes.pipeline import Work
 
 

@@ -9,16 +9,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphcut.model.core import Model
-from graphcut.model.fused import Fused
-from graphcut.model.memory import default_order
-from graphcut.model.observed import Measurement, Observation
+from graphcut.analysis.footprint import default_order
+from graphcut.ir.model import Model
+from graphcut.measure.fused import Fused
+from graphcut.measure.observed import Measurement, Observation
 from graphcut.passes.pin import enforce
 from graphcut.passes.pipeline import Work
 from graphcut.passes.sort import permuted
 from graphcut.plan.dag import post_order
-from graphcut.plan.schedule import schedule
-from graphcut.plan.steer import file_order, steer
+from graphcut.plan.order.schedule import schedule
+from graphcut.plan.order.steer import file_order, steer
 
 #: A smaller gain is within the error of the measurement, and not worth a change.
 _WORTH = 0.98

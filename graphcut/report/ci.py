@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from graphcut.model.results import Validation
-from graphcut.model.staging import write_text, writing
+from graphcut.check.results import Validation
 from graphcut.report.terminal import ROWS
 from graphcut.report.text import safe
 from graphcut.report.validation import HEADER, details, rows, verdict
+from graphcut.storage.staging import write_text, writing
 
 
 def write_reports(result: Validation, title: str, junit: Path | None, summary: Path | None) -> None:

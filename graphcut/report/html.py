@@ -10,12 +10,12 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from graphcut.analysis.survey import Module
+from graphcut.analysis.timeline import Timeline
 from graphcut.api.pictures import Pictures
 from graphcut.errors import InputError
-from graphcut.model.staging import write_text
-from graphcut.model.survey import Module
-from graphcut.model.timeline import Timeline
 from graphcut.report.text import plain
+from graphcut.storage.staging import write_text
 
 #: The most that a page holds, so that it opens at once whatever the model's size.
 _POINTS, _TENSORS, _MODULES, _PARTS = 2000, 8, 500, 200

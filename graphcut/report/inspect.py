@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from graphcut.analysis.survey import Module
 from graphcut.api.inspect import InspectResult
 from graphcut.errors import some
-from graphcut.model.survey import Module
 from graphcut.report.split import show_parts
 from graphcut.report.terminal import line, show_dims, table
 from graphcut.units import count, show_size

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from graphcut.check.results import OutputCheck, Validation
 from graphcut.errors import some
-from graphcut.model.results import OutputCheck, Validation
 from graphcut.report.terminal import figure, line, show_dims, table
 from graphcut.units import count
 

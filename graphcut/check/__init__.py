@@ -1,0 +1,1 @@
+"""Comparing models by running them: validate and bisect."""

@@ -1,0 +1,240 @@
+"""Finding the nodes at which two models part.
+
+The reference runs a window of nodes at a time, and a value is kept only while something needs
+it. Every value that both models name is compared, with the reference's values as its inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from graphcut import progress
+from graphcut.analysis.footprint import memory_problem
+from graphcut.analysis.infer import infer_for
+from graphcut.check.compare import Difference, Tolerance, compare, default_rtol
+from graphcut.check.segments import Segments
+from graphcut.errors import CheckError, InputError
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.values import Kind, element_of, type_name
+from graphcut.ort.adapt import NARROW
+from graphcut.ort.sessions import Runtime, Values, parse_type
+from graphcut.ort.worker import RunError
+from graphcut.plan.order.schedule import schedule
+
+#: A window ends at this many bytes of activations, over all samples, or this many nodes.
+WINDOW_BYTES, _WINDOW_NODES = 128 << 20, 1000
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one value of the candidate compares."""
+
+    name: str
+    difference: Difference
+    #: The sample in which it differs most.
+    sample: int = 0
+    #: onnxruntime's message, if its nodes did not load or run.
+    crash: str | None = None
+
+
+def _is_float(element: int) -> bool:
+    return "float" in type_name(element)
+
+
+class Bisection:
+    def __init__(
+        self,
+        runtime: Runtime,
+        models: tuple[Model, Model],
+        providers: tuple[str, str],
+        feeds: Sequence[Values],
+        tolerance: Tolerance,
+    ) -> None:
+        self._runtime, self._providers, self._tolerance = runtime, providers, tolerance
+        self._feeds = feeds
+        reference, candidate = models
+        runtime.pair(reference, [candidate])
+        if new := {v.name for v in candidate.inputs} - {v.name for v in reference.inputs}:
+            raise InputError(f"the candidate's input '{min(new)}' is not one of the reference's")
+        self._kinds, self._their_kinds = (infer_for(model, feeds[0]).kinds for model in models)
+        ours, theirs = (
+            [name for node in model.index.order for name in model.index.nodes[node].output if name]
+            for model in models
+        )
+        #: The values that nodes of both models write, in the candidate's order.
+        self.joints = dict.fromkeys(
+            filter(self._comparable, filter(set(ours).__contains__, theirs))
+        )
+        if not self.joints:
+            raise InputError("the models have no tensor name in common, so no nodes can be matched")
+        self.reference, self.candidate = (Segments(model, self.joints) for model in models)
+        #: The type of each value of the reference, as far as it has run.
+        self.types = {value.name: _unshaped(value.type) for value in reference.feedable}
+
+    def _comparable(self, name: str) -> bool:
+        one, other = self._kinds[name].element, self._their_kinds[name].element
+        return not one or not other or one == other or (_is_float(one) and _is_float(other))
+
+    def run(self, wanted: Container[str], accumulate: bool) -> list[Finding]:
+        """Compare the joints in `wanted`."""
+        windows = self._windows()
+        targets = self._targets(windows, wanted)
+        while targets and not targets[-1]:
+            del targets[-1], windows[-1]
+        index = self.reference.index
+        last_use: dict[str, int] = {}
+        for number, (nodes, names) in enumerate(zip(windows, targets, strict=True)):
+            read = [index.names[value] for node in nodes for value in index.dag.reads[node]]
+            read += self.candidate.reads(self.candidate.nodes(names))
+            read += self.reference.reads(self.reference.nodes(names))
+            last_use |= dict.fromkeys([*read, *names], number)
+        known = [dict(values) for values in self._feeds]
+        own: list[Values] = [{} for _ in known]
+        findings = []
+        for number, (nodes, names) in enumerate(zip(windows, targets, strict=True)):
+            progress.step("comparing nodes", number, len(windows))
+            written = (name for node in nodes for name in index.nodes[node].output)
+            if needed := [name for name in written if name in last_use]:
+                try:
+                    results = self._run(0, nodes, needed, known, isolate=False)
+                except RunError as error:
+                    raise CheckError(f"the reference does not run: {error}") from None
+                known = [values | new for values, new in zip(known, results, strict=True)]
+                del results
+            findings += self._compare(names, known, own if accumulate else None)
+            for values in (*known, *own):
+                for name in [name for name in values if last_use.get(name, -1) <= number]:
+                    del values[name]
+        return findings
+
+    def _windows(self) -> list[list[int]]:
+        """Return the reference's nodes, in an order that keeps few values waiting."""
+        index = self.reference.index
+        dag = index.dag
+        sizes = [
+            self._kinds[name].size if maker >= 0 else 0
+            for name, maker in zip(index.names, dag.producer, strict=True)
+        ]
+        problem = memory_problem(index, sizes, range(dag.values))
+        windows: list[list[int]] = [[]]
+        filled = 0
+        for node in schedule(problem, [index.order], effort=0.02).order:
+            size = len(self._feeds) * sum(problem.size[value] for value in dag.writes[node])
+            if windows[-1] and (filled + size > WINDOW_BYTES or len(windows[-1]) >= _WINDOW_NODES):
+                windows.append([])
+                filled = 0
+            windows[-1].append(node)
+            filled += size
+        return windows
+
+    def _targets(self, windows: list[list[int]], wanted: Container[str]) -> list[list[str]]:
+        """Give each joint the first window by which the reference has all that it depends on."""
+        window_of = {node: number for number, nodes in enumerate(windows) for node in nodes}
+        index = self.candidate.index
+        due = [0] * len(index.nodes)
+        targets: list[list[str]] = [[] for _ in windows]
+        for node in index.order:
+            names = [name for name in index.nodes[node].output if name in self.joints]
+            own = (window_of[self.reference.producer(name)] for name in names)
+            due[node] = max([0, *own, *(due[source] for source in index.dag.sources[node])])
+            targets[due[node]] += [name for name in names if name in wanted]
+        return targets
+
+    def _run(
+        self, side: int, nodes: list[int], names: list[str], known: list[Values], isolate: bool
+    ) -> list[Values]:
+        segments = self.candidate if side else self.reference
+        types = self.types | self.their_types(segments.reads(nodes)) if side else self.types
+        piece, meanings = segments.build(nodes, names, types, isolate)
+        elements = {value.name: value.type.tensor_type.elem_type for value in piece.feedable}
+        with self._runtime.open(piece, provider=self._providers[side]) as session:
+            if not side:
+                self.types |= {name: parse_type(session.declared[name][0]) for name in names}
+            return [
+                session.run(
+                    {
+                        i: _as(values[n], elements[i])
+                        for i, n in meanings.items()
+                        if n in values and i in elements
+                    },
+                    names,
+                )
+                for values in known
+            ]
+
+    def their_types(self, names: list[str]) -> dict[str, pb.TypeProto]:
+        """Return the candidate's types, which may be floats of another width."""
+        kinds = ((name, self._their_kinds.get(name, Kind())) for name in names)
+        return {name: Kind(kind.element).type_proto() for name, kind in kinds if kind.element}
+
+    def _compare(
+        self, names: list[str], known: list[Values], own: list[Values] | None
+    ) -> list[Finding]:
+        findings = []
+        stack = [names] if names else []
+        while stack:
+            names = stack.pop()
+            given = [a | b for a, b in zip(known, own, strict=True)] if own else known
+            try:
+                actual = self._run(1, self.candidate.nodes(names), names, given, isolate=not own)
+            except RunError as error:
+                if len(names) > 1:
+                    stack += [names[len(names) // 2 :], names[: len(names) // 2]]
+                else:
+                    findings.append(Finding(names[0], Difference(False), crash=str(error)))
+                continue
+            found = [self._finding(name, known, actual) for name in names]
+            if own:
+                for values, new in zip(own, actual, strict=True):
+                    values |= new
+            elif unequal := [f.name for f in found if f.difference.where is not None]:
+                # Cutting alone can change rounding, so judge by a reference cut in the same way.
+                try:
+                    again = self._run(
+                        0, self.reference.nodes(unequal), unequal, known, isolate=True
+                    )
+                except RunError as error:
+                    raise CheckError(f"the reference does not run: {error}") from None
+                found = [
+                    self._finding(f.name, again, actual) if f.name in again[0] else f for f in found
+                ]
+            findings += found
+        return findings
+
+    def _finding(self, name: str, expected: list[Values], actual: list[Values]) -> Finding:
+        element, theirs = element_of(self.types[name]), self._their_kinds[name].element
+        converts = theirs != element and _is_float(theirs)
+        found = [
+            compare(
+                want[name],
+                _as(got[name], element) if converts else got[name],
+                element,
+                self._tolerance,
+                least_rtol=default_rtol(theirs),
+            )
+            for want, got in zip(expected, actual, strict=True)
+        ]
+        worst = max(range(len(found)), key=lambda at: (not found[at].ok, found[at].norm_error))
+        return Finding(name, reduce(Difference.merge, found), worst)
+
+
+def _as(value: Any, element: int) -> Any:
+    """Return a float tensor in the width of `element`; anything else as it is."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and _is_float(element):
+        dtype = np.float32 if element in NARROW else helper.tensor_dtype_to_np_dtype(element)
+        with np.errstate(over="ignore"):
+            return value.astype(dtype, copy=False)
+    return value
+
+
+def _unshaped(proto: pb.TypeProto) -> pb.TypeProto:
+    return (
+        Kind(proto.tensor_type.elem_type).type_proto() if proto.HasField("tensor_type") else proto
+    )

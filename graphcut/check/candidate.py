@@ -1,0 +1,68 @@
+"""What a reference is compared with: a model, or the parts and the parent of a split folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from graphcut.check import signature
+from graphcut.errors import GraphError
+from graphcut.ir.model import Model
+from graphcut.storage.manifest import order_problems, read_manifest
+from graphcut.storage.read import read_model
+
+
+@dataclass(frozen=True)
+class Candidate:
+    #: Models that run one after another, each with a name for the report.
+    chains: list[list[tuple[str, Model]]]
+    #: What is wrong before anything has run.
+    problems: list[str] = field(default_factory=list)
+    #: The values to compare at the end of each chain, if not the reference's outputs.
+    outputs: list[str] | None = None
+    #: Values of the reference that are the candidate's inputs.
+    borrowed: list[str] = field(default_factory=list)
+    #: The provider to run it on, if not the reference's.
+    provider: str | None = None
+
+
+def open_candidate(reference: Model, path: Path) -> Candidate:
+    try:
+        return _folder(reference, path) if path.is_dir() else _model(reference, read_model(path))
+    except GraphError as error:
+        return Candidate([], [f"the candidate does not load: {error}"])
+
+
+def open_piece(reference: Model, path: Path) -> Candidate:
+    """Return a model that was cut from the reference, and has a signature of its own."""
+    model = read_model(path)
+    own = {value.name for value in reference.inputs}
+    borrowed = [value.name for value in model.inputs if value.name not in own]
+    return Candidate([[("model", model)]], outputs=model.output_names, borrowed=borrowed)
+
+
+def _model(reference: Model, model: Model) -> Candidate:
+    return Candidate([[("model", model)]], signature.differences(reference, model))
+
+
+def _folder(reference: Model, folder: Path) -> Candidate:
+    manifest = read_manifest(folder)
+    parts = [read_model(folder / part.file) for part in manifest.parts]
+    inputs = [value.name for value in reference.inputs]
+    problems = [
+        *signature.name_differences("input", inputs, manifest.inputs),
+        *signature.name_differences("output", reference.output_names, manifest.outputs),
+        *order_problems(manifest),
+    ]
+    for entry, part in zip(manifest.parts, parts, strict=True):
+        unlisted = [
+            *signature.name_differences("input", entry.inputs, [v.name for v in part.feedable]),
+            *signature.name_differences("output", entry.outputs, part.output_names),
+        ]
+        problems += [f"{entry.file} is not as the manifest says: {problem}" for problem in unlisted]
+    chains = [[(f"part {e.name}", part) for e, part in zip(manifest.parts, parts, strict=True)]]
+    if manifest.parent:
+        parent = read_model(folder / manifest.parent)
+        problems += [f"parent: {problem}" for problem in signature.differences(reference, parent)]
+        chains.append([("parent", parent)])
+    return Candidate(chains, problems)

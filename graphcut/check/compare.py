@@ -1,0 +1,223 @@
+"""Whether two values are the same, and by how much they are not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from graphcut.ir.stored import BITS
+from graphcut.ir.values import type_name
+
+#: Default relative tolerance of each type; integers, booleans and strings have none.
+_RTOL = {
+    "float64": 1e-7,
+    "complex128": 1e-7,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 5e-3,
+    "bfloat16": 1.6e-2,
+}
+#: One step of rounding, for types too coarse for an absolute tolerance to mean anything.
+_STEP = {"float8e4m3": 0.125, "float8e5m2": 0.25}
+#: The default absolute tolerance is the relative one times the tensor's root mean square, so
+#: that tiny outputs are still checked; the cap keeps a mask's -1e9 from hiding everything else.
+_LARGEST_SCALE = 10.0
+_CHUNK = 1 << 20
+
+Array = npt.NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's overrides."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    min_cosine: float | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    ok: bool = True
+    elements: int = 0
+    out_of_tolerance: int = 0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    #: The index of the largest absolute error, after the place in any sequence or map.
+    where: tuple[int | str, ...] | None = None
+    cosine: float | None = None
+    #: Why the values could not be compared element by element.
+    problem: str | None = None
+    #: The length of the error over that of the expected tensor.
+    norm_error: float = 0.0
+
+    def merge(self, other: Difference) -> Difference:
+        """Return the totals, and the worse of each figure."""
+        cosines = [cosine for cosine in (self.cosine, other.cosine) if cosine is not None]
+        return Difference(
+            self.ok and other.ok,
+            self.elements + other.elements,
+            self.out_of_tolerance + other.out_of_tolerance,
+            max(self.max_abs, other.max_abs),
+            max(self.max_rel, other.max_rel),
+            other.where if other.max_abs > self.max_abs or self.where is None else self.where,
+            min(cosines, default=None),
+            self.problem or other.problem,
+            max(self.norm_error, other.norm_error),
+        )
+
+
+def default_rtol(element: int) -> float:
+    return _RTOL.get(type_name(element), 0.0)
+
+
+def compare(
+    expected: Any,
+    actual: Any,
+    element: int,
+    tolerance: Tolerance,
+    slack: float = 0.0,
+    least_rtol: float = 0.0,
+) -> Difference:
+    """Compare two values of any ONNX type; `slack` is added to the absolute tolerance."""
+    if isinstance(expected, list | dict) and type(expected) is type(actual):
+        keys = list(expected) if isinstance(expected, dict) else range(len(expected))
+        if len(expected) != len(actual):
+            return Difference(False, problem=f"{len(actual)} items in place of {len(expected)}")
+        if isinstance(expected, dict) and set(expected) != set(actual):
+            return Difference(False, problem="the map's keys differ")
+        total = Difference()
+        for key in keys:
+            item = compare(expected[key], actual[key], element, tolerance, slack, least_rtol)
+            total = total.merge(
+                item if item.where is None else replace(item, where=(key, *item.where))
+            )
+        return total
+    if any(value is None or isinstance(value, list | dict) for value in (expected, actual)):
+        if expected is actual:
+            return Difference()
+        return Difference(False, problem=f"{_what(actual)} in place of {_what(expected)}")
+    expected, actual = np.asarray(expected), np.asarray(actual)
+    if expected.shape != actual.shape:
+        return Difference(
+            False, problem=f"shape {list(actual.shape)} in place of {list(expected.shape)}"
+        )
+    texts = expected.dtype.kind in "OU", actual.dtype.kind in "OU"
+    if any(texts) != all(texts) or (expected.dtype != actual.dtype and not all(texts)):
+        return Difference(False, problem=f"type {actual.dtype} in place of {expected.dtype}")
+    if all(texts):
+        wrong = np.argwhere(np.atleast_1d(expected != actual))
+        where = tuple(wrong[0].tolist()) if len(wrong) else None
+        return Difference(where is None, expected.size, len(wrong), where=where)
+    with np.errstate(all="ignore"):
+        return _numbers(expected, actual, element, tolerance, slack, least_rtol)
+
+
+def _what(value: Any) -> str:
+    return {list: "a sequence", dict: "a map", type(None): "no value"}.get(type(value), "a tensor")
+
+
+def _chunks(array: Array) -> Iterator[Array]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _scale(array: Array) -> float:
+    squares = count = 0.0
+    for chunk in _chunks(array):
+        finite = np.abs(_wide(chunk[np.isfinite(chunk)]))
+        squares, count = squares + float(np.square(finite).sum()), count + finite.size
+    # An output of zeros has no scale of its own.
+    return min(math.sqrt(squares / count), _LARGEST_SCALE) if squares else 1e-2
+
+
+def _numbers(
+    expected: Array,
+    actual: Array,
+    element: int,
+    tolerance: Tolerance,
+    slack: float,
+    least_rtol: float,
+) -> Difference:
+    name = type_name(element) if element else expected.dtype.name
+    floats = "float" in name or "complex" in name
+    if np.array_equal(expected, actual):
+        return Difference(elements=expected.size, cosine=1.0 if expected.size else None)
+    default = max(_RTOL.get(name, 0.0), least_rtol) if floats else 0.0
+    rtol = (
+        tolerance.rtol if tolerance.rtol is not None and floats else _STEP.get(name[:10], default)
+    )
+    atol = slack + (default * _scale(expected) if tolerance.atol is None else tolerance.atol)
+
+    total, start = Difference(), 0
+    products = np.zeros(4)
+    for want, got in zip(_chunks(expected), _chunks(actual), strict=True):
+        a, b = _wide(want), _wide(got)
+        same = (want == got) | (np.isnan(a) & np.isnan(b))
+        finite = np.isfinite(a) & np.isfinite(b)
+        # Large integers can differ by less than a float64 resolves.
+        error = np.where(same, 0, np.where(finite, np.maximum(np.abs(a - b), not floats), np.inf))
+        wrong = ~same & (~finite | (error > atol + rtol * np.abs(a)))
+        relative = np.where(finite & (a != 0), error / np.abs(a), 0)
+        worst = int(error.argmax())
+        where = (
+            tuple(map(int, np.unravel_index(start + worst, expected.shape)))
+            if error[worst]
+            else None
+        )
+        figures = float(error[worst]), float(relative.max())
+        total = total.merge(Difference(True, want.size, int(wrong.sum()), *figures, where))
+        a, b = a[finite], b[finite]
+        products += [(x.conj() * y).sum().real for x, y in ((a, b), (a, a), (b, b), (a - b, a - b))]
+        start += want.size
+    both, first, second, apart = products.tolist()
+    cosine = (
+        both / math.sqrt(first) / math.sqrt(second) if first and second else float(first == second)
+    )
+    ok = not total.out_of_tolerance
+    if tolerance.min_cosine is not None and (
+        floats or (BITS.get(element, 64) <= 8 and name != "bool")
+    ):
+        alone = tolerance.rtol is None and tolerance.atol is None
+        ok = (ok or alone) and cosine >= tolerance.min_cosine and math.isfinite(total.max_abs)
+    norm_error = (
+        math.sqrt(apart / (first or second or 1)) if math.isfinite(total.max_abs) else math.inf
+    )
+    return replace(total, ok=ok, cosine=min(cosine, 1.0), norm_error=norm_error)
+
+
+def leaves(value: Any) -> Iterator[Array]:
+    """Yield the tensors in a value."""
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not None:
+        yield np.asarray(value)
+
+
+def magnitude(value: Any) -> float:
+    """Return the largest finite absolute number in a value."""
+    chunks = (c for array in leaves(value) if array.dtype.kind in "fc" for c in _chunks(array))
+    return max((float(np.abs(c[np.isfinite(c)]).max(initial=0)) for c in chunks), default=0.0)
+
+
+def weakness(samples: list[Any]) -> str | None:
+    """Say why agreeing on these values of an output would mean little, if it would."""
+    arrays = [array for value in samples for array in leaves(value) if array.size]
+    if not arrays:
+        return "empty"
+    if all(array.dtype.kind == "f" and np.isnan(array).all() for array in arrays):
+        return "all NaN"
+    first = arrays[0].flat[0]
+    if sum(array.size for array in arrays) > 1 and all((array == first).all() for array in arrays):
+        return "constant"
+    return None

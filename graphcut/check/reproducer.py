@@ -1,0 +1,57 @@
+"""The smallest pair of models that shows a fault, with the inputs on which it does."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from graphcut.check.bisect import Bisection, Finding
+from graphcut.errors import InputError
+from graphcut.inputs.feeds import save_npz
+from graphcut.inputs.samples import run_all
+from graphcut.ir.values import kind_of
+from graphcut.ort.sessions import Runtime, Values
+from graphcut.storage.staging import put_model, write_text
+
+_NOTE = "reproducer.json"
+FILES = ("reference.onnx", "candidate.onnx", "inputs.npz")
+
+
+def check_folder(folder: Path) -> None:
+    if not (folder / _NOTE).exists() and (found := [f for f in FILES if (folder / f).exists()]):
+        raise InputError(f"{folder / found[0]} exists, and is not from an earlier reproducer")
+
+
+def write_reproducer(
+    folder: Path, bisection: Bisection, finding: Finding, runtime: Runtime, feeds: Sequence[Values]
+) -> None:
+    sides, name = (bisection.reference, bisection.candidate), finding.name
+    nodes = [side.nodes([name]) for side in sides]
+    inputs = list(
+        dict.fromkeys(n for side, own in zip(sides, nodes, strict=True) for n in side.reads(own))
+    )
+    inner = [n for n in inputs if n in bisection.joints]
+    with runtime.open(sides[0].model, expose=[name, *inner]) as session:
+        results = run_all(session, feeds[: finding.sample + 1], [name, *inner], "the reference")
+    values = feeds[finding.sample] | results[-1]
+
+    culprit = sides[1].index.label(sides[1].producer(name))
+    write_text(folder / _NOTE, json.dumps({"node": culprit, "tensor": name}, indent=2) + "\n")
+    for side, own, file in zip(sides, nodes, FILES, strict=False):
+        types = bisection.types | (
+            bisection.their_types([*inputs, name]) if side is sides[1] else {}
+        )
+        for known in (*inputs, name):
+            if (kind := kind_of(types[known])).element:
+                shape = np.shape(values[known])
+                # The output's shape may be the very thing that differs.
+                types[known] = kind._replace(
+                    dims=(None,) * len(shape) if known == name else shape
+                ).type_proto()
+        piece, _ = side.build(own, [name], types, inputs=inputs)
+        piece.graph.output[0].type.CopyFrom(types[name])
+        put_model(piece, folder / file)
+    save_npz(folder / FILES[2], {n: values[n] for n in inputs})

@@ -1,0 +1,72 @@
+"""Stretches of a model that lie between named values, as models that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Iterable, Mapping
+
+from graphcut.ir import walk
+from graphcut.ir.carve import Carver
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.plan.dag import ranks, reach
+
+
+class Segments:
+    """`joints` are the values at which a segment starts, besides the model's inputs."""
+
+    def __init__(self, model: Model, joints: Container[str]) -> None:
+        self.model, self.index, self._carver = model, model.index, Carver(model)
+        dag, names = model.index.dag, model.index.names
+        self._rank = ranks(model.index.order)
+        self._behind = [
+            [dag.producer[v] for v in values if dag.producer[v] >= 0 and names[v] not in joints]
+            for values in dag.reads
+        ]
+        self._joints = joints
+
+    def producer(self, name: str) -> int:
+        return self.index.dag.producer[self.index.ids[name]]
+
+    def nodes(self, targets: Iterable[str]) -> list[int]:
+        """Return the nodes that compute `targets` from joints."""
+        return sorted(reach(map(self.producer, targets), self._behind), key=self._rank.__getitem__)
+
+    def reads(self, nodes: Iterable[int]) -> list[str]:
+        """Return the joints and inputs that `nodes` read."""
+        dag, names = self.index.dag, self.index.names
+        read = dict.fromkeys(value for node in nodes for value in dag.reads[node])
+        return [
+            names[value]
+            for value in read
+            if names[value] in self._joints
+            or (dag.producer[value] < 0 and not self._carver.is_weight(names[value]))
+        ]
+
+    def build(
+        self,
+        nodes: list[int],
+        targets: Collection[str],
+        types: Mapping[str, pb.TypeProto],
+        isolate: bool = False,
+        inputs: Collection[str] | None = None,
+    ) -> tuple[Model, dict[str, str]]:
+        """Return the model of `nodes`, and the value that each of its inputs stands for.
+
+        With `isolate`, even a joint that the nodes write themselves is read from an input.
+        """
+        written = {name for node in nodes for name in self.index.nodes[node].output}
+        if inputs is None:
+            outside = (n for n in self._carver.needs(nodes) if not self._carver.is_weight(n))
+            inputs = self.reads(nodes) if isolate else list(outside)
+        stand_ins = {n: f"graphcut.given.{n}" for n in inputs if n in written}
+        piece = self._carver.carve(
+            nodes,
+            (pb.ValueInfoProto(name=stand_ins.get(n, n), type=types[n]) for n in inputs),
+            (pb.ValueInfoProto(name=name) for name in targets),
+        )
+        piece.graph.ClearField("value_info")  # a faulty node's shape should differ, not refuse
+        walk.rename_reads(piece.graph.node, stand_ins)
+        piece.set_control_edges([])
+        piece.set_pins([])
+        meanings = {value.name: value.name for value in piece.feedable}
+        return piece, meanings | {stand_in: name for name, stand_in in stand_ins.items()}

@@ -1,0 +1,54 @@
+"""How the inputs and outputs of two models differ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.values import kind_of, show_type
+
+
+def name_differences(what: str, expected: Sequence[str], actual: Sequence[str]) -> list[str]:
+    before, after = set(expected), set(actual)
+    problems = [f"the {what} '{name}' is missing" for name in expected if name not in after]
+    problems += [f"the {what} '{name}' is new" for name in actual if name not in before]
+    if not problems and list(expected) != list(actual):
+        return [f"the {what}s are in another order: {', '.join(actual)}"]
+    return problems
+
+
+def differences(reference: Model, candidate: Model) -> list[str]:
+    def optional(model: Model) -> list[pb.ValueInfoProto]:
+        required = {value.name for value in model.inputs}
+        return sorted((v for v in model.feedable if v.name not in required), key=lambda v: v.name)
+
+    problems = []
+    for what, expected, actual in (
+        ("input", reference.inputs, candidate.inputs),
+        ("optional input", optional(reference), optional(candidate)),
+        ("output", list(reference.graph.output), list(candidate.graph.output)),
+    ):
+        problems += name_differences(what, [v.name for v in expected], [v.name for v in actual])
+        types = {value.name: value.type for value in actual}
+        problems += [
+            f"the {what} '{value.name}' is {show_type(types[value.name])}, and was {show_type(value.type)}"
+            for value in expected
+            if value.name in types and not _same(value.type, types[value.name], what != "output")
+        ]
+    return problems
+
+
+def _same(one: pb.TypeProto, other: pb.TypeProto, is_input: bool) -> bool:
+    """Names of dimensions may change. An output may say more or less, but nothing else."""
+    plain = show_type(one, shapes=False), show_type(other, shapes=False)
+    if plain[0] != plain[1]:
+        return "unknown" in plain and not is_input
+    first, second = kind_of(one).dims, kind_of(other).dims
+    if first is None or second is None:
+        return first is second or not is_input
+    if len(first) != len(second):
+        return False
+    needs_agreement = any if is_input else all
+    pairs = zip(first, second, strict=True)
+    return all(a == b for a, b in pairs if needs_agreement(isinstance(d, int) for d in (a, b)))

@@ -1,0 +1,1 @@
+"""Running the parts of a split folder, here or on Ray."""

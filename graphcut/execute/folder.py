@@ -1,0 +1,111 @@
+"""A split folder, opened to be run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from graphcut import progress
+from graphcut.errors import CheckError, InputError, nearest, some
+from graphcut.execute import parts as stage
+from graphcut.inputs.feeds import Feed, load_feeds
+from graphcut.ir.proto import pb
+from graphcut.ort import child
+from graphcut.ort.adapt import NARROW, Seeds, adapted, wide_name
+from graphcut.ort.sessions import Values, check_provider_name
+from graphcut.ort.worker import RunError, Worker
+from graphcut.storage.manifest import order_problems, read_manifest
+from graphcut.storage.read import read_model
+from graphcut.storage.staging import writing
+from graphcut.storage.write import write_view
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.manifest = path, read_manifest(path)
+        if problems := order_problems(self.manifest):
+            raise InputError(f"{path}: {problems[0]}")
+        if not self.manifest.parts:
+            raise InputError(f"{path}: the manifest lists no part")
+        self.models = [read_model(path / part.file) for part in self.manifest.parts]
+        declared = {value.name: value for model in self.models for value in model.feedable}
+        optional = [name for part in self.manifest.parts for name in part.optional_inputs]
+        self._required = [
+            declared.get(n) or pb.ValueInfoProto(name=n) for n in self.manifest.inputs
+        ]
+        names = [*optional, *self.manifest.unread_inputs]
+        self._feedable = self._required + [
+            declared.get(n) or pb.ValueInfoProto(name=n) for n in names
+        ]
+
+    def feeds(self, feeds: Feed | Sequence[Feed]) -> list[Values]:
+        return load_feeds(feeds, self._required, self._feedable)
+
+    def providers(self, on: Mapping[str, str], default: str) -> dict[str, str]:
+        """Return each part's provider. `on` names parts, or all parts of a device."""
+        parts = self.manifest.parts
+        known = [*(part.name for part in parts), *(part.device for part in parts if part.device)]
+        for name in on:
+            if name not in known:
+                hint = nearest(name, known) or f"\nits parts: {some(known)}"
+                raise InputError(f"the split has no part '{name}'{hint}")
+        return {
+            part.name: check_provider_name(
+                on.get(part.name) or on.get(part.device or "") or default
+            )
+            for part in parts
+        }
+
+    def stages(
+        self, providers: Mapping[str, str], seed: int | None, scratch: Path
+    ) -> list[stage.Stage]:
+        stages = []
+        for number, (part, model) in enumerate(zip(self.manifest.parts, self.models, strict=True)):
+            ends = [
+                value.type.tensor_type.elem_type for value in (*model.feedable, *model.graph.output)
+            ]
+            narrow = [v.name for v in model.graph.output if v.type.tensor_type.elem_type in NARROW]
+            path, data = self.path / part.file, ""
+            if proto := adapted(model, None if seed is None else Seeds(seed), widen=narrow):
+                with writing(path := scratch / f"{number}.onnx"):
+                    data = write_view(proto, path)
+            use = "once" if self.manifest.max_memory else "serve"
+            spec = child.Spec(os.path.abspath(path), providers[part.name], "default", data, use=use)
+            outputs = {name: wide_name(name) if name in narrow else name for name in part.outputs}
+            numeric = all(element not in (0, pb.TensorProto.STRING) for element in ends)
+            stages.append(
+                stage.Stage(
+                    part.name, spec, part.inputs, outputs, part.after, numeric, part.optional_inputs
+                )
+            )
+        return stages
+
+
+class LocalParts:
+    """The parts in one child process, in the manifest's order, which obeys control edges."""
+
+    def __init__(self, folder: Folder, stages: list[stage.Stage]) -> None:
+        self._worker = Worker()
+        self._plan = stages, folder.manifest.outputs, not folder.manifest.max_memory
+
+    def run(self, samples: Iterable[Values]) -> Iterator[Values]:
+        for values in samples:
+            try:
+                if not self._worker.running:
+                    progress.step("loading the parts")
+                    self._load()
+                progress.step("running the parts")
+                yield self._worker.call(stage.run, values)
+            except RunError as error:
+                raise CheckError(str(error)) from None
+
+    def _load(self) -> None:
+        try:
+            self._worker.call(stage.load, *self._plan)
+        except RunError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._worker.close()

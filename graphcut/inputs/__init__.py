@@ -1,0 +1,1 @@
+"""The inputs that models run on: the user's, and generated ones."""

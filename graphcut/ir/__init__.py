@@ -1,0 +1,1 @@
+"""The model in memory, its index, what each op does, and the rewriter."""

@@ -1,0 +1,101 @@
+"""Making a self-contained model from some of another's nodes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+
+_LISTS = (
+    "node",
+    "input",
+    "output",
+    "value_info",
+    "initializer",
+    "sparse_initializer",
+    "quantization_annotation",
+)
+
+
+class Carver:
+    """Indexes a model once, so that each piece costs only its own size."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        graph = model.graph
+        shell = model.copy()
+        shell.set_control_edges([])
+        for name in _LISTS:
+            shell.graph.ClearField(name)
+        shell.proto.ClearField("functions")
+        shell.proto.ClearField("training_info")
+        self._shell = shell.proto.SerializeToString()
+        self._functions = walk.functions(model.proto)
+        self._dense = {tensor.name: tensor for tensor in graph.initializer}
+        self._sparse = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        self._inputs = {value.name: value for value in graph.input}
+        self._info = {value.name: value for value in graph.value_info}
+        self._notes = defaultdict(list)
+        for note in graph.quantization_annotation:
+            self._notes[note.tensor_name].append(note)
+        self._pin_rank = {name: rank for rank, name in enumerate(model.pins)}
+        self._waits = defaultdict(list)
+        for (before, after), names in zip(
+            model.index.dag.control, model.control_edges, strict=True
+        ):
+            self._waits[after].append((before, names))
+
+    def is_weight(self, name: str) -> bool:
+        return name in self._dense or name in self._sparse
+
+    def needs(self, nodes: Sequence[int]) -> list[str]:
+        """Return what `nodes` read and do not write, weights included, in first-use order."""
+        index = self._model.index
+        dag, inside = index.dag, set(nodes)
+        values = (v for node in nodes for v in dag.reads[node] if dag.producer[v] not in inside)
+        return [index.names[value] for value in dict.fromkeys(values)]
+
+    def carve(
+        self,
+        nodes: Sequence[int],
+        inputs: Iterable[pb.ValueInfoProto],
+        outputs: Iterable[pb.ValueInfoProto],
+        without_weights: Collection[str] = (),
+    ) -> Model:
+        """Return a model of `nodes` and the weights, functions and notes that they need."""
+        index = self._model.index
+        proto = pb.ModelProto.FromString(self._shell)
+        graph = proto.graph
+        graph.node.extend(index.nodes[node] for node in nodes)
+        graph.input.extend(inputs)
+        graph.output.extend(outputs)
+        given = {value.name for value in graph.input}
+        ends = given.union(value.name for value in graph.output)
+        written = [index.names[value] for node in nodes for value in index.dag.writes[node]]
+        names = dict.fromkeys([*self.needs(nodes), *written, *(v.name for v in graph.output)])
+        for name in list(names):
+            for note in self._notes.get(name, ()):
+                graph.quantization_annotation.append(note)
+                names |= dict.fromkeys(entry.value for entry in note.quant_parameter_tensor_names)
+        for name in names:
+            if name in self._info and name not in ends:
+                graph.value_info.append(self._info[name])
+            if name in without_weights or not self.is_weight(name):
+                continue
+            if name in self._dense:
+                graph.initializer.append(self._dense[name])
+            else:
+                graph.sparse_initializer.append(self._sparse[name])
+            if name in self._inputs and name not in given:
+                graph.input.append(self._inputs[name])
+        used = walk.called(graph.node, self._functions)
+        proto.functions.extend(f for key, f in self._functions.items() if key in used)
+        pins = sorted(self._pin_rank.keys() & written, key=self._pin_rank.__getitem__)
+        piece, inside = Model(proto, pins), set(nodes)
+        piece.set_control_edges(
+            edge for node in nodes for before, edge in self._waits.get(node, ()) if before in inside
+        )
+        return piece

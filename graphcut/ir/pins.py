@@ -1,0 +1,90 @@
+"""Pins as a file holds them: unread `Size` nodes that decide the order in which onnxruntime runs.
+
+In memory a model has no pin nodes, only the list of pinned tensors, so that no pass has to step
+around them. onnxruntime starts from the unread node that is last in the file.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from graphcut.ir import walk
+from graphcut.ir.proto import pb
+
+_NAME = re.compile(r"graphcut\.pin\.\d+")
+_DOMAIN = "graphcut.pins"
+
+
+def take_pins(proto: pb.ModelProto) -> list[str]:
+    """Remove the pin nodes; return the pinned tensors, the first to run first."""
+    graph = proto.graph
+    named = [node for node in graph.node if _NAME.fullmatch(walk.text(node.name))]
+    if not named:
+        return []
+    read = {name for node in walk.nested(graph.node) for name in node.input}
+    read.update(value.name for value in graph.output)
+    pins = [
+        node
+        for node in named
+        if (walk.is_op(node, "Size") or node.domain == _DOMAIN) and read.isdisjoint(node.output)
+    ]
+    tensors = [name for node in reversed(pins) for name in node.input]
+    results = {name for node in pins for name in node.output}
+    gone = {id(node) for node in pins}
+    walk.drop(graph.node, lambda node: id(node) in gone)
+    walk.drop(graph.value_info, lambda value: value.name in results)
+    if any(node.domain == _DOMAIN for node in pins):
+        walk.drop(proto.functions, lambda function: function.domain == _DOMAIN)
+        walk.drop(proto.opset_import, lambda opset: opset.domain == _DOMAIN)
+    return tensors
+
+
+def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:
+    """Append the nodes that make onnxruntime compute `tensors` in that order."""
+    if not any(opset.domain in walk.ONNX_DOMAINS for opset in proto.opset_import):
+        proto.opset_import.add(domain="", version=13)
+    taken = {name for node in walk.nested(proto.graph.node) for name in (node.name, *node.output)}
+    numbers = (n for n in range(len(taken) + len(tensors)) if f"graphcut.pin.{n}" not in taken)
+    names = [f"graphcut.pin.{next(numbers)}" for _ in tensors]
+    nodes = [
+        pb.NodeProto(op_type="Size", name=name, input=[tensor], output=[name])
+        for name, tensor in zip(names[::-1], tensors[::-1], strict=True)
+    ]
+    # onnxruntime numbers inlined nodes after all others, level by level. Unread ones would
+    # outrank the pins, so the pins go as many calls deep as any of them.
+    opsets = [opset for opset in proto.opset_import if opset.domain in walk.ONNX_DOMAINS]
+    for level in range(_depth_of_unread(proto, set(tensors))):
+        if level == 0:
+            opsets.append(proto.opset_import.add(domain=_DOMAIN, version=1))
+        name = f"pins_{level}"
+        proto.functions.add(
+            name=name, domain=_DOMAIN, input=tensors, output=names, node=nodes, opset_import=opsets
+        )
+        nodes = [
+            pb.NodeProto(op_type=name, domain=_DOMAIN, name=names[0], input=tensors, output=names)
+        ]
+    proto.graph.node.extend(nodes)
+
+
+def _depth_of_unread(proto: pb.ModelProto, pinned: set[str]) -> int:
+    """Return how deep calls nest if inlining them may leave a node unread, or else 0."""
+    known = walk.functions(proto)
+    level: list[pb.NodeProto] = list(proto.graph.node) if known else []
+    read = pinned.union(name for node in walk.nested(level) for name in node.input)
+    unread = any(walk.callee(node) in known and not read.issuperset(node.output) for node in level)
+    depth = 0
+    while calls := {key for node in level if (key := walk.callee(node)) in known}:
+        depth += 1
+        level = []
+        for function in map(known.__getitem__, calls):
+            level += function.node
+            read = {name for node in walk.nested(function.node) for name in node.input}
+            read.update(function.output)
+            unread |= any(
+                not read.issuperset(node.output)
+                if walk.callee(node) in known
+                else read.isdisjoint(node.output)
+                for node in function.node
+            )
+    return depth if unread else 0

@@ -1,0 +1,157 @@
+"""What is known of one value without running the model: type, shape and, if small, content."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import packed_bytes
+
+#: A number, a name or a product of them such as `12*batch`. `?7` is a name that inference made
+#: up for a dimension that it cannot explain; None is such a dimension before it gets its name.
+Dim = int | str | None
+_PLACEHOLDER = re.compile(r"unk__\d+|\?|")
+_MOST_FACTORS = 8
+
+
+class Kind(NamedTuple):
+    #: The element type of a tensor; 0 if it is unknown or the value is no tensor.
+    element: int = 0
+    dims: tuple[Dim, ...] | None = None
+    #: The elements of a small tensor, flat. Those of a shape may be `Dim`s.
+    content: tuple[Any, ...] | None = None
+    #: The serialised type of a sequence, map, optional or sparse tensor.
+    other: bytes = b""
+    #: The rank is not just unknown: it can differ from run to run.
+    rank_varies: bool = False
+
+    @property
+    def typed(self) -> bool:
+        return bool(self.element or self.other)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The dimensions, if all are numbers."""
+        if self.dims is None:
+            return None
+        numbers = tuple(dim for dim in self.dims if isinstance(dim, int))
+        return numbers if len(numbers) == len(self.dims) else None
+
+    @property
+    def size(self) -> int | None:
+        """The bytes, if they are known."""
+        shape = self.shape
+        return None if shape is None else packed_bytes(self.element, math.prod(shape))
+
+    @property
+    def exact(self) -> bool:
+        """Whether every element is a known number."""
+        return self.content is not None and not any(
+            item is None or isinstance(item, str) for item in self.content
+        )
+
+    def type_proto(self) -> pb.TypeProto:
+        proto = pb.TypeProto.FromString(self.other)
+        if self.element:
+            proto.tensor_type.elem_type = self.element
+            if self.dims is not None:
+                shape = proto.tensor_type.shape
+                shape.SetInParent()
+                for dim in self.dims:
+                    if isinstance(dim, int):
+                        shape.dim.add(dim_value=dim)
+                    else:
+                        shape.dim.add(dim_param=dim)
+        return proto
+
+
+def kind_of(proto: pb.TypeProto) -> Kind:
+    which = proto.WhichOneof("value")
+    if which != "tensor_type":
+        return Kind(other=proto.SerializeToString() if which else b"")
+    tensor = proto.tensor_type
+    if not tensor.HasField("shape"):
+        return Kind(tensor.elem_type)
+    return Kind(tensor.elem_type, tuple(map(_dim, tensor.shape.dim)))
+
+
+def _dim(dim: pb.TensorShapeProto.Dimension) -> Dim:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    name = dim.dim_param
+    return name if isinstance(name, str) and not _PLACEHOLDER.fullmatch(name) else None
+
+
+def axis_name(tensor: str, axis: int) -> str:
+    """Return a readable name for a dimension that the model does not name."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', tensor).strip('_')}_dim{axis}"
+
+
+def unexplained(dim: Dim) -> bool:
+    return dim is None or (isinstance(dim, str) and "?" in dim)
+
+
+def _factors(dims: Iterable[Dim]) -> tuple[int, Counter[str]] | None:
+    number, names = 1, Counter[str]()
+    for dim in dims:
+        if dim is None or (isinstance(dim, str) and re.search(r"[-+/(]", dim)):
+            return None
+        for factor in str(dim).split("*"):
+            if isinstance(dim, int) or factor.isdecimal():
+                number *= int(factor)
+            else:
+                names[factor] += 1
+    return number, names
+
+
+def quotient(above: Iterable[Dim], below: Iterable[Dim] = ()) -> Dim:
+    """Return the product of `above` over that of `below`, where it divides exactly."""
+    top, bottom = _factors(above), _factors(below)
+    if top is None or bottom is None or not bottom[0] or top[0] % bottom[0] or bottom[1] - top[1]:
+        return None
+    number, names = top[0] // bottom[0], sorted((top[1] - bottom[1]).elements())
+    if not names or not number:
+        return number
+    if number < 0 or len(names) > _MOST_FACTORS:
+        return None
+    return "*".join([str(number)] * (number != 1) + names)
+
+
+def type_name(element: int) -> str:
+    """Return an element type's name, as numpy would spell it."""
+    known = pb.TensorProto.DataType.values()
+    name = pb.TensorProto.DataType.Name(element).lower() if element in known else str(element)
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def show_type(proto: pb.TypeProto, shapes: bool = True) -> str:
+    """Return a type as `float32[batch, 384]` or `sequence(int64)`."""
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            kind = kind_of(proto)
+            dims = ", ".join("?" if dim is None else str(dim) for dim in kind.dims or ())
+            return type_name(kind.element) + (
+                f"[{dims}]" if shapes and kind.dims is not None else ""
+            )
+        case "sequence_type":
+            return f"sequence({show_type(proto.sequence_type.elem_type, shapes)})"
+        case "optional_type":
+            return f"optional({show_type(proto.optional_type.elem_type, shapes)})"
+        case "map_type":
+            value = show_type(proto.map_type.value_type, shapes)
+            return f"map({type_name(proto.map_type.key_type)}, {value})"
+        case "sparse_tensor_type":
+            return f"sparse({type_name(proto.sparse_tensor_type.elem_type)})"
+    return "unknown"
+
+
+def element_of(proto: pb.TypeProto) -> int:
+    """Return the type of the numbers inside a value, however they are wrapped."""
+    while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
+        inner = getattr(proto, which)
+        proto = inner.value_type if which == "map_type" else inner.elem_type
+    return proto.tensor_type.elem_type

@@ -1,0 +1,192 @@
+"""Visits to everything of one kind in a model, however deep it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
+
+from graphcut.ir.proto import pb
+
+FunctionKey = tuple[str, str, str]
+ONNX_DOMAINS = ("", "ai.onnx")
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+
+
+def is_text(name: str | bytes) -> bool:
+    return isinstance(name, str)
+
+
+def text(name: str | bytes) -> str:
+    """Return a name as text; protobuf hands over bytes where a file's string is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def bodies(attributes: Iterable[pb.AttributeProto]) -> list[pb.GraphProto]:
+    """Return the graphs in a node's attributes."""
+    found = []
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            found.append(attribute.g)
+        elif attribute.type == pb.AttributeProto.GRAPHS:
+            found += attribute.graphs
+    return found
+
+
+def nested(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
+    """Yield `nodes` and the nodes of their bodies."""
+    queue = [nodes]
+    for level in queue:
+        for node in level:
+            yield node
+            if attributes := node.attribute:
+                queue += [body.node for body in bodies(attributes)]
+
+
+def function_nodes(function: pb.FunctionProto) -> Iterator[pb.NodeProto]:
+    defaults = (node for body in bodies(function.attribute_proto) for node in body.node)
+    return nested([*function.node, *defaults])
+
+
+def _top_graphs(model: pb.ModelProto) -> list[pb.GraphProto]:
+    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+    return [model.graph, *training]
+
+
+def all_nodes(model: pb.ModelProto) -> Iterator[pb.NodeProto]:
+    for graph in _top_graphs(model):
+        yield from nested(graph.node)
+    for function in model.functions:
+        yield from function_nodes(function)
+
+
+def _own_tensors(graph: pb.GraphProto) -> Iterator[tuple[pb.TensorProto, bool]]:
+    for tensor in graph.initializer:
+        yield tensor, True
+    for sparse in graph.sparse_initializer:
+        yield from ((sparse.values, False), (sparse.indices, False))
+
+
+def attribute_tensors(
+    attributes: Iterable[pb.AttributeProto], constant: bool = False
+) -> Iterator[tuple[pb.TensorProto, bool]]:
+    """Yield the tensors in attributes and their bodies' weights, as `all_tensors` does."""
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t, constant
+        for tensor in attribute.tensors:
+            yield tensor, False
+        single = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
+        for sparse in (*single, *attribute.sparse_tensors):
+            yield from ((sparse.values, False), (sparse.indices, False))
+        for body in bodies([attribute]):
+            yield from _own_tensors(body)
+
+
+def all_tensors(model: pb.ModelProto) -> Iterator[tuple[pb.TensorProto, bool]]:
+    """Yield every tensor, and whether it is of a kind that runtimes read from a data file."""
+    for graph in _top_graphs(model):
+        yield from _own_tensors(graph)
+    for function in model.functions:
+        yield from attribute_tensors(function.attribute_proto)
+    for node in all_nodes(model):
+        if attributes := node.attribute:
+            yield from attribute_tensors(attributes, node.op_type == "Constant")
+
+
+def first_output(node: pb.NodeProto) -> str:
+    return next(filter(None, node.output), "")
+
+
+def callee(node: pb.NodeProto) -> FunctionKey:
+    return node.domain, node.op_type, node.overload
+
+
+def function_key(function: pb.FunctionProto) -> FunctionKey:
+    return function.domain, function.name, function.overload
+
+
+def functions(model: pb.ModelProto) -> dict[FunctionKey, pb.FunctionProto]:
+    return {function_key(function): function for function in model.functions}
+
+
+def called(
+    nodes: Iterable[pb.NodeProto], known: dict[FunctionKey, pb.FunctionProto]
+) -> set[FunctionKey]:
+    """Return the functions that `nodes` call, directly or not."""
+    found: set[FunctionKey] = set()
+    queue = [nested(nodes)] if known else []
+    for level in queue:
+        for node in level:
+            if (key := callee(node)) in known and key not in found:
+                found.add(key)
+                queue.append(function_nodes(known[key]))
+    return found
+
+
+def inside(
+    node: pb.NodeProto, known: dict[FunctionKey, pb.FunctionProto]
+) -> Iterator[pb.NodeProto]:
+    """Yield a node and all that runs on its behalf, in bodies and functions."""
+    yield from nested([node])
+    for key in sorted(called([node], known)):
+        yield from function_nodes(known[key])
+
+
+def is_op(node: pb.NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and node.domain in ONNX_DOMAINS
+
+
+def is_random(node: pb.NodeProto) -> bool:
+    if node.op_type == "Dropout":  # draws only in training mode, its third input
+        return len(node.input) > 2 and bool(node.input[2])
+    return node.op_type in _RANDOM
+
+
+def weight_names(graph: pb.GraphProto) -> list[str]:
+    return [t.name for t in graph.initializer] + [s.values.name for s in graph.sparse_initializer]
+
+
+def fresh(name: str, taken: Container[str]) -> str:
+    """Return `name`, with a number after it if it is taken."""
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+def drop(field: Any, unwanted: Callable[[Any], bool]) -> int:
+    """Remove items from a repeated field in linear time; return how many went."""
+    items = list(field)
+    gone = {id(item) for item in items if unwanted(item)}
+    if gone:
+        field.sort(key=lambda item: id(item) in gone)
+        del field[len(items) - len(gone) :]
+    return len(gone)
+
+
+def metadata(message: pb.NodeProto | pb.ModelProto) -> dict[str, str]:
+    return {text(entry.key): text(entry.value) for entry in message.metadata_props}
+
+
+def rename_reads(nodes: Iterable[pb.NodeProto], new_names: Mapping[str, str]) -> None:
+    """Make `nodes` read other values, also in bodies that do not define the name themselves."""
+    queue = [(nodes, new_names)] if new_names else []
+    for level, names in queue:
+        for node in level:
+            if not names.keys().isdisjoint(node.input):
+                node.input[:] = [names.get(name, name) for name in node.input]
+            for body in bodies(node.attribute):
+                own = {value.name for value in body.input}.union(weight_names(body))
+                own.update(name for inner in body.node for name in inner.output)
+                outer = {old: new for old, new in names.items() if old not in own}
+                for value in (*body.output, *body.value_info):
+                    value.name = outer.get(value.name, value.name)
+                queue.append((body.node, outer))

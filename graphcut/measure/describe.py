@@ -1,0 +1,127 @@
+"""The types of values that become inputs or outputs: by inference, by loading, or by a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from graphcut.analysis.infer import Inference, fill
+from graphcut.errors import CheckError, InputError, some
+from graphcut.inputs.generate import dims_of
+from graphcut.inputs.samples import Samples
+from graphcut.ir import walk
+from graphcut.ir.proto import pb
+from graphcut.ir.values import Dim, Kind, axis_name, kind_of, unexplained
+from graphcut.ort.sessions import Runtime, parse_type
+from graphcut.ort.worker import RunError
+
+
+class Describer:
+    """The part of a `Probe` that holds for any inputs."""
+
+    def __init__(self, runtime: Runtime, samples: Samples, warn: Callable[[str], None]) -> None:
+        self._runtime, self._samples, self._warn = runtime, samples, warn
+        self._model = samples.model
+        self._readable: dict[object, str] = {}
+        self._taken: set[str] = set()
+
+    @cached_property
+    def _symbolic(self) -> dict[str, Kind]:
+        return Inference(self._model).kinds
+
+    def typed(self, names: Collection[str]) -> Mapping[str, Kind]:
+        kinds = self._symbolic
+        if unknown := [name for name in names if name in kinds and not kinds[name].typed]:
+            self._ask_runtime(unknown)
+        return kinds
+
+    def _ask_runtime(self, names: list[str]) -> None:
+        """onnxruntime infers past its own contrib ops when it loads a model."""
+        own = {dim for value in self._model.inputs for dim in kind_of(value.type).dims or ()}
+        with (
+            suppress(RunError),
+            self._runtime.open(self._model, expose=names, provider="cpu") as session,
+        ):
+            for name in names:
+                words, shape = session.declared[name]
+                kind = kind_of(parse_type(words))
+                dims = tuple(dim if isinstance(dim, int) or dim in own else None for dim in shape)
+                found = kind._replace(dims=dims) if dims and kind.element else kind
+                self._symbolic[name] = fill(self._symbolic[name], found)
+
+    def describe(self, names: Collection[str]) -> dict[str, pb.ValueInfoProto]:
+        kinds, graph = self._symbolic, self._model.graph
+
+        def rankless() -> list[str]:
+            wanted = ((name, kinds[name]) for name in names)
+            return [
+                n
+                for n, k in wanted
+                if k.dims is None and not k.other and not (k.typed and k.rank_varies)
+            ]
+
+        if missing := rankless():
+            self._ask_runtime(missing)
+        if untyped := [f"'{name}'" for name in names if not kinds[name].typed]:
+            raise InputError(
+                f"the type of {some(untyped)} cannot be inferred, and the cut needs it\n"
+                "add value_info for it to the model, or cut elsewhere"
+            )
+        if missing := [name for name in rankless() if not kinds[name].rank_varies]:
+            self._trace_ranks(missing)
+        if open_rank := [f"'{n}'" for n in names if kinds[n].element and kinds[n].dims is None]:
+            self._warn(
+                f"the rank of {some(open_rank)} is left open, as it can vary or is unknown; "
+                "onnxruntime accepts that, and onnx's checker does not"
+            )
+        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+        inputs = {value.name: value for value in graph.input}
+        return {
+            name: inputs.get(name) or self._value_info(name, kinds[name], declared.get(name))
+            for name in names
+        }
+
+    def _trace_ranks(self, names: list[str]) -> None:
+        try:
+            feeds, results = self._samples.run(self._runtime, names, "cpu")
+        except CheckError:
+            return
+        sizes = [dims_of(self._model, values) for values in feeds]
+        courses = {dim: tuple(sample.get(dim) for sample in sizes) for dim in reversed(sizes[0])}
+        followed = {course: dim for dim, course in courses.items() if len(set(course)) > 1}
+        for name in names:
+            shapes = [np.shape(values[name]) for values in results]
+            if len(set(map(len, shapes))) == 1:
+                # A run never fixes a dimension. It only shows one that follows an input's.
+                dims = tuple(followed.get(seen) for seen in zip(*shapes, strict=True))
+                self._symbolic[name] = self._symbolic[name]._replace(dims=dims)
+
+    def _value_info(
+        self, name: str, kind: Kind, declared: pb.ValueInfoProto | None
+    ) -> pb.ValueInfoProto:
+        dims = kind.dims and tuple(
+            self._dim_name(dim, name, axis) if unexplained(dim) else dim
+            for axis, dim in enumerate(kind.dims)
+        )
+        info = pb.ValueInfoProto(name=name)
+        if declared:
+            info.CopyFrom(declared)
+        info.type.CopyFrom(kind._replace(dims=dims).type_proto())
+        if declared and declared.type.denotation:
+            info.type.denotation = declared.type.denotation
+        old = declared.type.tensor_type.shape.dim if declared else []
+        for before, dim in zip(old, info.type.tensor_type.shape.dim, strict=False):
+            if before.denotation:
+                dim.denotation = before.denotation
+        return info
+
+    def _dim_name(self, dim: Dim, tensor: str, axis: int) -> str:
+        key = dim or (tensor, axis)
+        if key not in self._readable:
+            # Dimensions of one name are equal to onnxruntime, so two unknowns may not share one.
+            self._readable[key] = walk.fresh(axis_name(tensor, axis), self._taken)
+            self._taken.add(self._readable[key])
+        return self._readable[key]

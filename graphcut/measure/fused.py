@@ -1,0 +1,94 @@
+"""The graph that onnxruntime really runs, as a memory problem."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from graphcut.analysis.footprint import memory_problem, pin_for, reuse_shapes, sizes_of
+from graphcut.ir import walk
+from graphcut.ir.index import Index
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.values import Kind
+from graphcut.measure.observed import Observation
+from graphcut.plan.dag import stable_order
+from graphcut.plan.order.steer import Terrain
+
+
+def _signature(node: pb.NodeProto) -> tuple[str, ...]:
+    return node.domain, node.op_type, *node.output
+
+
+class Fused:
+    """What a session at one `level` of optimisation made of `model`.
+
+    `kinds` are the concrete shapes of the model's values; `static` says that it has no others.
+    """
+
+    def __init__(
+        self, model: Model, seen: Observation, kinds: Mapping[str, Kind], static: bool, level: str
+    ) -> None:
+        self.level = level
+        index = seen.ran.index
+        by_node = {node.name: node.output[0] for node in model.graph.node if node.output}
+        #: The original's values that each node stands for. A change of layout renames tensors,
+        #: and either keeps a node's name or makes one from its old output.
+        self.origins = [
+            [
+                name
+                if name in kinds
+                else by_node.get(node.name, walk.text(node.name).removesuffix("_nchwc"))
+                for name in node.output
+            ]
+            for node in index.nodes
+        ]
+        known = {
+            name: seen.kinds.get(name) or kinds.get(old, Kind())
+            for node, origins in zip(index.nodes, self.origins, strict=True)
+            for name, old in zip(node.output, origins, strict=True)
+        }
+        index = self._with_control(index, model) if model.control_edges else index
+        dag, sizes = index.dag, sizes_of(index, known)
+        shapes = reuse_shapes(index, known, static)
+        #: The original tensor that a pin on each node would read.
+        self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, kinds))}
+        pinned = {node: index.ids[name] for node, name in self.tensors.items()}
+        unread = {node: value for node, value in pinned.items() if not dag.readers[value]}
+        own = set(map(_signature, model.graph.node))
+        self.terrain = Terrain(
+            dag,
+            memory_problem(index, sizes, set(unread.values())),
+            shapes,
+            made={n for n, node in enumerate(index.nodes) if _signature(node) not in own},
+            pinnable=set(self.tensors),
+            unread=unread,
+        )
+        pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
+        #: The peak of the order that the session chose, by the estimate.
+        self.peak = max(self.terrain.steps(range(len(dag)), pins), default=0)
+        place = {name: at for at, node in enumerate(model.graph.node) for name in node.output}
+        wish = sorted(
+            range(len(dag)),
+            key=lambda n: max((place.get(o, 0) for o in self.origins[n]), default=0),
+        )
+        #: The order nearest to that of the model's file.
+        self.in_file = stable_order(dag.preds, wish)
+        #: Whether tensors that matter have lost their names.
+        self.renamed = any(
+            name not in kinds and (size or 0) * 20 > self.peak
+            for name, size in zip(index.names, sizes, strict=True)
+        )
+
+    def _with_control(self, index: Index, model: Model) -> Index:
+        """Add the control edges whose nodes can be found, if the session obeyed them."""
+        place = {name: node for node, origins in enumerate(self.origins) for name in origins}
+        ends = [
+            [
+                next((place[name] for name in model.index.nodes[n].output if name in place), -1)
+                for n in edge
+            ]
+            for edge in model.index.dag.control
+        ]
+        control = [(before, after) for before, after in ends if 0 <= before < after]
+        return replace(index, dag=replace(index.dag, control=control)) if control else index

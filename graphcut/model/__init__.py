@@ -1,1 +1,0 @@
-"""ONNX files: reading, indexing, describing and writing them."""

@@ -1,0 +1,202 @@
+"""The child process that holds onnxruntime's sessions. It imports nothing of onnx."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import re
+import sys
+import timeit
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphcut.ort.channel import Channel
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How to open one session."""
+
+    path: str
+    #: `cpu`, `cuda` or `cuda:N`.
+    provider: str
+    #: `off`, `extended` (fusions that keep tensor names) or `default`.
+    optimise: str = "off"
+    #: Where the external data lies, if not beside `path`.
+    data_folder: str = ""
+    #: Profile into this folder, with the allocator set up so that its figures are exact.
+    profile: str = ""
+    #: Write the optimised model here.
+    save: str = ""
+    #: `check` trades speed for results that repeat: no TF32, no algorithms chosen by timing.
+    #: `serve` is for many quick runs, and `once` for one run in little memory.
+    use: str = "check"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node's run, from the profile."""
+
+    name: str
+    op: str
+    provider: str
+    microseconds: int
+    outputs: list[tuple[str, list[int]]]
+    output_bytes: int
+    #: The bytes that the allocator had handed out before and after.
+    before: int
+    after: int
+
+
+def ort() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    return onnxruntime
+
+
+def device_id(provider: str) -> int:
+    return int(provider.partition(":")[2] or 0)
+
+
+def open_session(spec: Spec) -> Any:
+    runtime = ort()
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    levels = runtime.GraphOptimizationLevel
+    if spec.optimise != "default":
+        level = levels.ORT_DISABLE_ALL if spec.optimise == "off" else levels.ORT_ENABLE_EXTENDED
+        options.graph_optimization_level = level
+    # Arenas keep what they once held, and the pattern adds a block on the second run.
+    options.enable_mem_pattern = spec.use == "serve"
+    options.enable_cpu_mem_arena = bool(spec.profile) or spec.use == "serve"
+    # Each session has its own threads, which would otherwise spin while the next part runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if spec.use == "once":  # packing copies the weights, and pays only over many runs
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if spec.profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = os.path.join(spec.profile, "profile")
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    if spec.save:
+        options.optimized_model_filepath = spec.save
+        entry = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(entry, "optimised.data")
+    source: str | bytes = spec.path
+    if spec.data_folder:
+        entry = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(entry, spec.data_folder)
+        source = Path(spec.path).read_bytes()
+    providers: list[Any] = [CPU]
+    if spec.provider != "cpu":
+        runtime.preload_dlls()
+        settings: dict[str, object] = {"device_id": device_id(spec.provider)}
+        if spec.use == "check":
+            settings |= {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+            options.use_deterministic_compute = True
+        providers.insert(0, (CUDA, settings))
+    session = runtime.InferenceSession(source, options, providers, enable_fallback=0)
+    # onnxruntime only logs a CUDA that fails to load, and carries on with the CPU.
+    if spec.provider != "cpu" and CUDA not in session.get_providers():
+        raise RuntimeError("onnxruntime could not load its CUDA provider")
+    return session
+
+
+_sessions: dict[int, Any] = {}
+
+
+def load(key: int, spec: Spec) -> dict[str, tuple[str, list[Any]]]:
+    """Open a session; return the type and shape that onnxruntime infers for each output."""
+    _sessions[key] = session = open_session(spec)
+    return {output.name: (output.type, output.shape) for output in session.get_outputs()}
+
+
+def run(key: int, feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+    return list(_sessions[key].run(list(names), dict(feeds)))
+
+
+def quickest_run(key: int, feeds: Mapping[str, Any]) -> float:
+    return min(timeit.repeat(lambda: _sessions[key].run(None, feeds), number=1, repeat=3))
+
+
+def profile(key: int) -> list[Step]:
+    """Return the nodes that a profiled session has run, in order."""
+    events = json.loads(
+        Path(_sessions[key].end_profiling()).read_text(errors="replace"), strict=False
+    )
+    steps = []
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            args = event["args"]
+            after = int(args.get("mem_bytes_requested_in_use", 0))
+            steps.append(
+                Step(
+                    event["name"].removesuffix("_kernel_time"),
+                    args["op_name"],
+                    args["provider"],
+                    event["dur"],
+                    [
+                        pair
+                        for output in args.get("output_type_shape", [])
+                        for pair in output.items()
+                    ],
+                    int(args.get("output_size", 0)),
+                    after - int(args.get("mem_requested_in_use_delta", 0)),
+                    after,
+                )
+            )
+    return steps
+
+
+def close(key: int) -> None:
+    _sessions.pop(key, None)
+
+
+def op_names() -> list[str]:
+    return [schema.name for schema in ort().capi._pybind_state.get_all_operator_schema()]
+
+
+def gpu_name(provider: str) -> str:
+    driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    if (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), device_id(provider))
+        or driver.cuDeviceGetName(name, len(name), device)
+    ):
+        raise RuntimeError(f"the NVIDIA driver finds no GPU {device_id(provider)}")
+    return name.value.decode(errors="replace")
+
+
+def explain(error: BaseException) -> str:
+    """Return onnxruntime's message without its codes and C++ locations."""
+    text = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", str(error)
+    )
+    text = re.sub(r"/\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with [^\]]*\])? )?", "", text)
+    return " ".join(text.split())[:600] or type(error).__name__
+
+
+def serve(shared: int) -> None:
+    """Answer calls from the parent until it goes away."""
+    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), shared)
+    os.dup2(2, 1)  # onnxruntime prints
+    with suppress(OSError):  # out of memory, the kernel should pick this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    while True:
+        try:
+            function, arguments = channel.receive()
+        except EOFError:
+            return
+        try:
+            reply = True, function(*arguments)
+        except Exception as error:
+            reply = False, explain(error)
+        channel.send(reply)
+        del reply, arguments

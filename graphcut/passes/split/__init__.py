@@ -1,0 +1,1 @@
+"""Choosing parts, cutting them out, and building their parent."""

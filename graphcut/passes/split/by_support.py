@@ -1,0 +1,165 @@
+"""Choosing parts by which ops an accelerator has."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from graphcut.analysis.infer import Inference
+from graphcut.analysis.op_lists import OpEntry, OpSpec, read_ops
+from graphcut.errors import InputError, some
+from graphcut.ir import walk
+from graphcut.ir.index import node_label
+from graphcut.ir.proto import pb
+from graphcut.ir.values import Kind
+from graphcut.passes.pipeline import Work
+from graphcut.passes.reports import Placement
+from graphcut.passes.split.by_tags import run_names
+from graphcut.passes.split.cut import Choice, bonds, crossing_costs
+from graphcut.plan.partition.alternate import ACCELERATOR, HOST, alternate, groups
+from graphcut.plan.partition.labels import COPIED
+from graphcut.units import count
+
+_DEVICES = ["accelerator", "host"]
+
+
+@dataclass(frozen=True)
+class BySupport:
+    ops: OpSpec
+    #: Whether `ops` are those that the accelerator has, or those that it lacks.
+    supported: bool
+    min_nodes: int = 1
+
+    def choose(self, work: Work, constant: list[bool]) -> Choice:
+        model = work.model
+        index = model.index
+        dag = index.dag
+        #: Why each node that runs on the host does.
+        why = self._refusals(work)
+        copied = [False] * len(dag)
+        for node in index.order:  # what the accelerator cannot compute is no constant to it
+            copied[node] = (
+                constant[node] and node not in why and all(copied[p] for p in dag.sources[node])
+            )
+        if all(copied):
+            raise InputError("the model has only constants, so there is nothing to cut")
+
+        kinds = work.probe.typed(index.names)
+        tied = [
+            v
+            for v, name in enumerate(index.names)
+            if kinds[name].other and (dag.producer[v] < 0 or not copied[dag.producer[v]])
+        ]
+        for value in tied:
+            for reader in dag.readers[value] if dag.producer[value] < 0 else ():
+                why.setdefault(
+                    reader, f"it reads the input '{index.names[value]}', which is no tensor"
+                )
+        group = groups(dag, tied)
+        culprit = {group[node]: node for node in reversed(why)}
+        for node in range(len(dag)):
+            if group[node] in culprit and node not in why:
+                why[node] = (
+                    f"a sequence, map or optional ties it to {index.label(culprit[group[node]])}"
+                )
+
+        costs, pairs = crossing_costs(work, set(range(dag.values))), bonds(model)
+        while True:
+            device = [
+                COPIED if copied[n] else HOST if n in why else ACCELERATOR for n in range(len(dag))
+            ]
+            partition = alternate(dag, device, group, costs, pairs)
+            sizes = Counter(partition.part_of)
+            small = {
+                node: f"its part on the accelerator had only {count(sizes[part], 'node')}"
+                for node, part in enumerate(partition.part_of)
+                if device[node] == ACCELERATOR and sizes[part] < self.min_nodes
+            }
+            if not small:
+                break
+            why |= small
+
+        names = run_names(_DEVICES, partition.labels)
+        work.placements = [
+            Placement(
+                index.label(node),
+                index.nodes[node].op_type,
+                names[part],
+                _DEVICES[device[node]],
+                why.get(node, "supported"),
+            )
+            for node, part in enumerate(partition.part_of)
+            if part != COPIED
+        ]
+        devices = [_DEVICES[label] for label in partition.labels]
+        if len(devices) == 1:
+            work.warn(f"every node goes to the {devices[0]}, so there is one part")
+        return Choice(partition, names, [len(names) - 1] * len(dag), devices)
+
+    def _refusals(self, work: Work) -> dict[int, str]:
+        model = work.model
+        index, known = model.index, walk.functions(model.proto)
+        entries: dict[str, list[OpEntry]] = defaultdict(list)
+        for item in read_ops(self.ops, model.proto, work.probe.runtime_ops):
+            entries[item.op].append(item)
+        elements: dict[tuple[int, str], set[int]] = defaultdict(set)
+        if any(entry.element for listed in entries.values() for entry in listed):
+
+            def note(top: int, node: pb.NodeProto, given: list[Kind], results: list[Kind]) -> None:
+                elements[top, node_label(node)].update(
+                    kind.element for kind in (*given[:1], *results)
+                )
+
+            Inference(model, visit=note)
+            kinds = work.probe.typed(index.names)
+            for top, node in enumerate(index.nodes):
+                note(
+                    top,
+                    node,
+                    [kinds[name] for name in node.input[:1] if name],
+                    [kinds[name] for name in node.output if name],
+                )
+
+        def listed(top: int, node: pb.NodeProto) -> OpEntry | None:
+            about = [
+                entry for entry in entries.get(node.op_type.casefold(), ()) if entry.names(node)
+            ]
+            types: Collection[int] = (
+                elements.get((top, node_label(node)), set()) - {0} if about else ()
+            )
+            # Where the type is unknown, the host is the safe side.
+            return next(
+                (
+                    e
+                    for e in about
+                    if not e.element or e.element in types or not (types or self.supported)
+                ),
+                None,
+            )
+
+        why = {}
+        for top, outer in enumerate(index.nodes):
+            queue, called = [outer], set()
+            for node in queue:
+                entry, key = listed(top, node), walk.callee(node)
+                is_free = key in known or walk.is_op(node, "Constant")  # a call is only its nodes
+                if not (entry or is_free) if self.supported else entry:
+                    what = (
+                        f"{entry.text} is unsupported"
+                        if entry
+                        else f"{node.op_type} is not in the supported list"
+                    )
+                    why[top] = what if node is outer else f"it holds {node_label(node)}: {what}"
+                    break
+                queue += [inner for body in walk.bodies(node.attribute) for inner in body.node]
+                if key in known and key not in called and not entry:
+                    called.add(key)
+                    queue += known[key].node
+        if not self.supported:
+            ops = {node.op_type.casefold() for node in walk.all_nodes(model.proto)}
+            if absent := [
+                entry.text for op, group in entries.items() if op not in ops for entry in group
+            ]:
+                work.warn(f"the model has no {some(absent)}")
+        return why

@@ -1,0 +1,1 @@
+"""Orders of nodes with a low peak of memory."""

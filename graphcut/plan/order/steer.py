@@ -1,0 +1,179 @@
+"""The order in which onnxruntime runs a graph, and how to make it run another.
+
+It takes the unread nodes from last to first, and before each its producers, also from last to
+first. Pins are unread nodes at the end of the file; fused nodes are numbered after even those.
+"""
+
+from __future__ import annotations
+
+import bisect
+import random
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from graphcut.plan.dag import Dag, invert, post_order, ranks, reach, stable_order
+from graphcut.plan.liveness import Problem, timeline_with_reuse
+
+#: Peaks this close are as good as equal.
+_CLOSE = 1.005
+#: Nodes simulated at an effort of 1, in moving pins and in dropping them.
+_WORK = 600_000
+
+
+class Runner:
+    """onnxruntime's default order, for one numbering of the nodes."""
+
+    def __init__(self, dag: Dag, number: Sequence[int] | None = None) -> None:
+        """Numbers from `len(dag)` up are those of nodes that an optimisation made."""
+        key = (number or range(len(dag))).__getitem__
+        self._visit = [sorted(set(sources), key=key, reverse=True) for sources in dag.sources]
+        self._leaves = sorted(dag.leaves(), key=key, reverse=True)
+        self._made = [leaf for leaf in self._leaves if key(leaf) >= len(dag)]
+
+    def order(self, pins: Sequence[int] = ()) -> list[int]:
+        pinned = set(pins) if self._made else ()
+        first = [leaf for leaf in self._made if leaf not in pinned]
+        return post_order([*first, *pins, *self._leaves], self._visit)
+
+    def pins_for(self, order: Sequence[int]) -> list[int]:
+        """Return the nodes that need a pin for exactly `order` to be run."""
+        rank = ranks(order)
+        trees: list[tuple[int, int]] = []  # (root, first position) of runs that need no pin inside
+        for place, node in enumerate(order):
+            start, sources = place, self._visit[node]
+            while trees and trees[-1][0] in sources:
+                # Visited in the right turn, this tree too follows from a pin on `node`.
+                root, first = trees[-1]
+                if next(source for source in sources if rank[source] >= first) != root:
+                    break
+                trees.pop()
+                start = first
+            trees.append((node, start))
+        return [root for root, _ in trees]
+
+
+def file_order(dag: Dag, wanted: Sequence[int]) -> list[int]:
+    """Return a valid order for the file under which onnxruntime comes closest to `wanted`."""
+    return stable_order(invert(dag.preds, len(dag)), wanted)[::-1]
+
+
+@dataclass(frozen=True)
+class Terrain:
+    """A fused graph, and what may be done to it."""
+
+    dag: Dag
+    problem: Problem
+    #: Values of one shape pass their buffers on.
+    shapes: Sequence[Hashable | None]
+    #: The nodes that an optimisation made, and numbered.
+    made: Collection[int]
+    pinnable: Collection[int]
+    #: Unread buffers by their node. They are held to the end, unless a pin reads them.
+    unread: Mapping[int, int]
+
+    def steps(self, order: Sequence[int], pins: Collection[int]) -> list[int]:
+        held = [self.unread[node] for node in self.unread.keys() - pins] if self.unread else []
+        return timeline_with_reuse(self.problem, order, self.shapes, held)
+
+    def runners(self, wanted: Sequence[int]) -> list[Runner]:
+        """Return the ways that the file for `wanted` may run: how `made` is numbered is unknown."""
+        size = len(self.dag)
+        number, rank = ranks(file_order(self.dag, wanted)), ranks(wanted)
+        return [
+            Runner(
+                self.dag,
+                [2 * size + sign * rank[n] if n in self.made else number[n] for n in range(size)],
+            )
+            for sign in ((1, -1) if self.made else (1,))
+        ]
+
+    def chain_ends(self) -> set[int]:
+        """Return the nodes worth a pin: inside a chain there is no choice."""
+        dag = self.dag
+        return {
+            node
+            for node in self.pinnable
+            if len(succs := set(dag.succs[node])) != 1
+            or len(set(dag.preds[min(succs)])) > 1
+            or min(succs) not in self.pinnable
+        }
+
+
+@dataclass(frozen=True)
+class Steering:
+    order: list[int]
+    #: Lists of pins to try in turn: the fewest found that hold the peak, those that hold the very
+    #: order, and all that are of any use.
+    pins: list[tuple[int, ...]]
+    peak: int
+
+
+def steer(terrain: Terrain, wanted: Sequence[int], floor: int, effort: float) -> Steering:
+    """Return an order near `wanted` that pins can hold; no peak below `floor` is looked for."""
+    tries = max(int(_WORK * effort) // len(terrain.dag), 8)
+    ends = terrain.chain_ends()
+    order = _improve(terrain, ends, wanted, floor, min(tries, int(600 * effort)))
+    runners = terrain.runners(order)
+
+    def peaks(pins: Sequence[int]) -> int:
+        return max(max(terrain.steps(runner.order(pins), pins)) for runner in runners)
+
+    needed = {node for runner in runners for node in runner.pins_for(order)}
+    useful = ends | needed.intersection(terrain.pinnable)  # the order may break a chain
+    pins = many = [node for node in order if node in useful]
+    peak = peaks(many)
+    for subset in ((), set(terrain.dag.leaves()), needed):
+        if peaks(fewer := [node for node in many if node in subset]) <= peak * _CLOSE:
+            pins = fewer
+            break
+    # Drop runs of pins, long runs first, for as long as the peak holds.
+    length = len(pins)
+    while length and tries > 0:
+        end = len(pins)
+        while end > 0 and tries > 0:
+            start, tries = max(end - length, 0), tries - 1
+            if peaks(rest := pins[:start] + pins[end:]) <= peak * _CLOSE:
+                pins = rest
+            end = start
+        length //= 2
+    exact = [node for node in many if node in needed]
+    return Steering(order, list(dict.fromkeys(map(tuple, (pins, exact, many)))), peak)
+
+
+def _improve(
+    terrain: Terrain, ends: set[int], wanted: Sequence[int], floor: int, tries: int
+) -> list[int]:
+    """Move pins about near the peak, to undo what buffer reuse and missing pins add."""
+    dag, runner, rng = terrain.dag, terrain.runners(wanted)[0], random.Random(0)
+
+    def judge(pins: list[int]) -> tuple[tuple[int, int], list[int], list[int]]:
+        order = stable_order(dag.preds, runner.order(pins)) if dag.control else runner.order(pins)
+        steps = terrain.steps(order, ends)
+        # A model often reaches its peak once in each layer, and each has to come down.
+        return (
+            (max(steps), sum((step - floor) ** 4 for step in steps if step > floor)),
+            order,
+            steps,
+        )
+
+    score, order, steps = best = judge([node for node in wanted if node in terrain.pinnable])
+    for _ in range(tries if len(ends) > 1 else 0):
+        if best[0][0] <= floor * _CLOSE:
+            break
+        places = [at for at, node in enumerate(order) if node in ends]
+        pins = [order[at] for at in places]
+        hot = rng.choice([at for at, step in enumerate(steps) if step == score[0]])
+        centre, span = bisect.bisect(places, hot), rng.choice((3, 8, 24))
+        near = (centre + rng.randint(-span, span) for _ in range(2))
+        low, high = sorted(min(max(place, 0), len(pins) - 1) for place in near)
+        if rng.random() < 0.5:
+            pins.insert(low, pins.pop(high))
+        else:  # to run a node later, what needs it must go along
+            between = set(order[places[low] : places[high] + 1])
+            late = reach([pins[low]], dag.succs, between.__contains__)
+            pins[low : high + 1] = sorted(pins[low : high + 1], key=late.__contains__)
+        trial = judge(pins)
+        if trial[0][1] <= score[1] * (1 + 0.3 * rng.random() ** 4):
+            score, order, steps = trial
+            best = min(best, trial)
+    return best[1]

@@ -1,0 +1,1 @@
+"""Which node goes into which part."""

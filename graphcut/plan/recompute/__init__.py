@@ -1,0 +1,1 @@
+"""Which nodes to run twice (rematerialisation)."""

@@ -1,0 +1,217 @@
+"""Finding a forward sweep, and the later readers of its values, in a graph's structure."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from graphcut.plan.dag import Dag, post_order, reach
+from graphcut.plan.linearize import handed_on, linearize, spans, thin
+from graphcut.plan.liveness import Problem, build_problem
+from graphcut.plan.recompute.repeat import Graph, Plan, make_plan
+from graphcut.plan.recompute.rotor import Block, Rotor, Step
+
+MAX_BLOCKS = 100
+
+
+def along_spine(dag: Dag) -> tuple[list[int], list[int]]:
+    """Return an order that follows the longest path, and that path.
+
+    Other nodes run just before they are needed, and an unread one as soon as it can.
+    """
+    depth = [0] * len(dag)
+    for node, preds in enumerate(dag.preds):
+        depth[node] = 1 + max((depth[pred] for pred in preds), default=0)
+    visit = [sorted(set(preds), key=lambda pred: (-depth[pred], pred)) for preds in dag.preds]
+    spine = [depth.index(max(depth))]
+    while visit[spine[-1]]:
+        spine.append(visit[spine[-1]][0])
+    spine.reverse()
+    reached = [0] * len(dag)  # the last node of the spine that each node waits for
+    for place, node in enumerate(spine):
+        reached[node] = place
+    for node, preds in enumerate(dag.preds):
+        reached[node] = max([reached[node], *(reached[pred] for pred in preds)])
+    leaves = [node for node in range(len(dag)) if not dag.succs[node]]
+    return post_order(sorted([*spine, *leaves], key=reached.__getitem__), visit), spine
+
+
+def turning_point(graph: Graph, order: Sequence[int], spine: Sequence[int]) -> int:
+    """Return the node of the spine after which the most is held for long."""
+    waits = [0] * graph.dag.values
+    for value, (first, last) in spans(graph.dag, order).items():
+        waits[value] = (
+            graph.size[value] * min(last - first - 1, len(order) // 20 + 1) * (last > first)
+        )
+    held, place = handed_on(graph.dag, order, waits), {node: at for at, node in enumerate(order)}
+    return max(reversed(spine), key=lambda node: held[place[node] + 1])
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A chain: each block's forward nodes, the later nodes that read its state, and its sizes."""
+
+    forward: list[list[int]]
+    backward: list[list[int]]
+    blocks: list[Block]
+
+    def nodes(self, steps: Iterable[Step]) -> list[int]:
+        return [
+            n
+            for kind, block in steps
+            for n in (self.backward if kind == "back" else self.forward)[block]
+        ]
+
+
+def find_sweep(
+    graph: Graph, order: Sequence[int], turn: int, side: Collection[int], inputs: set[int]
+) -> Sweep:
+    """Cut what `turn` waits for into blocks, and the rest into their backward steps."""
+    dag = graph.dag
+    ahead = reach([turn], dag.preds)
+    forward, backward = [n for n in order if n in ahead], [n for n in order if n not in ahead]
+    main = [0 if value in side else size for value, size in enumerate(graph.size)]
+    load = [0.0, *itertools.accumulate(sum(main[v] for v in dag.writes[n]) + 1.0 for n in forward)]
+    crossing = handed_on(dag, forward, main)
+    # An input that is read again later, as by a first residual, passes the places in between.
+    first_read: dict[int, int] = {}
+    bypassed: set[int] = set()
+    for place, node in enumerate(forward):
+        for value in inputs.intersection(dag.reads[node]):
+            if place - (since := first_read.setdefault(value, place)) < len(forward) // 4:
+                bypassed.update(range(since + 1, place + 1))
+    for width in (1, 2, 4):
+        narrow = [p for p in linearize(dag, forward, side, width) if p not in bypassed]
+        places = thin(narrow, load, crossing, MAX_BLOCKS - 2)
+        if len(places) > 4:
+            break
+    chunks = [forward[start:end] for start, end in itertools.pairwise(places)]
+    block_of = {
+        v: k for k, nodes in enumerate(chunks) for n in nodes for v in dag.writes[n] if main[v]
+    }
+    # A block's output is also at hand in the backward step of the next block.
+    passed = {
+        v
+        for k, nodes in enumerate(chunks)
+        for n in nodes
+        for v in dag.reads[n]
+        if block_of.get(v, k) < k
+    }
+    wishes = [
+        [
+            (block_of[v] + extra, main[v])
+            for v in dag.reads[n]
+            if v in block_of
+            for extra in range(1 + (v in passed))
+        ]
+        for n in backward
+    ]
+    stages: list[list[int]] = [[] for _ in chunks]
+    for node, stage in zip(backward, _stages(wishes, len(chunks)), strict=True):
+        stages[stage].append(node)
+    problem = build_problem(dag, main, graph.aliases, graph.in_place, range(dag.values))
+    return Sweep(chunks, stages, _measure(graph, problem, chunks, stages))
+
+
+def _stages(wishes: list[list[tuple[int, int]]], count: int) -> list[int]:
+    """Give the nodes stages that never rise, so that the most bytes are read in their own."""
+    events = [at for at, wish in enumerate(wishes) if wish]
+    score, tables = [0] * count, []
+    for at in events:
+        # The best so far at each stage or above; of equals, the highest.
+        best = list(
+            itertools.accumulate(((s, k) for k, s in reversed(list(enumerate(score)))), max)
+        )[::-1]
+        tables.append([came_from for _, came_from in best])
+        score = [total for total, _ in best]
+        for stage, size in wishes[at]:
+            score[stage] += size
+    stage = max(range(count), key=lambda k: (score[k], k))
+    chosen = []
+    for table in reversed(tables):
+        chosen.append(stage)
+        stage = table[stage]
+    chosen = [count - 1, *reversed(chosen)]
+    return [chosen[bisect.bisect(events, at)] for at in range(len(wishes))]
+
+
+def _measure(
+    graph: Graph, problem: Problem, chunks: list[list[int]], stages: list[list[int]]
+) -> list[Block]:
+    size, users = problem.size, problem.users
+
+    def run(nodes: list[int], live: dict[int, int], lasting: Collection[int]) -> int:
+        """Run `nodes` on the buffers in `live`, in place; return the most in use."""
+        last = {buffer: node for node in nodes for buffer in problem.uses[node]}
+        total = top = sum(live.values())
+        for node in nodes:
+            live |= {buffer: size[buffer] for buffer in problem.makes[node]}
+            total += sum(size[buffer] for buffer in problem.makes[node])
+            done = [
+                b for b in problem.uses[node] if b in live and last[b] == node and b not in lasting
+            ]
+            top = max(top, total - size[problem.in_place[node]] * (problem.in_place[node] in done))
+            total -= sum(map(live.pop, done))
+        return top
+
+    stage_of = {node: k for k, nodes in enumerate(stages) for node in nodes}
+    chunk_of = {node: k for k, nodes in enumerate(chunks) for node in nodes}
+    blocks = []
+    returned: dict[int, int] = {}  # what backward steps have made and not yet freed
+    for k in reversed(range(len(chunks))):
+        made = [buffer for node in chunks[k] for buffer in problem.makes[node]]
+        output = {b for b in made if any(chunk_of.get(user, k) > k for user in users[b])}
+        saved = output | {b for b in made if any(user in stage_of for user in users[b])}
+        passing: dict[int, int] = {}
+        state: dict[int, int] = {}
+        pass_peak, keep_peak = run(chunks[k], passing, output), run(chunks[k], state, saved)
+        incoming = sum(returned.values())
+        needed = {b for node in stages[k] for b in problem.uses[node]}
+        live = returned | {b: s for b, s in state.items() if b in needed}
+        later = {
+            b
+            for b in needed
+            if b not in state and any(stage_of.get(user, k) < k for user in users[b])
+        }
+        back_peak = run(stages[k], live, later)
+        returned = {b: s for b, s in live.items() if b not in state}
+        time = sum(graph.time[node] for node in chunks[k])
+        blocks.append(
+            Block(
+                time,
+                sum(passing.values()),
+                sum(state.values()),
+                pass_peak,
+                keep_peak,
+                incoming,
+                back_peak,
+            )
+        )
+    return blocks[::-1]
+
+
+def rotor_plans(graph: Graph, sweep: Sweep, most: int) -> list[Plan]:
+    """Return the solver's plans for up to `most` budgets at which its time changes."""
+    blocks = sweep.blocks
+    states = itertools.accumulate((block.state for block in blocks), initial=0)
+    plenty = max(
+        held + max(b.keep_peak + blocks[-1].incoming, b.back_peak)
+        for held, b in zip(states, blocks, strict=False)
+    )
+    plans: list[Plan] = []
+    top = int(plenty * 1.25) + 1  # each size is rounded up to a whole slot
+    for _ in range(2):  # the second time with finer slots, where a slot matters most
+        rotor = Rotor(blocks, top)
+        times = rotor.times.tolist()
+        steps = [
+            free
+            for free, time in enumerate(times)
+            if time < (times[free - 1] if free else float("inf"))
+        ]
+        picks = dict.fromkeys([*steps[:: len(steps) * 2 // most + 1], *steps[-1:]])
+        plans += [make_plan(graph, sweep.nodes(rotor.sequence(free))) for free in picks]
+        if not steps or (top := 2 * steps[0] * rotor.slot) > plenty:
+            break
+    return plans

@@ -1,1 +1,0 @@
-"""Everything that runs a model. onnxruntime is imported in a child process only."""

@@ -1,0 +1,1 @@
+"""Models and manifests on disk: the wire format, reading, and safe writes."""

@@ -1,0 +1,179 @@
+"""Opening a model, and saying what is wrong with one that does not open."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path, PureWindowsPath
+
+from google.protobuf.message import DecodeError
+
+from graphcut import progress
+from graphcut.errors import InputError
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.pins import take_pins
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import Stored, is_external, packed_bytes
+from graphcut.plan.dag import CycleError, stable_order
+from graphcut.storage import wire
+
+#: The most that one protobuf holds.
+MAX_FILE = 2**31 - 1
+MAX_CALL_DEPTH = 32
+_LFS = b"version https://git-lfs"
+
+
+def read_model(path: str | os.PathLike[str]) -> Model:
+    """Open and check a model. Its large weights stay on disk."""
+    path = Path(path)
+    progress.step(f"reading {path.name}")
+    try:
+        proto, data = read_proto(path)
+        if b"location" in data or b"\x70\x01" in data:  # a key, or data_location = EXTERNAL
+            _find_external_data(proto, path)
+        model = Model(proto, take_pins(proto) if b"graphcut.pin." in data else [], path)
+        del data
+        _check_calls(proto)
+        owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
+        if not all(walk.is_text(opset.domain) for owner in owners for opset in owner.opset_import):
+            raise InputError("an opset has a name that is not UTF-8")
+        for scope in model.scopes():
+            _ = scope.order
+        if lost := [name for name in model.pins if name not in model.index.ids]:
+            raise InputError(f"the value '{lost[0]}' is read by a pin, but nothing defines it")
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+    return model
+
+
+def read_proto(path: Path) -> tuple[pb.ModelProto, bytes]:
+    """Return a file's model, and its bytes, with handles in place of large weights."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(
+                f"this is {'a folder' if path.is_dir() else 'no plain file'}, not a model"
+            )
+        with open(path, "rb") as stream:
+            head, size = stream.read(64), os.fstat(stream.fileno()).st_size
+            if kind := _other_format(head):
+                raise InputError(kind)
+            if size > MAX_FILE:
+                raise InputError(
+                    "an ONNX file holds at most 2 GiB; larger models need external data"
+                )
+            data = wire.skeleton(stream, size, os.path.realpath(path))
+        try:
+            proto = pb.ModelProto.FromString(data)
+        except DecodeError:
+            raise wire.TooDeepError if wire.too_deep(data) else wire.WireError from None
+    except OSError as error:
+        raise InputError(error.strerror or str(error)) from None
+    except wire.TooDeepError:
+        raise InputError("its bodies are nested too deep: the limit is 31 levels") from None
+    except (wire.WireError, DecodeError) as error:
+        if head[0] != 0x08:  # writers start with ir_version
+            raise InputError("this is not an ONNX model") from None
+        cut = isinstance(error, wire.TruncatedError)
+        raise InputError(
+            f"the file is {'truncated or ' if cut else ''}damaged ({size:,} bytes)\n"
+            "download or export it again"
+        ) from None
+    if not proto.HasField("graph"):
+        raise InputError("the file holds no graph: it is truncated, or not an ONNX model")
+    if not proto.opset_import and proto.ir_version >= 3:
+        raise InputError("the file names no opset: it is truncated or damaged")
+    return proto, data
+
+
+def _other_format(head: bytes) -> str | None:
+    """Name the kinds of file that get mistaken for a model."""
+    if not head:
+        return "the file is empty"
+    if head.startswith(_LFS):
+        return "this is a Git LFS pointer, not the model\nfetch the model with `git lfs pull`"
+    if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return (
+            "this is a zip or pickle file, such as a PyTorch checkpoint, not an ONNX model\n"
+            "export it with torch.onnx.export"
+        )
+    if head[4:10] == b'\0\0\0\0{"':
+        return "this is a safetensors file: weights without a graph\nexport the model to ONNX"
+    if head[4:8] == b"ORTM":
+        return "this is onnxruntime's .ort format\nuse the .onnx file that it was made from"
+    if head.startswith(b"GGUF"):
+        return "this is a GGUF file, not an ONNX model"
+    return None
+
+
+def _check_calls(proto: pb.ModelProto) -> None:
+    """Refuse functions that call themselves, or that nest past the limit."""
+    known = walk.functions(proto)
+    number = {key: position for position, key in enumerate(known)}
+    calls = [
+        [number[key] for key in map(walk.callee, walk.function_nodes(function)) if key in known]
+        for function in known.values()
+    ]
+    try:
+        order = stable_order(calls)
+    except CycleError as cycle:
+        names = " -> ".join(walk.text(list(known)[member][1]) for member in cycle.nodes[::-1])
+        raise InputError(f"its functions call each other in a cycle: {names}") from None
+    depth = [0] * len(calls)
+    for function in order:
+        depth[function] = 1 + max((depth[other] for other in calls[function]), default=0)
+    if max(depth, default=0) > MAX_CALL_DEPTH:
+        raise InputError(f"its functions are nested too deep: the limit is {MAX_CALL_DEPTH} levels")
+
+
+def data_entries(tensor: pb.TensorProto) -> dict[str, str]:
+    return {walk.text(entry.key): walk.text(entry.value) for entry in tensor.external_data}
+
+
+def _find_external_data(proto: pb.ModelProto, path: Path) -> None:
+    """Give each external tensor a handle, once its file is known to hold it."""
+    files: dict[str, tuple[str, int]] = {}
+    for tensor, _ in walk.all_tensors(proto):
+        if not is_external(tensor):
+            continue
+        entries = data_entries(tensor)
+        location = entries.get("location", "")
+        if location not in files:
+            files[location] = _data_file(path, location)
+        file, size = files[location]
+        needed = packed_bytes(tensor.data_type, math.prod(tensor.dims))
+        try:
+            offset = int(entries.get("offset") or 0)
+            length = int(entries.get("length") or 0) or needed or 0
+        except ValueError:
+            offset = length = -1
+        if offset < 0 or length < max(needed or 0, 0):
+            raise InputError(f"the weight '{tensor.name}' has a bad offset or length in {location}")
+        if offset + length > size:
+            raise InputError(
+                f"the data file {location} is too short: it has {size:,} bytes, and the weight "
+                f"'{tensor.name}' ends at {offset + length:,}\ndownload or export it again"
+            )
+        tensor.raw_data = Stored(file, offset, length).handle()
+
+
+def _data_file(model: Path, location: str) -> tuple[str, int]:
+    """Return the real path and size of a data file that lies in the model's folder."""
+    if not location or "\0" in location:
+        raise InputError("an external weight names no data file")
+    spelt = PureWindowsPath(location)  # knows both separators, roots and drives
+    real = Path(os.path.realpath(model.parent / location))
+    home, target = model.parent.resolve(), model.resolve().parent
+    # In the Hugging Face cache, model and data are both links into one folder of blobs.
+    cached = model.is_symlink() and real.parent == target and (home / location).is_symlink()
+    if spelt.anchor or ".." in spelt.parts or not (real.is_relative_to(home) or cached):
+        raise InputError(f"the data location '{location}' leaves the model's folder")
+    try:
+        if real.is_file():
+            with open(real, "rb") as stream:
+                if stream.read(len(_LFS)) == _LFS:
+                    raise InputError(f"the data file {location} is a Git LFS pointer")
+            return str(real), real.stat().st_size
+    except OSError as error:
+        raise InputError(f"cannot read the data file {location}: {error.strerror}") from None
+    raise InputError(f"the data file {location} is missing\nit belongs in {model.parent}/")

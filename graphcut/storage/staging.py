@@ -1,0 +1,249 @@
+"""Write beside, check, then rename: at any moment the old result or the new one is whole."""
+
+from __future__ import annotations
+
+import filecmp
+import glob
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from graphcut.errors import InputError
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.stored import is_external
+from graphcut.storage.manifest import MANIFEST, Manifest, read_manifest
+from graphcut.storage.read import data_entries, read_proto
+from graphcut.storage.write import DATA_MARK, Storage, write_model
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Turn the system's refusal to write into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged_file(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Give a path to write to, and put that file in place of `path`, whole or not at all."""
+    with _scratch(path.parent, path) as folder:
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write {path}: it is a folder or a device")
+        yield folder / "new"
+        _put(folder / "new", path)
+
+
+def put_model(model: Model, path: Path) -> None:
+    """Write a model that needs no check."""
+    with staged_model(model, path, "keep") as staged:
+        staged.commit(path)
+
+
+@contextmanager
+def _scratch(where: Path, target: Path) -> Iterator[Path]:
+    """Give a hidden folder in `where`, and clear away those that killed runs left there."""
+    prefix = f".graphcut-{target.resolve().name[:100]}-"
+    with writing(target):
+        where.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(".tmp", prefix, where))
+        try:
+            yield folder
+            for stale in where.glob(f"{glob.escape(prefix)}{'?' * 8}.tmp"):
+                if not _in_use(stale):
+                    shutil.rmtree(stale, ignore_errors=True)
+        finally:
+            if not _in_use(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _in_use(scratch: Path) -> bool:
+    """Say whether an interrupted replacement left the manifest pointing into `scratch`."""
+    with suppress(InputError):
+        return any(f.startswith(scratch.name) for f in read_manifest(scratch.parent).models())
+    return False
+
+
+def _sync(path: Path) -> None:
+    with open(path, "rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _put(source: Path, target: Path) -> None:
+    _sync(source)
+    if target.is_file() and not target.is_symlink():
+        shutil.copymode(target, source)
+    os.replace(source, target)
+
+
+def data_files(model: Path) -> set[Path]:
+    """Return the data files that a model names; none if it is no model."""
+    try:
+        tensors = walk.all_tensors(read_proto(model)[0])
+    except InputError:
+        return set()
+    return {
+        model.parent / data_entries(t).get("location", "") for t, _ in tensors if is_external(t)
+    }
+
+
+def _is_ours(data: Path) -> bool:
+    with suppress(OSError), open(data, "rb") as file:
+        file.seek(-len(DATA_MARK), os.SEEK_END)
+        return not data.is_symlink() and file.read() == DATA_MARK
+    return False
+
+
+def check_target(target: Path) -> None:
+    """Refuse to write a model over something that is not one."""
+    with writing(target):
+        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {target}: it is a folder or a device")
+        if target.is_file() and target.suffix.lower() != ".onnx" and target.stat().st_size:
+            try:
+                read_proto(target)
+            except InputError:
+                raise InputError(f"{target} exists and is no model; choose another -o") from None
+
+
+class StagedModel:
+    """A model written beside its target, and not yet in place."""
+
+    def __init__(self, model: Model, target: Path, storage: Storage, folder: Path) -> None:
+        self._target = target
+        self.path = folder / target.name
+        self._family = re.compile(rf"{re.escape(target.name)}(\.\d+)?\.data")
+        numbered = (f"{target.name}.{number}.data" for number in itertools.count(1))
+        names = itertools.chain([f"{target.name}.data"], numbered)
+        free = next(name for name in names if not os.path.lexists(target.with_name(name)))
+        self._data = write_model(model, self.path, storage, free)[:-1]
+        # The same weights again keep their file, so that the same command gives the same bytes.
+        for new, old in itertools.product(self._data, self._own_data()):
+            if filecmp.cmp(new, old, shallow=False):
+                new.rename(folder / old.name)
+                write_model(model, self.path, storage, old.name, data_exists=True)
+                self._data = [folder / old.name]
+                break
+
+    def _own_data(self) -> list[Path]:
+        files = sorted(self._target.parent.iterdir())
+        return [file for file in files if self._family.fullmatch(file.name) and _is_ours(file)]
+
+    def commit(self, path: Path) -> None:
+        """Move the model to `path`, in the target's folder: data first, the model last."""
+        new = [data for data in self._data if not path.with_name(data.name).exists()]
+        try:
+            for data in new:
+                _put(data, path.with_name(data.name))
+            _put(self.path, path)
+        finally:
+            if self.path.exists():
+                for data in new:
+                    path.with_name(data.name).unlink(missing_ok=True)
+        with suppress(OSError):  # the result is in place; what is left is only tidying
+            if stale := set(self._own_data()) - data_files(path) - data_files(self._target):
+                for sibling in path.parent.glob("*.[oO][nN][nN][xX]"):
+                    stale -= data_files(sibling)
+                for data in stale:
+                    data.unlink()
+
+
+@contextmanager
+def staged_model(model: Model, target: Path, storage: Storage) -> Iterator[StagedModel]:
+    check_target(target)
+    with _scratch(target.parent, target) as folder:
+        yield StagedModel(model, target, storage, folder)
+
+
+def owned_files(folder: Path) -> list[str]:
+    """Return the files in an earlier split folder that graphcut wrote."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise InputError(f"cannot write {folder}: it is a file, and a split needs a folder")
+    if not os.path.lexists(folder / MANIFEST):
+        return []
+    try:
+        old = read_manifest(folder)
+    except InputError as error:
+        raise InputError(f"will not write over a manifest that cannot be read\n{error}") from None
+    return [name for name in dict.fromkeys(old.files or old.models()) if Path(name).name == name]
+
+
+class StagedFolder:
+    """A split folder written inside or beside its target, and not yet in place."""
+
+    def __init__(
+        self, manifest: Manifest, models: list[Model], target: Path, storage: Storage, folder: Path
+    ) -> None:
+        self._target, self.path = target, folder / "new"
+        self.path.mkdir()
+        self._old = owned_files(target)
+        files = []
+        for name, model in zip(manifest.models(), models, strict=True):
+            files += [path.name for path in write_model(model, self.path / name, storage)]
+        for name in files:
+            if name not in self._old and os.path.lexists(target / name):
+                raise InputError(
+                    f"{target / name} exists, and is not from an earlier split\n"
+                    "move it, or choose another -o"
+                )
+        self._manifest = replace(manifest, files=files)
+        self._manifest.dump(self.path / MANIFEST)
+
+    def commit(self) -> None:
+        target, new = self._target, self._manifest
+        for name in (*new.files, MANIFEST):
+            _sync(self.path / name)
+        if not target.exists():
+            os.rename(self.path, target)
+            return
+        # Several files cannot be renamed at once. So the manifest first points at the staged
+        # files, which makes the new result whole; then they take their real names.
+        inner = f"{self.path.parent.name}/{self.path.name}/"
+        spare = self.path.with_name("spare")
+        replace(
+            new,
+            parent=new.parent and inner + new.parent,
+            parts=[replace(part, file=inner + part.file) for part in new.parts],
+            files=list(dict.fromkeys(self._old + new.files)),
+        ).dump(spare)
+        twins = [self.path.with_name(f"twin{number}") for number in range(len(new.files))]
+        for name, twin in zip(new.files, twins, strict=True):
+            try:
+                os.link(self.path / name, twin)
+            except OSError:  # a file system without hard links
+                shutil.copyfile(self.path / name, twin)
+        _put(spare, target / MANIFEST)
+        try:
+            self._settle(twins)
+        except BaseException:  # past the point of no return, so try to finish even after Ctrl-C
+            self._settle(twins)
+            raise
+
+    def _settle(self, twins: list[Path]) -> None:
+        for name in set(self._old) - set(self._manifest.files):
+            (self._target / name).unlink(missing_ok=True)
+        staged = [*twins, self.path / MANIFEST]
+        for name, file in zip([*self._manifest.files, MANIFEST], staged, strict=True):
+            if file.exists():
+                _put(file, self._target / name)
+
+
+@contextmanager
+def staged_folder(
+    manifest: Manifest, models: list[Model], target: Path, storage: Storage
+) -> Iterator[StagedFolder]:
+    with _scratch(target if target.is_dir() else target.parent, target) as folder:
+        yield StagedFolder(manifest, models, target, storage, folder)

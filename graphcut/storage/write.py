@@ -1,0 +1,113 @@
+"""Writing a model, with its weights copied from file to file."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from graphcut import progress
+from graphcut.errors import InputError
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import Stored, is_external, make_inline, stored
+from graphcut.storage import wire
+from graphcut.storage.read import MAX_FILE, data_entries
+
+Storage = Literal["keep", "external", "inline"]
+
+#: A model that would be larger than this gets a data file, unless the user asks for inline.
+MAX_INLINE = 2**31 - 2**24
+#: The last bytes of each data file that graphcut writes. Only such a file is ever deleted.
+DATA_MARK = b"graphcut data 1\n"
+_SMALL_ALIGN, _PAGE = 64, 4096
+
+
+def write_model(
+    model: Model, path: Path, storage: Storage = "keep", data: str = "", data_exists: bool = False
+) -> list[Path]:
+    """Write `path` and, if needed, a data file called `data` beside it; return both."""
+    data_path = path.with_name(data or f"{path.name}.data")
+    proto = model.as_written()
+    blocks = _lay_out(proto, storage, data_path.name)
+    pieces = wire.pieces(proto.SerializeToString())
+    size = wire.total(pieces)
+    if storage == "keep" and size > MAX_INLINE:
+        return write_model(model, path, "external", data, data_exists)
+    if size > MAX_FILE:
+        hint = "\nleave out --inline" if storage == "inline" else ""
+        raise InputError(f"{path.name} would have {size:,} bytes, and a file holds 2 GiB{hint}")
+    if blocks and not data_exists:
+        _write(data_path, blocks)
+    _write(path, pieces)
+    return [data_path, path] if blocks else [path]
+
+
+def write_view(proto: pb.ModelProto, path: Path) -> str:
+    """Write a model whose external weights stay where they are; return their common folder."""
+    external = [
+        (tensor, where)
+        for tensor, _ in walk.all_tensors(proto)
+        if is_external(tensor) and (where := stored(tensor))
+    ]
+    folders = {os.path.dirname(where.file) for _, where in external}
+    folder = os.path.commonpath(folders or [path.parent])
+    for tensor, where in external:
+        if where.length < wire.LARGE:  # onnxruntime wants shapes and axes inline
+            make_inline(tensor)
+        else:
+            _point(tensor, os.path.relpath(where.file, folder), where.offset, where.length)
+    _write(path, wire.pieces(proto.SerializeToString()))
+    return folder
+
+
+def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire.Piece]:
+    """Point the external tensors at a new data file; return that file's content."""
+    blocks: list[wire.Piece] = []
+    end = 0
+    offsets: dict[Stored | bytes, int] = {}
+    for tensor, movable in walk.all_tensors(proto):
+        if storage == "inline" and is_external(tensor):
+            make_inline(tensor)
+        elif is_external(tensor) or (storage == "external" and movable):
+            content = stored(tensor) or tensor.raw_data
+            length = wire.total([content])
+            if not is_external(tensor) and length < wire.LARGE:
+                continue
+            if content not in offsets:
+                padding = -end % (_PAGE if length >= _PAGE else _SMALL_ALIGN)
+                offsets[content] = end + padding
+                blocks += [bytes(padding), content]
+                end += padding + length
+            _point(tensor, location, offsets[content], length)
+    return [*blocks, DATA_MARK] if offsets else []
+
+
+def _point(tensor: pb.TensorProto, location: str, offset: int, length: int) -> None:
+    entries = data_entries(tensor) | {"location": location, "offset": offset, "length": length}
+    entries.pop("checksum", None)  # it is of the whole old file
+    entries.pop("basepath", None)
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = pb.TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _write(path: Path, pieces: list[wire.Piece]) -> None:
+    size, done = wire.total(pieces), 0
+    with open(path, "wb") as target, ExitStack() as opened:
+        name = ""
+        source: BinaryIO
+        for piece in pieces:
+            if not isinstance(piece, Stored):
+                target.write(piece)
+                continue
+            if piece.file != name:  # one at a time: a model may have thousands of data files
+                opened.close()
+                name, source = piece.file, opened.enter_context(open(piece.file, "rb", 0))
+            piece.copy(source, target)
+            done += piece.length
+            progress.step(f"writing {path.name}", done, size)
