@@ -12,7 +12,7 @@ from graphcut.plan.dag import Dag, ranks, stable_order
 from graphcut.plan.liveness import build_problem, peak
 from graphcut.plan.order.bound import lower_bound
 from graphcut.plan.order.schedule import schedule
-from graphcut.plan.order.steer import Runner, Terrain, file_order, steer
+from graphcut.plan.order.steer import DepthFirstOrder, PinProblem, file_order, steer
 from graphcut.plan.partition import labels as partition
 
 SEEDS = st.integers(0, 10**6)
@@ -145,10 +145,10 @@ def test_pins_make_the_default_order_any_order(seed):
     rng = random.Random(seed)
     dag = random_dag(rng, 14)
     wanted = stable_order(dag.preds, rng.sample(range(14), 14))
-    runner = Runner(dag, ranks(file_order(dag, wanted)))
-    assert runner.order(runner.pins_for(wanted)) == wanted
-    natural = runner.order()
-    assert set(runner.pins_for(natural)) == set(dag.leaves())
+    traversal = DepthFirstOrder(dag, ranks(file_order(dag, wanted)))
+    assert traversal.order(traversal.pins_for(wanted)) == wanted
+    natural = traversal.order()
+    assert set(traversal.pins_for(natural)) == set(dag.leaves())
 
 
 @settings(max_examples=100)
@@ -158,7 +158,7 @@ def test_steering_reaches_the_planned_peak(seed):
     dag = replace(dag, control=())
     problem = build_problem(dag, size, aliases, in_place)
     plan = schedule(problem, [range(16)])
-    terrain = Terrain(dag, problem, [None] * dag.values, made=(), pinnable=range(16), unread={})
-    steering = steer(terrain, plan.order, plan.peak, 1)
-    order = terrain.runners(steering.order)[0].order(steering.pins[0])
+    pinning = PinProblem(dag, problem, [None] * dag.values, made=(), pinnable=range(16), unread={})
+    steering = steer(pinning, plan.order, plan.peak, 1)
+    order = pinning.traversals(steering.order)[0].order(steering.pins[0])
     assert steering.peak == plan.peak and peak(problem, order) <= plan.peak * 1.005

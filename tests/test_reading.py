@@ -99,7 +99,7 @@ def test_the_reader_agrees_with_protobuf_on_any_bytes():
         except graphcut.InputError:
             assert expected is None or not expected.HasField("graph") or not expected.opset_import
             continue
-        pieces = wire.pieces(proto.SerializeToString())
+        pieces = wire.fragments(proto.SerializeToString())
         again = b"".join(p.read() if hasattr(p, "read") else p for p in pieces)
         assert onnx.ModelProto.FromString(again).SerializeToString() == expected.SerializeToString()
         agreed += 1

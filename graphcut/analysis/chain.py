@@ -10,7 +10,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import tensor_bytes
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.plan.linearize import side_values
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.partition.balance import Chain
@@ -66,7 +66,7 @@ def node_weights(model: Model, constant: Sequence[bool]) -> list[dict[int, int]]
     return weights
 
 
-def build_chain(model: Model, constant: Sequence[bool], kinds: Mapping[str, Kind]) -> Chain:
+def build_chain(model: Model, constant: Sequence[bool], facts: Mapping[str, ValueFacts]) -> Chain:
     index = model.index
     dag = index.dag
     fixed = {index.ids[name] for name in walk.weight_names(model.graph)}
@@ -76,7 +76,7 @@ def build_chain(model: Model, constant: Sequence[bool], kinds: Mapping[str, Kind
         if copied
         for value in values
     )
-    sizes = sizes_of(index, kinds)
+    sizes = sizes_of(index, facts)
     problem = memory_problem(
         index, [0 if value in fixed else size for value, size in enumerate(sizes)]
     )
@@ -86,11 +86,11 @@ def build_chain(model: Model, constant: Sequence[bool], kinds: Mapping[str, Kind
     order = [node for node in schedule(loose, starts, effort=0.05).order if not constant[node]]
     size = list(problem.size)
     for value in model.inputs:
-        size[index.ids[value.name]] = kinds[value.name].size or 0
+        size[index.ids[value.name]] = facts[value.name].size or 0
     return Chain(dag, order, problem, size, node_weights(model, constant), frozenset(fixed))
 
 
-def part_bytes(part: Model, kinds: Mapping[str, Kind]) -> int:
+def part_bytes(part: Model, facts: Mapping[str, ValueFacts]) -> int:
     """Return the estimated memory of a part: its weights, its inputs and its peak.
 
     What follows from weights alone is computed when the part loads, and takes their place.
@@ -103,7 +103,9 @@ def part_bytes(part: Model, kinds: Mapping[str, Kind]) -> int:
         for n in node.output
     }
     own = {
-        name: Kind(pb.TensorProto.BOOL, (0,)) if name in folded else kinds.get(name, Kind())
+        name: ValueFacts(pb.TensorProto.BOOL, (0,))
+        if name in folded
+        else facts.get(name, ValueFacts())
         for name in index.names
     }
     inputs = sum(own[value.name].size or 0 for value in part.inputs)

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 
 from graphcut.analysis.footprint import ALIAS
 from graphcut.ir.index import Index
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 
 #: About this many multiply-adds take as long as reading or writing one element.
 _DENSE = 24
 
 
-def operation_counts(index: Index, kinds: Mapping[str, Kind]) -> list[float]:
+def operation_counts(index: Index, facts: Mapping[str, ValueFacts]) -> list[float]:
     def shape(name: str) -> tuple[int, ...]:
-        return kinds.get(name, Kind()).shape or ()
+        return facts.get(name, ValueFacts()).shape or ()
 
     counts = []
     for node in index.nodes:

@@ -9,12 +9,12 @@ from graphcut.ir import walk
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.plan.dag import stable_order
 from graphcut.plan.liveness import Problem, build_problem, peak
 from graphcut.plan.order.bound import lower_bound
 from graphcut.plan.order.schedule import Schedule, schedule
-from graphcut.plan.order.steer import Runner
+from graphcut.plan.order.steer import DepthFirstOrder
 
 ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _IN_PLACE = set(
@@ -26,13 +26,13 @@ _T = pb.TensorProto
 PINNABLE = frozenset(range(_T.FLOAT, _T.UINT64 + 1))
 
 
-def sizes_of(index: Index, kinds: Mapping[str, Kind]) -> list[int | None]:
+def sizes_of(index: Index, facts: Mapping[str, ValueFacts]) -> list[int | None]:
     """Return the bytes that each value takes in a run; None where that is unknown."""
     sizes: list[int | None] = [0] * index.dag.values
     for node, values in zip(index.nodes, index.dag.writes, strict=True):
         if not walk.is_op(node, "Constant"):
             for value in values:
-                sizes[value] = kinds.get(index.names[value], Kind()).size
+                sizes[value] = facts.get(index.names[value], ValueFacts()).size
     return sizes
 
 
@@ -67,7 +67,9 @@ def memory_problem(
     return build_problem(index.dag, guessed(index, sizes), *buffer_rules(index), released)
 
 
-def reuse_shapes(index: Index, kinds: Mapping[str, Kind], static: bool) -> list[Hashable | None]:
+def reuse_shapes(
+    index: Index, facts: Mapping[str, ValueFacts], static: bool
+) -> list[Hashable | None]:
     """Return a key for each value; onnxruntime passes buffers on between those of one key.
 
     It needs to see that shapes are equal: in a `static` model always, or else from value_info.
@@ -75,11 +77,11 @@ def reuse_shapes(index: Index, kinds: Mapping[str, Kind], static: bool) -> list[
     declared = {value.name: value.type.tensor_type for value in index.owner.value_info}
     keys: list[Hashable | None] = []
     for name in index.names:
-        kind, tensor = kinds.get(name, Kind()), declared.get(name)
-        shape: tuple[int | str, ...] | None = kind.shape if static else None
+        fact, tensor = facts.get(name, ValueFacts()), declared.get(name)
+        shape: tuple[int | str, ...] | None = fact.shape if static else None
         if not static and tensor is not None and tensor.HasField("shape"):
             shape = tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)
-        keys.append((shape, kind.size) if shape is not None and all(shape) else None)
+        keys.append((shape, fact.size) if shape is not None and all(shape) else None)
     for value in index.dag.outputs:
         keys[value] = None
     return keys
@@ -92,7 +94,7 @@ def pinned_nodes(model: Model) -> list[int]:
 
 def default_order(model: Model) -> list[int]:
     """Return the order in which onnxruntime runs the graph as written."""
-    return Runner(model.index.dag).order(pinned_nodes(model))
+    return DepthFirstOrder(model.index.dag).order(pinned_nodes(model))
 
 
 def valid_default_order(model: Model) -> list[int]:
@@ -100,10 +102,10 @@ def valid_default_order(model: Model) -> list[int]:
     return stable_order(model.index.dag.preds, default_order(model))
 
 
-def best_order(model: Model, kinds: Mapping[str, Kind], effort: float) -> Schedule:
+def best_order(model: Model, facts: Mapping[str, ValueFacts], effort: float) -> Schedule:
     """Return the best schedule found for the graph as written."""
     index = model.index
-    sizes = sizes_of(index, kinds)
+    sizes = sizes_of(index, facts)
     problem = memory_problem(index, sizes)
     best = schedule(problem, [index.order, valid_default_order(model)], effort)
     if None not in sizes:
@@ -113,14 +115,14 @@ def best_order(model: Model, kinds: Mapping[str, Kind], effort: float) -> Schedu
 
 
 def default_peak(
-    model: Model, kinds: Mapping[str, Kind], order: Sequence[int] | None = None
+    model: Model, facts: Mapping[str, ValueFacts], order: Sequence[int] | None = None
 ) -> int:
     """Return the estimated peak of `order`, or else of onnxruntime's."""
     order = default_order(model) if order is None else order
-    return peak(memory_problem(model.index, sizes_of(model.index, kinds)), order)
+    return peak(memory_problem(model.index, sizes_of(model.index, facts)), order)
 
 
-def pin_for(index: Index, node: int, kinds: Mapping[str, Kind]) -> str | None:
+def pin_for(index: Index, node: int, facts: Mapping[str, ValueFacts]) -> str | None:
     """Return an output of `node` that a pin can read."""
     names = (index.names[value] for value in index.dag.writes[node])
-    return next((name for name in names if kinds.get(name, Kind()).element in PINNABLE), None)
+    return next((name for name in names if facts.get(name, ValueFacts()).element in PINNABLE), None)

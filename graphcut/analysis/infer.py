@@ -23,27 +23,27 @@ from graphcut.ir.index import Index, build_index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import loaded
-from graphcut.ir.values import Dim, Kind, axis_name, kind_of, unexplained
+from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of, unexplained
 
 _T = pb.TensorProto
-_UNKNOWN = Kind()
+_UNKNOWN = ValueFacts()
 _SHAPE_OPERAND = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1, "Unsqueeze": 1}
 #: Calls stop being followed after this many nodes, as nested calls can multiply without end.
 _CALL_BUDGET = 2_000_000
 
 Opsets = tuple[tuple[str, int], ...]
 #: Told of each node at any depth: the main graph's node that it is in, its inputs and outputs.
-Visitor = Callable[[int, pb.NodeProto, list[Kind], list[Kind]], None]
+Visitor = Callable[[int, pb.NodeProto, list[ValueFacts], list[ValueFacts]], None]
 
 
-def tensor_kind(tensor: pb.TensorProto) -> Kind:
-    kind = Kind(tensor.data_type, tuple(tensor.dims))
+def tensor_facts(tensor: pb.TensorProto) -> ValueFacts:
+    fact = ValueFacts(tensor.data_type, tuple(tensor.dims))
     if tensor.data_type in shape_math.FOLLOWED and math.prod(tensor.dims) <= shape_math.SMALL:
         with suppress(ValueError):
-            return kind._replace(
+            return fact._replace(
                 content=tuple(numpy_helper.to_array(loaded(tensor)).ravel().tolist())
             )
-    return kind
+    return fact
 
 
 @functools.cache
@@ -58,16 +58,19 @@ def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
 
 
 class Inference:
-    """`kinds` holds what is known of each value of the main graph."""
+    """`facts` holds what is known of each value of the main graph."""
 
     def __init__(
-        self, model: Model, inputs: Mapping[str, Kind] | None = None, visit: Visitor | None = None
+        self,
+        model: Model,
+        inputs: Mapping[str, ValueFacts] | None = None,
+        visit: Visitor | None = None,
     ) -> None:
         self._visit, self._top = visit, 0
         self._functions = dict(
             zip(map(walk.function_key, model.proto.functions), model.function_indexes, strict=True)
         )
-        self._memo: dict[object, list[Kind]] = {}
+        self._memo: dict[object, list[ValueFacts]] = {}
         self._unexplained = itertools.count()
         self._budget = _CALL_BUDGET
         self._concrete = inputs is not None
@@ -75,34 +78,34 @@ class Inference:
         self._sizes: dict[Dim, Dim] = {}
         #: Whether onnx found shapes that cannot go together.
         self.conflict = False
-        self.kinds: dict[str, Kind] = {}
+        self.facts: dict[str, ValueFacts] = {}
 
-        self._weights(model.graph, self.kinds)
+        self._weights(model.graph, self.facts)
         for value in model.feedable:
-            declared = kind_of(value.type)
+            declared = facts_of(value.type)
             if inputs is not None and value.name in inputs:
-                self.kinds[value.name] = given = inputs[value.name]
+                self.facts[value.name] = given = inputs[value.name]
                 self._sizes.update(zip(declared.dims or (), given.dims or (), strict=False))
-            elif inputs is None or value.name not in self.kinds:
+            elif inputs is None or value.name not in self.facts:
                 varies = bool(declared.element) and declared.dims is None
                 dims = declared.dims and tuple(
                     axis_name(value.name, axis) if dim is None else dim
                     for axis, dim in enumerate(declared.dims)
                 )
-                self.kinds[value.name] = declared._replace(dims=dims, rank_varies=varies)
-        self._walk(model.index, self.kinds, _opsets(model.proto.opset_import), top=True)
+                self.facts[value.name] = declared._replace(dims=dims, rank_varies=varies)
+        self._walk(model.index, self.facts, _opsets(model.proto.opset_import), top=True)
 
     @staticmethod
-    def _weights(graph: pb.GraphProto, kinds: MutableMapping[str, Kind]) -> None:
+    def _weights(graph: pb.GraphProto, facts: MutableMapping[str, ValueFacts]) -> None:
         for tensor in graph.initializer:
-            kinds[tensor.name] = tensor_kind(tensor)
+            facts[tensor.name] = tensor_facts(tensor)
         for sparse in graph.sparse_initializer:
-            kinds[sparse.values.name] = Kind(sparse.values.data_type, tuple(sparse.dims))
+            facts[sparse.values.name] = ValueFacts(sparse.values.data_type, tuple(sparse.dims))
 
     def _walk(
         self,
         index: Index,
-        kinds: MutableMapping[str, Kind],
+        facts: MutableMapping[str, ValueFacts],
         opsets: Opsets,
         bound: Mapping[str, pb.AttributeProto] | None = None,
         top: bool = False,
@@ -116,45 +119,45 @@ class Inference:
                 progress.step("inferring shapes", done, len(index.nodes))
             self._top = number if top else self._top
             node = index.nodes[number] if bound is None else _bind(index.nodes[number], bound)
-            given = [kinds.get(name, _UNKNOWN) for name in node.input[:]]
+            given = [facts.get(name, _UNKNOWN) for name in node.input[:]]
             if number not in index.bodies:
                 results = self._plain(node, given, opsets)
             elif walk.is_op(node, "If"):
-                results = self._branches(node, given[0], index.bodies[number], kinds, opsets, bound)
+                results = self._branches(node, given[0], index.bodies[number], facts, opsets, bound)
             else:
-                captured = {name: kinds[name] for b in index.bodies[number] for name in b.captured}
+                captured = {name: facts[name] for b in index.bodies[number] for name in b.captured}
                 results = self._by_onnx(node, given, opsets, captured)
                 for body in index.bodies[number] if self._visit else ():
                     assert isinstance(body.owner, pb.GraphProto)
-                    inner = captured | {v.name: kind_of(v.type) for v in body.owner.input}
+                    inner = captured | {v.name: facts_of(v.type) for v in body.owner.input}
                     self._weights(body.owner, inner)
                     self._walk(body, inner, opsets, bound)
             if self._visit:
                 self._visit(self._top, node, given, results)
-            varies = any(kind.rank_varies for kind in given)
-            for name, kind in zip(
+            varies = any(fact.rank_varies for fact in given)
+            for name, fact in zip(
                 node.output[:], itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
             ):
-                if name in declared and kind.shape is None:
-                    kind = self._with_declared(kind, kind_of(declared[name].type))
-                if kind.dims is None and varies:
-                    kind = kind._replace(rank_varies=True)
+                if name in declared and fact.shape is None:
+                    fact = self._with_declared(fact, facts_of(declared[name].type))
+                if fact.dims is None and varies:
+                    fact = fact._replace(rank_varies=True)
                 if name:
-                    kinds[name] = self._named(kind)
+                    facts[name] = self._named(fact)
 
-    def _named(self, kind: Kind) -> Kind:
+    def _named(self, fact: ValueFacts) -> ValueFacts:
         """Make up a name for each unknown, so that where it reappears is known."""
 
         def named(items: tuple[Dim, ...]) -> tuple[Dim, ...]:
             return tuple(f"?{next(self._unexplained)}" if item is None else item for item in items)
 
-        if kind.dims and None in kind.dims:
-            kind = kind._replace(dims=named(kind.dims))
-        if kind.content and None in kind.content:
-            kind = kind._replace(content=named(kind.content))
-        return kind
+        if fact.dims and None in fact.dims:
+            fact = fact._replace(dims=named(fact.dims))
+        if fact.content and None in fact.content:
+            fact = fact._replace(content=named(fact.content))
+        return fact
 
-    def _with_declared(self, kind: Kind, declared: Kind) -> Kind:
+    def _with_declared(self, fact: ValueFacts, declared: ValueFacts) -> ValueFacts:
         """Fill gaps from value_info, which may be stale and so never overrules inference."""
         if self._concrete and declared.dims:
             dims = (
@@ -162,9 +165,11 @@ class Inference:
                 for dim in declared.dims
             )
             declared = declared._replace(dims=tuple(dims))
-        return fill(kind, declared)
+        return fill(fact, declared)
 
-    def _plain(self, node: pb.NodeProto, given: list[Kind], opsets: Opsets) -> list[Kind]:
+    def _plain(
+        self, node: pb.NodeProto, given: list[ValueFacts], opsets: Opsets
+    ) -> list[ValueFacts]:
         if walk.is_op(node, "Constant") and node.attribute:
             return [_constant(node.attribute[0])]
         if self._functions and (function := self._functions.get(walk.callee(node))):
@@ -190,71 +195,77 @@ class Inference:
         return _schema(node.op_type, dict(opsets).get(domain, 0), domain)
 
     def _by_onnx(
-        self, node: pb.NodeProto, given: list[Kind], opsets: Opsets, captured: dict[str, Kind]
-    ) -> list[Kind]:
+        self,
+        node: pb.NodeProto,
+        given: list[ValueFacts],
+        opsets: Opsets,
+        captured: dict[str, ValueFacts],
+    ) -> list[ValueFacts]:
         schema = self._schema(node, opsets)
-        known = {name: kind for name, kind in zip(node.input, given, strict=True) if name}
+        known = {name: fact for name, fact in zip(node.input, given, strict=True) if name}
         if schema is None:
             return []
-        if not all(kind.typed for kind in known.values()):
+        if not all(fact.typed for fact in known.values()):
             return _from_untyped(node)
         data = {
-            name: numpy_helper.from_array(shape_math.array(kind))
-            for name, kind in known.items()
-            if kind.exact
+            name: numpy_helper.from_array(shape_math.array(fact))
+            for name, fact in known.items()
+            if fact.exact
         }
         imports = [pb.OperatorSetIdProto(domain=domain, version=v) for domain, v in opsets]
         for shapes in (True, False):  # where shapes do not fit, element types may still follow
             types = {
-                name: (kind if shapes else kind._replace(dims=None)).type_proto()
-                for name, kind in (known | captured).items()
+                name: (fact if shapes else fact._replace(dims=None)).type_proto()
+                for name, fact in (known | captured).items()
             }
             try:
                 found = onnx.shape_inference.infer_node_outputs(
                     schema, node, types, data if shapes else {}, opset_imports=imports
                 )
-                return [kind_of(found[name]) if name in found else Kind() for name in node.output]
+                return [
+                    facts_of(found[name]) if name in found else ValueFacts() for name in node.output
+                ]
             except Exception:  # onnx's C++ errors arrive as many types
                 self.conflict |= not captured
         return []
 
     def _call(
-        self, function: Index, node: pb.NodeProto, given: list[Kind], opsets: Opsets = ()
-    ) -> list[Kind]:
+        self, function: Index, node: pb.NodeProto, given: list[ValueFacts], opsets: Opsets = ()
+    ) -> list[ValueFacts]:
         proto = function.owner
         self._budget -= len(function.nodes)
         if self._budget < 0 or not isinstance(proto, pb.FunctionProto):
             return []
-        kinds = dict(
+        facts = dict(
             zip(proto.input, itertools.chain(given, itertools.repeat(_UNKNOWN)), strict=False)
         )
         bound = {
             attribute.name: attribute for attribute in (*proto.attribute_proto, *node.attribute)
         }
-        self._walk(function, kinds, _opsets(proto.opset_import) or opsets, bound)
-        return [kinds[name] for name in proto.output]
+        self._walk(function, facts, _opsets(proto.opset_import) or opsets, bound)
+        return [facts[name] for name in proto.output]
 
     def _branches(
         self,
         node: pb.NodeProto,
-        condition: Kind,
+        condition: ValueFacts,
         bodies: list[Index],
-        outer: MutableMapping[str, Kind],
+        outer: MutableMapping[str, ValueFacts],
         opsets: Opsets,
         bound: Mapping[str, pb.AttributeProto] | None,
-    ) -> list[Kind]:
+    ) -> list[ValueFacts]:
         taken = []
         for attribute, body in zip(node.attribute, bodies, strict=False):
             if condition.exact and any(condition.content or ()) != (
                 attribute.name == "then_branch"
             ):
                 continue
-            kinds = ChainMap[str, Kind]({}, outer)
-            self._weights(attribute.g, kinds)
+            facts = ChainMap[str, ValueFacts]({}, outer)
+            self._weights(attribute.g, facts)
             conflict = self.conflict
-            self._walk(body, kinds, opsets, bound)
+            self._walk(body, facts, opsets, bound)
             self.conflict = conflict  # the branch may be one that these inputs never take
-            taken.append([kinds[value.name] for value in attribute.g.output])
+            taken.append([facts[value.name] for value in attribute.g.output])
         return [_either(sides[0], sides[-1]) for sides in zip(*taken, strict=False)]
 
 
@@ -263,46 +274,46 @@ def infer_for(model: Model, values: Mapping[str, Any]) -> Inference:
     inputs = {}
     for declared in model.feedable:
         if declared.name in values:
-            inputs[declared.name] = kind = kind_of(declared.type)
-            if kind.element:
+            inputs[declared.name] = fact = facts_of(declared.type)
+            if fact.element:
                 array = values[declared.name]
-                small = kind.element in shape_math.FOLLOWED and array.size <= shape_math.SMALL
+                small = fact.element in shape_math.FOLLOWED and array.size <= shape_math.SMALL
                 content = tuple(array.ravel().tolist()) if small else None
-                inputs[declared.name] = Kind(kind.element, array.shape, content)
+                inputs[declared.name] = ValueFacts(fact.element, array.shape, content)
     return Inference(model, inputs)
 
 
-def fill(kind: Kind, more: Kind) -> Kind:
+def fill(fact: ValueFacts, more: ValueFacts) -> ValueFacts:
     """Return `kind`, with what it leaves unknown taken from `more`."""
-    if not kind.typed:
+    if not fact.typed:
         return more._replace(
-            rank_varies=kind.rank_varies, dims=None if kind.rank_varies else more.dims
+            rank_varies=fact.rank_varies, dims=None if fact.rank_varies else more.dims
         )
-    if more.dims is None or kind.other or kind.rank_varies:
-        return kind
-    if kind.dims is None:
-        return kind._replace(dims=more.dims)
-    if len(kind.dims) != len(more.dims):
-        return kind
-    pairs = zip(kind.dims, more.dims, strict=True)
-    return kind._replace(dims=tuple(b if unexplained(a) and b is not None else a for a, b in pairs))
+    if more.dims is None or fact.other or fact.rank_varies:
+        return fact
+    if fact.dims is None:
+        return fact._replace(dims=more.dims)
+    if len(fact.dims) != len(more.dims):
+        return fact
+    pairs = zip(fact.dims, more.dims, strict=True)
+    return fact._replace(dims=tuple(b if unexplained(a) and b is not None else a for a, b in pairs))
 
 
-def _either(one: Kind, other: Kind) -> Kind:
+def _either(one: ValueFacts, other: ValueFacts) -> ValueFacts:
     if one == other:
         return one
     if one.dims is not None and other.dims is not None and len(one.dims) == len(other.dims):
         pairs = zip(one.dims, other.dims, strict=True)
-        return Kind(one.element, tuple(a if a == b else None for a, b in pairs))
+        return ValueFacts(one.element, tuple(a if a == b else None for a, b in pairs))
     if one.other:  # the shapes inside may differ between the branches
         proto = inner = one.type_proto()
         while (which := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
             inner = getattr(inner, which).elem_type
         if which == "tensor_type":
             inner.tensor_type.ClearField("shape")
-        return kind_of(proto)
+        return facts_of(proto)
     varies = None not in (one.dims, other.dims) or one.rank_varies or other.rank_varies
-    return Kind(one.element or other.element, other=other.other, rank_varies=varies)
+    return ValueFacts(one.element or other.element, other=other.other, rank_varies=varies)
 
 
 def _bind(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> pb.NodeProto:
@@ -320,12 +331,12 @@ def _bind(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> pb.Node
     return result
 
 
-def _constant(attribute: pb.AttributeProto) -> Kind:
+def _constant(attribute: pb.AttributeProto) -> ValueFacts:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, pb.TensorProto):
-        return tensor_kind(value)
+        return tensor_facts(value)
     if isinstance(value, pb.SparseTensorProto):
-        return Kind(value.values.data_type, tuple(value.dims))
+        return ValueFacts(value.values.data_type, tuple(value.dims))
     element = (
         _T.INT64
         if "int" in attribute.name
@@ -335,19 +346,19 @@ def _constant(attribute: pb.AttributeProto) -> Kind:
     )
     dims, content = ((len(value),), tuple(value)) if isinstance(value, list) else ((), (value,))
     followed = element != _T.STRING and len(content) <= shape_math.SMALL
-    return Kind(element, dims, content if followed else None)
+    return ValueFacts(element, dims, content if followed else None)
 
 
-def _from_untyped(node: pb.NodeProto) -> list[Kind]:
+def _from_untyped(node: pb.NodeProto) -> list[ValueFacts]:
     """Return what an op gives whatever it reads."""
     if walk.is_op(node, "Shape"):
-        return [Kind(_T.INT64, (None,))]
-    return [Kind(a.i) for a in node.attribute if a.name == "to" and walk.is_op(node, "Cast")]
+        return [ValueFacts(_T.INT64, (None,))]
+    return [ValueFacts(a.i) for a in node.attribute if a.name == "to" and walk.is_op(node, "Cast")]
 
 
 def _refine(
-    node: pb.NodeProto, given: list[Kind], results: list[Kind], opsets: dict[str, int]
-) -> list[Kind]:
+    node: pb.NodeProto, given: list[ValueFacts], results: list[ValueFacts], opsets: dict[str, int]
+) -> list[ValueFacts]:
     first = results[0]
     if first.shape is None:
         first = first._replace(dims=shape_math.better_dims(node, given, first))
@@ -356,15 +367,15 @@ def _refine(
     results = [first, *results[1:]]
     if contents := shape_math.contents(node, given, results, opsets):
         return [
-            kind._replace(content=content)
-            if kind.shape is not None and math.prod(kind.shape) == len(content)
-            else kind
-            for kind, content in zip(results, contents, strict=True)
+            fact._replace(content=content)
+            if fact.shape is not None and math.prod(fact.shape) == len(content)
+            else fact
+            for fact, content in zip(results, contents, strict=True)
         ]
     return results
 
 
-def _rank_varies(node: pb.NodeProto, given: list[Kind]) -> bool:
+def _rank_varies(node: pb.NodeProto, given: list[ValueFacts]) -> bool:
     """Say whether the op's rank follows a size that the model's inputs decide."""
     operand = 1 if node.op_type.startswith("Reduce") else _SHAPE_OPERAND.get(node.op_type)
     if operand is None:

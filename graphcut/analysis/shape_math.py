@@ -13,7 +13,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, Kind, quotient, unexplained
+from graphcut.ir.values import Dim, ValueFacts, quotient, unexplained
 
 #: The content of tensors of up to this many elements is followed.
 SMALL = 128
@@ -37,8 +37,8 @@ _BROADCASTS = set(
 )
 
 
-def array(kind: Kind) -> npt.NDArray[Any]:
-    return np.array(kind.content, helper.tensor_dtype_to_np_dtype(kind.element)).reshape(kind.shape)
+def array(fact: ValueFacts) -> npt.NDArray[Any]:
+    return np.array(fact.content, helper.tensor_dtype_to_np_dtype(fact.element)).reshape(fact.shape)
 
 
 def _attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
@@ -62,11 +62,11 @@ def broadcast(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
 
 
 def better_dims(
-    node: pb.NodeProto, given: Sequence[Kind], inferred: Kind
+    node: pb.NodeProto, given: Sequence[ValueFacts], inferred: ValueFacts
 ) -> tuple[Dim, ...] | None:
     """Return the first output's dimensions, where a partly known shape operand tells more."""
-    op, shapes = node.op_type, [kind.dims for kind in given]
-    contents = [kind.content for kind in given] + [None] * 5
+    op, shapes = node.op_type, [fact.dims for fact in given]
+    contents = [fact.content for fact in given] + [None] * 5
     if op in _BROADCASTS and None not in shapes and not node.attribute:
         return broadcast([shape for shape in shapes if shape is not None])
     if op == "Reshape" and (target := contents[1]) is not None:
@@ -101,22 +101,25 @@ def _reshape(source: Sequence[Dim] | None, target: Sequence[Dim], zero: int) -> 
 
 
 def contents(
-    node: pb.NodeProto, given: Sequence[Kind], results: Sequence[Kind], opsets: Mapping[str, int]
+    node: pb.NodeProto,
+    given: Sequence[ValueFacts],
+    results: Sequence[ValueFacts],
+    opsets: Mapping[str, int],
 ) -> list[tuple[Any, ...]] | None:
     """Return the elements of the node's outputs, if they are few and follow from its inputs."""
     op = node.op_type
     if op in ("Shape", "Size") and (dims := given[0].dims) is not None:
         span = slice(_attribute(node, "start", 0), _attribute(node, "end"))
         return [dims[span] if op == "Shape" else (quotient(dims),)]
-    present = [kind for name, kind in zip(node.input, given, strict=True) if name]
-    if any(kind.content is None for kind in present) or any(
-        kind.shape is None or math.prod(kind.shape) > SMALL or kind.element not in FOLLOWED
-        for kind in results
+    present = [fact for name, fact in zip(node.input, given, strict=True) if name]
+    if any(fact.content is None for fact in present) or any(
+        fact.shape is None or math.prod(fact.shape) > SMALL or fact.element not in FOLLOWED
+        for fact in results
     ):
         return None
     if op in _MOVES:
         return _move(node, given, opsets)
-    if op in _COMPUTES and all(kind.exact for kind in present):
+    if op in _COMPUTES and all(fact.exact for fact in present):
         outputs = _evaluate(node, [array(k) if k.exact else None for k in given], opsets)
         return [tuple(output.ravel().tolist()) for output in outputs]
     if op == "Cast" and results[0].element in _INTEGERS:
@@ -140,20 +143,20 @@ def _combine(op: str, left: Any, right: Any) -> Any:
 
 
 def _move(
-    node: pb.NodeProto, given: Sequence[Kind], opsets: Mapping[str, int]
+    node: pb.NodeProto, given: Sequence[ValueFacts], opsets: Mapping[str, int]
 ) -> list[tuple[Any, ...]] | None:
     """Move the elements' places in their stead, since the elements may be names."""
     data = range(len(given))[_MOVES[node.op_type]]
     pool: list[Any] = []
     arrays: list[npt.NDArray[Any] | None] = []
-    for position, kind in enumerate(given):
-        if kind.content is None:
+    for position, fact in enumerate(given):
+        if fact.content is None:
             arrays.append(None)
         elif position in data:
-            arrays.append(np.arange(len(pool), len(pool) + len(kind.content)).reshape(kind.shape))
-            pool += kind.content
-        elif kind.exact:
-            arrays.append(array(kind))
+            arrays.append(np.arange(len(pool), len(pool) + len(fact.content)).reshape(fact.shape))
+            pool += fact.content
+        elif fact.exact:
+            arrays.append(array(fact))
         else:
             return None
     outputs = _evaluate(node, arrays, opsets)

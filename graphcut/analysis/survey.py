@@ -10,7 +10,7 @@ from graphcut.analysis.chain import node_weights, side_of
 from graphcut.analysis.footprint import guessed, memory_problem, sizes_of
 from graphcut.analysis.scopes import Scope, Scopes
 from graphcut.ir.model import Model
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.plan.linearize import handed_on, linearize, spans
 
 
@@ -40,10 +40,10 @@ class CutPlace:
     weights_before: float
 
 
-def modules(model: Model, kinds: Mapping[str, Kind]) -> list[Module]:
+def modules(model: Model, facts: Mapping[str, ValueFacts]) -> list[Module]:
     """Return every scope, each before those within it."""
     index = model.index
-    sizes = sizes_of(index, kinds)
+    sizes = sizes_of(index, facts)
     makes, weights = memory_problem(index, sizes).makes, node_weights(model, model.constant_nodes())
     members: dict[Scope, list[int]] = {}
     scopes = Scopes(index.nodes).of
@@ -69,12 +69,12 @@ def modules(model: Model, kinds: Mapping[str, Kind]) -> list[Module]:
     return found
 
 
-def cut_places(model: Model, kinds: Mapping[str, Kind], most: int = 3) -> list[CutPlace]:
+def cut_places(model: Model, facts: Mapping[str, ValueFacts], most: int = 3) -> list[CutPlace]:
     """Return the cheapest of the narrowest places near each even share of the weights."""
     index, constant = model.index, model.constant_nodes()
     dag, live = index.dag, index.dag.live()
     order = [node for node in index.order if not constant[node] and node in live]
-    sizes, side = sizes_of(index, kinds), side_of(model, order)
+    sizes, side = sizes_of(index, facts), side_of(model, order)
     crossing = handed_on(dag, order, guessed(index, sizes))
     weights, seen, own = node_weights(model, constant), set[int](), []
     for node in order:

@@ -142,11 +142,14 @@ def _marks(model: Model) -> tuple[str, list[str | None]]:
     assignments = walk.metadata(model.proto).get("split_assignments")
     if assignments and any(marks := _olive(assignments, nodes)):
         return "split_assignments", marks
-    marks = [note.get("pipeline_stage") or _stage(n) for note, n in zip(notes, nodes, strict=True)]
+    marks = [
+        note.get("pipeline_stage") or _pipeline_stage(n)
+        for note, n in zip(notes, nodes, strict=True)
+    ]
     return "pipeline_stage" if any(marks) else "", marks
 
 
-def _stage(node: pb.NodeProto) -> str | None:
+def _pipeline_stage(node: pb.NodeProto) -> str | None:
     stages = (c.pipeline_stage for c in node.device_configurations if c.HasField("pipeline_stage"))
     return next(map(str, stages), None)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphcut.analysis.footprint import default_order, memory_problem, sizes_of
 from graphcut.ir.model import Model
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.plan.dag import ranks
 from graphcut.plan.liveness import timeline
 
@@ -40,12 +40,12 @@ class Timeline:
 
 
 def build_timeline(
-    model: Model, kinds: Mapping[str, Kind], order: Sequence[int] | None = None
+    model: Model, facts: Mapping[str, ValueFacts], order: Sequence[int] | None = None
 ) -> Timeline:
     """Return the timeline of `order`, or else of the order in which onnxruntime runs the model."""
     index = model.index
     order = default_order(model) if order is None else order
-    sizes, rank = sizes_of(index, kinds), ranks(order)
+    sizes, rank = sizes_of(index, facts), ranks(order)
     problem = memory_problem(index, sizes)
     tensors = []
     for node, buffers in enumerate(problem.makes):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from graphcut.analysis.scopes import Scopes, outline
-from graphcut.api.context import Job, names, open_job
+from graphcut.api.context import CommandContext, names, open_context
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.candidate import Candidate
@@ -83,26 +83,26 @@ def bisect(
 ) -> BisectResult:
     """Find the nodes at which two models, two providers or two levels of optimisation differ."""
     with (
-        open_job(reference, options, CheckOptions) as job,
+        open_context(reference, options, CheckOptions) as context,
         tempfile.TemporaryDirectory() as scratch,
     ):
         if reproducer is not None:
             check_folder(Path(reproducer))
-        model, runtime = job.reference, job.runtime
+        model, runtime = context.reference, context.runtime
         other = None if candidate is None else read_model(candidate)
-        pair = _providers(job, names(providers))
+        pair = _providers(context, names(providers))
         compared: Literal["models", "providers", "optimisations"] = (
             "models" if other else "providers" if providers else "optimisations"
         )
-        other = other or (model if providers else _optimised(job, Path(scratch)))
-        feeds = job.samples.given or job.samples.run(runtime, model.output_names[:1])[0]
-        bisection = Bisection(runtime, (model, other), pair, feeds, job.tolerance)
+        other = other or (model if providers else _optimised(context, Path(scratch)))
+        feeds = context.samples.given or context.samples.run(runtime, model.output_names[:1])[0]
+        bisection = Bisection(runtime, (model, other), pair, feeds, context.tolerance)
         findings = bisection.run(_in_scope(bisection, scope), accumulate)
         place = {name: at for at, name in enumerate(bisection.joints)}
         findings.sort(key=lambda finding: place[finding.name])
         faults = {finding.name for finding in findings if not finding.difference.ok}
         if not accumulate and scope is None:
-            faults |= _small_faults(job, bisection, findings, faults, pair)
+            faults |= _small_faults(context, bisection, findings, faults, pair)
 
         by_node: dict[int, Finding] = {}  # a node with several outputs is judged by its worst
         for finding in findings:
@@ -140,31 +140,31 @@ def bisect(
             culprits,
             modules,
             written,
-            job.warnings,
+            context.warnings,
         )
 
 
-def _providers(job: Job, listed: list[str] | None) -> tuple[str, str]:
+def _providers(context: CommandContext, listed: list[str] | None) -> tuple[str, str]:
     if listed is None:
-        return job.runtime.provider, job.runtime.provider
+        return context.runtime.provider, context.runtime.provider
     if len(listed) != 2:
         raise InputError("--providers names two, such as cpu,cuda")
     first, second = (check_provider_name(name, auto=False) for name in listed)
-    job.runtime.requested = first
+    context.runtime.requested = first
     for provider in (first, second):
-        job.runtime.device(provider)
+        context.runtime.device(provider)
     return first, second
 
 
-def _optimised(job: Job, scratch: Path) -> Model:
+def _optimised(context: CommandContext, scratch: Path) -> Model:
     """Return the model as a default session rewrites it."""
     try:
-        with job.runtime.open(job.reference):
+        with context.runtime.open(context.reference):
             pass
     except RunError as error:
         raise CheckError(f"the reference does not load: {error}") from None
     try:
-        with job.runtime.open(job.reference, "default", save=True) as session:
+        with context.runtime.open(context.reference, "default", save=True) as session:
             for file in session.folder.glob("optimised.*"):
                 file.rename(scratch / file.name)
     except RunError as error:
@@ -198,7 +198,11 @@ def _in_scope(bisection: Bisection, scope: str | Sequence[str] | None) -> Collec
 
 
 def _small_faults(
-    job: Job, bisection: Bisection, findings: list[Finding], faults: set[str], pair: tuple[str, str]
+    context: CommandContext,
+    bisection: Bisection,
+    findings: list[Finding],
+    faults: set[str],
+    pair: tuple[str, str],
 ) -> set[str]:
     """Return differences within tolerance that are to blame all the same, as the outputs differ.
 
@@ -221,15 +225,17 @@ def _small_faults(
     if not changed and (faults or not small):
         return set()
     whole = Candidate([[("model", sides[1].model)]], provider=pair[1])
-    result = validate(job.runtime, job.samples, whole, job.tolerance)
+    result = validate(context.runtime, context.samples, whole, context.tolerance)
     if all(output.ok for output in result.outputs if not output.optimised):
         return set()
     if changed:
-        job.warn(
+        context.warn(
             "the outputs differ, so changed nodes are named even where their own error is small"
         )
         return changed
-    job.warn("the outputs differ though no single node does: small errors add up; see --accumulate")
+    context.warn(
+        "the outputs differ though no single node does: small errors add up; see --accumulate"
+    )
     largest = max(finding.difference.norm_error for finding in small)
     return {finding.name for finding in small if finding.difference.norm_error * 2 >= largest}
 

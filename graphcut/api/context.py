@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from graphcut.ort.sessions import Runtime
 
 
-class Job:
+class CommandContext:
     def __init__(
         self,
         path: PathLike,
@@ -97,20 +97,20 @@ class Job:
 
 
 @contextmanager
-def open_job(
+def open_context(
     path: PathLike, options: Mapping[str, Any], allowed: type, folder: Folder | None = None
-) -> Iterator[Job]:
-    job = Job(path, options, allowed, folder)
+) -> Iterator[CommandContext]:
+    context = CommandContext(path, options, allowed, folder)
     try:
         # A mistake in these should show before any work is done.
         if options.get("feeds") or options.get("dims"):
-            _ = job.samples
+            _ = context.samples
         if options.get("provider", "auto") not in ("auto", "cpu"):
-            _ = job.runtime
-        yield job
+            _ = context.runtime
+        yield context
     finally:
-        if job.used("runtime"):
-            job.runtime.close()
+        if context.used("runtime"):
+            context.runtime.close()
 
 
 def names(listed: str | Sequence[str] | None) -> list[str] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from graphcut.api.context import names, open_job
+from graphcut.api.context import names, open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.passes.extract import Extract
@@ -21,6 +21,6 @@ def extract(
     **options: Unpack[WriteOptions],
 ) -> RewriteResult:
     """Write the part of a model between named tensors; each list defaults to the model's own."""
-    with open_job(model, options, WriteOptions) as job:
+    with open_context(model, options, WriteOptions) as context:
         passes = Sort(), Extract(names(inputs), names(outputs))
-        return rewrite(job, passes, output, "extracted", is_piece=True)
+        return rewrite(context, passes, output, "extracted", is_subgraph=True)

@@ -12,7 +12,7 @@ from graphcut.analysis import survey
 from graphcut.analysis.footprint import best_order, sizes_of
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline
-from graphcut.api.context import Job, open_job
+from graphcut.api.context import CommandContext, open_context
 from graphcut.api.options import InputOptions, PathLike
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
@@ -69,39 +69,41 @@ class InspectResult:
 
 def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]) -> InspectResult:
     """Describe a model or a split folder. Without `run`, onnxruntime is not used."""
-    with open_job(
+    with open_context(
         path, options, InputOptions, Folder(Path(path)) if Path(path).is_dir() else None
-    ) as job:
-        model, probe = job.reference, job.probe
+    ) as context:
+        model, probe = context.reference, context.probe
         probe.may_run = run
         if run:
-            _ = job.runtime.provider
-        kinds = probe.sized(model.index.names)
+            _ = context.runtime.provider
+        facts = probe.sized(model.index.names)
         parts, flows = [], []
-        if job.folder:
-            parts = describe_parts(kinds, job.folder.manifest, job.folder.models, estimate=True)
-            flows = flows_between(job.folder.manifest, kinds)
+        if context.folder:
+            parts = describe_parts(
+                facts, context.folder.manifest, context.folder.models, estimate=True
+            )
+            flows = flows_between(context.folder.manifest, facts)
         seen = [
             probe.observe(m, run=True)
-            for m in (job.folder.models if job.folder else [model])
+            for m in (context.folder.models if context.folder else [model])
             if run
         ]
         if None in seen:
-            job.warn("memory was not measured, as onnxruntime does not load the model")
+            context.warn("memory was not measured, as onnxruntime does not load the model")
         peaks = [each.measured.peak for each in seen if each and each.measured]
         measured = max(peaks) if run and len(peaks) == len(seen) else None
 
-        index, sizes = model.index, sizes_of(model.index, kinds)
-        timeline = build_timeline(model, kinds, index.order if parts else None)
-        best = best_order(model, kinds, effort=0.2)
+        index, sizes = model.index, sizes_of(model.index, facts)
+        timeline = build_timeline(model, facts, index.order if parts else None)
+        best = best_order(model, facts, effort=0.2)
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None
         live = index.dag.live()
         dead = [index.label(node) for node in index.order if node not in live]
-        modules = survey.modules(model, kinds)
+        modules = survey.modules(model, facts)
         stretch = max(-(-len(timeline.bytes) // _POINTS), 1)
         return InspectResult(
-            path=job.path,
+            path=context.path,
             inputs=_signature(model.inputs),
             outputs=_signature(model.graph.output),
             nodes=len(index.nodes),
@@ -111,9 +113,9 @@ def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]
             dead_nodes=dead,
             control_edges=model.control_edges,
             pins=len(model.pins),
-            cuts=[] if parts else survey.cut_places(model, kinds),
+            cuts=[] if parts else survey.cut_places(model, facts),
             peak_bytes=peak,
-            provider=None if measured is None else job.runtime.provider,
+            provider=None if measured is None else context.runtime.provider,
             peak_node=None if top is None else timeline.nodes[top],
             alive_at_peak=[] if top is None else timeline.alive(top)[:_LARGEST],
             timeline=[
@@ -123,8 +125,8 @@ def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]
             unknown_sizes=sizes.count(None),
             parts=parts,
             flows=flows,
-            suggestions=[] if parts else _suggestions(job, dead, peak, timeline),
-            warnings=job.warnings,
+            suggestions=[] if parts else _suggestions(context, dead, peak, timeline),
+            warnings=context.warnings,
             _pictures=Pictures({"as it runs": timeline}, modules, flows),
         )
 
@@ -133,8 +135,10 @@ def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
     return {value.name: show_type(value.type) for value in values}
 
 
-def _suggestions(job: Job, dead: list[str], peak: PeakBytes, timeline: Timeline) -> list[str]:
-    name = shlex.quote(str(job.path))
+def _suggestions(
+    context: CommandContext, dead: list[str], peak: PeakBytes, timeline: Timeline
+) -> list[str]:
+    name = shlex.quote(str(context.path))
     found = [f"graphcut prune {name}  # removes the dead nodes"] if dead else []
     if peak.best_found < 0.95 * min(peak.estimated, peak.measured or peak.estimated):
         ratio = peak.estimated / max(peak.best_found, 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graphcut.analysis.chain import part_bytes
 from graphcut.api.pictures import total_bytes
 from graphcut.ir.model import Model
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import MemoryReport
 from graphcut.storage.manifest import PARENT, Manifest, PartEntry, file_stems
@@ -58,7 +58,7 @@ def manifest_of(work: Work, parent: bool, budget: int | None) -> Manifest:
 
 
 def describe_parts(
-    kinds: Mapping[str, Kind],
+    facts: Mapping[str, ValueFacts],
     manifest: Manifest,
     models: Sequence[Model],
     estimate: bool,
@@ -75,9 +75,9 @@ def describe_parts(
             inputs=entry.inputs,
             outputs=entry.outputs,
             after=entry.after,
-            bytes_in=total_bytes(kinds, crossing.intersection(entry.inputs)),
-            bytes_out=total_bytes(kinds, crossing.intersection(entry.outputs)),
-            estimated_bytes=part_bytes(model, kinds) if estimate else None,
+            bytes_in=total_bytes(facts, crossing.intersection(entry.inputs)),
+            bytes_out=total_bytes(facts, crossing.intersection(entry.outputs)),
+            estimated_bytes=part_bytes(model, facts) if estimate else None,
             memory=memory[number] if memory else None,
         )
         for number, (entry, model) in enumerate(zip(manifest.parts, models, strict=True))

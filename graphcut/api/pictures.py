@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from graphcut.analysis.survey import Module
 from graphcut.analysis.timeline import Timeline
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.storage.manifest import Manifest
 
 
@@ -28,12 +28,12 @@ class Pictures:
     flows: list[Flow] = field(default_factory=list)
 
 
-def total_bytes(kinds: Mapping[str, Kind], names: Iterable[str]) -> int | None:
-    sizes = [kinds.get(name, Kind()).size for name in names]
+def total_bytes(facts: Mapping[str, ValueFacts], names: Iterable[str]) -> int | None:
+    sizes = [facts.get(name, ValueFacts()).size for name in names]
     return None if None in sizes else sum(size or 0 for size in sizes)
 
 
-def flows_between(manifest: Manifest, kinds: Mapping[str, Kind]) -> list[Flow]:
+def flows_between(manifest: Manifest, facts: Mapping[str, ValueFacts]) -> list[Flow]:
     flows = []
     maker: dict[str, str] = {}
     for part in manifest.parts:
@@ -41,7 +41,7 @@ def flows_between(manifest: Manifest, kinds: Mapping[str, Kind]) -> list[Flow]:
         for name in filter(maker.__contains__, part.inputs):
             taken.setdefault(maker[name], []).append(name)
         flows += [
-            Flow(source, part.name, names, total_bytes(kinds, names))
+            Flow(source, part.name, names, total_bytes(facts, names))
             for source, names in taken.items()
         ]
         flows += [Flow(source, part.name, [], 0) for source in part.after]

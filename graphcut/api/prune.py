@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from graphcut.api.context import names, open_job
+from graphcut.api.context import names, open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.passes.prune import Prune
@@ -20,6 +20,6 @@ def prune(
     **options: Unpack[WriteOptions],
 ) -> RewriteResult:
     """Remove dead nodes and what only they used. With `outputs`, keep only those."""
-    with open_job(model, options, WriteOptions) as job:
+    with open_context(model, options, WriteOptions) as context:
         passes = Prune(names(outputs)), Sort()
-        return rewrite(job, passes, output, "pruned", is_piece=outputs is not None)
+        return rewrite(context, passes, output, "pruned", is_subgraph=outputs is not None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack, get_args
 
-from graphcut.api.context import open_job
+from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
 from graphcut.errors import InputError
@@ -31,5 +31,5 @@ def recompute(
         raise InputError("--costs is count or profile")
     size = None if budget is None else parse_size(budget)
     step = Recompute(size, forward_output, costs, options.get("pin", True), check_effort(effort))
-    with open_job(model, options, WriteOptions) as job:
-        return rewrite(job, [Sort(), step], output, "recomputed")
+    with open_context(model, options, WriteOptions) as context:
+        return rewrite(context, [Sort(), step], output, "recomputed")

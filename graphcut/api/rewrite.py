@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphcut.api.context import Job
+from graphcut.api.context import CommandContext
 from graphcut.api.options import PathLike
 from graphcut.check.results import Validation
 from graphcut.errors import InputError, MismatchError
@@ -48,60 +48,60 @@ class RewriteResult:
 drawing = ContextVar("drawing", default=False)
 
 
-def draw(job: Job, result: Model, flows: list[Flow] | None = None) -> Pictures:
+def draw(context: CommandContext, result: Model, flows: list[Flow] | None = None) -> Pictures:
     """Return the pictures of a rewritten model or, with `flows`, of a split's joined parts."""
     from graphcut.analysis.survey import modules
     from graphcut.analysis.timeline import build_timeline
     from graphcut.api.pictures import Pictures
 
-    kinds = job.probe.sized(result.index.names)
-    by_file = not job.options.get("pin", True)
+    facts = context.probe.sized(result.index.names)
+    by_file = not context.options.get("pin", True)
     timelines = {
-        name: build_timeline(model, kinds, model.index.order if in_file else None)
+        name: build_timeline(model, facts, model.index.order if in_file else None)
         for name, model, in_file in (
-            ("before", job.reference, by_file),
+            ("before", context.reference, by_file),
             ("after", result, by_file or flows is not None),
         )
     }
-    return Pictures(timelines, modules(result, kinds), flows or [])
+    return Pictures(timelines, modules(result, facts), flows or [])
 
 
-def start(job: Job) -> Work:
+def start(context: CommandContext) -> Work:
     """Read a model to edit, and add the user's control edges."""
-    model = read_model(job.path)
-    if edges := job.options.get("control_edges"):
+    model = read_model(context.path)
+    if edges := context.options.get("control_edges"):
         model.set_control_edges([*model.control_edges, *((a, b) for a, b in edges)])
         _ = model.index.order
-    return Work([Piece(model)], lambda: job.probe, job.warn)
+    return Work([Piece(model)], lambda: context.probe, context.warn)
 
 
-def apply(job: Job, work: Work, passes: Sequence[Pass]) -> None:
-    dump_dir, pin = job.options.get("dump_dir"), job.options.get("pin", True)
+def apply(context: CommandContext, work: Work, passes: Sequence[Pass]) -> None:
+    dump_dir, pin = context.options.get("dump_dir"), context.options.get("pin", True)
     if work.model.control_edges or (work.model.pins and not pin):
         passes = [*passes, Pin(pin)]
     run_passes(work, passes, None if dump_dir is None else Path(dump_dir))
 
 
-def check(job: Job, staged: Path, is_piece: bool = False) -> Validation:
+def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> Validation:
     """Validate what was staged, unless that is off. Raises if it differs."""
-    if not job.options.get("validate", True):
+    if not context.options.get("validate", True):
         return Validation("skipped")
-    from graphcut.check.candidate import open_candidate, open_piece
+    from graphcut.check.candidate import open_candidate, open_subgraph
     from graphcut.check.validate import validate
 
-    candidate = (open_piece if is_piece else open_candidate)(job.reference, staged)
-    samples = job.samples
-    if job.used("probe") and job.probe.too_large and samples.chosen_by_user:
+    candidate = (open_subgraph if is_subgraph else open_candidate)(context.reference, staged)
+    samples = context.samples
+    if context.used("probe") and context.probe.too_large and samples.chosen_by_user:
         samples = samples.small()
-        job.warn("the result was checked at smaller dimensions")
-    result = validate(job.runtime, samples, candidate, job.tolerance, may_shrink=True)
+        context.warn("the result was checked at smaller dimensions")
+    result = validate(context.runtime, samples, candidate, context.tolerance, may_shrink=True)
     if result.status == "mismatch":
         lines = result.failures()
         raise MismatchError(
             "\n".join(["the result failed its check, and was not written", *lines[:3]])
         )
     for warning in result.warnings:
-        job.warn(warning)
+        context.warn(warning)
     return result
 
 
@@ -109,26 +109,30 @@ def default_output(model: PathLike, suffix: str) -> Path:
     return Path(f"{Path(model).stem}{suffix}")
 
 
-def is_input(job: Job, target: Path) -> bool:
-    return target.exists() and job.path.exists() and os.path.samefile(target, job.path)
+def is_input(context: CommandContext, target: Path) -> bool:
+    return target.exists() and context.path.exists() and os.path.samefile(target, context.path)
 
 
 def rewrite(
-    job: Job, passes: Sequence[Pass], output: PathLike | None, suffix: str, is_piece: bool = False
+    context: CommandContext,
+    passes: Sequence[Pass],
+    output: PathLike | None,
+    suffix: str,
+    is_subgraph: bool = False,
 ) -> RewriteResult:
-    target = default_output(job.path, f".{suffix}.onnx") if output is None else Path(output)
-    work = start(job)
+    target = default_output(context.path, f".{suffix}.onnx") if output is None else Path(output)
+    work = start(context)
     check_target(target)
     nodes_before = len(work.model.graph.node)
-    apply(job, work, passes)
+    apply(context, work, passes)
     model: Model = work.model
-    pictures = draw(job, model) if drawing.get() else None
-    with staged_model(model, target, job.options.get("storage", "keep")) as staged:
-        validation = check(job, staged.path, is_piece)
-        if validation.status == "unchecked" and is_input(job, target):
+    pictures = draw(context, model) if drawing.get() else None
+    with staged_model(model, target, context.options.get("storage", "keep")) as staged:
+        validation = check(context, staged.path, is_subgraph)
+        if validation.status == "unchecked" and is_input(context, target):
             taken = {path.stem for path in target.parent.iterdir()}
             target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
-            job.warn(f"an unchecked result never replaces its input, so it is in {target}")
+            context.warn(f"an unchecked result never replaces its input, so it is in {target}")
         staged.commit(target)
     return RewriteResult(
         output=target,
@@ -141,7 +145,7 @@ def rewrite(
         memory=work.memory[0] if work.memory else None,
         recomputed=work.recomputed,
         validation=validation,
-        warnings=job.warnings,
+        warnings=context.warnings,
         _pictures=pictures,
     )
 
@@ -152,9 +156,9 @@ def check_effort(effort: float) -> float:
     return effort
 
 
-def memory_passes(job: Job, mem_efficient: bool, effort: float) -> list[Pass]:
+def memory_passes(context: CommandContext, mem_efficient: bool, effort: float) -> list[Pass]:
     if not mem_efficient:
         return []
     from graphcut.passes.reorder import Reorder
 
-    return [Reorder(job.options.get("pin", True), check_effort(effort))]
+    return [Reorder(context.options.get("pin", True), check_effort(effort))]

@@ -46,7 +46,7 @@ class Runner:
                 #: The provider that each part runs on.
                 self.providers = self._parts.providers(wanted)
                 self._parts.start(
-                    self._folder.stages(self.providers, seed, scratch),
+                    self._folder.loadable(self.providers, seed, scratch),
                     self._folder.manifest.outputs,
                 )
             else:
@@ -55,8 +55,8 @@ class Runner:
                     with closing(Runtime(name)) as runtime:
                         working[name] = runtime.provider
                 self.providers = {part: working[name] for part, name in wanted.items()}
-                stages = self._folder.stages(self.providers, seed, scratch)
-                self._parts = stack.enter_context(closing(LocalParts(self._folder, stages)))
+                loadable = self._folder.loadable(self.providers, seed, scratch)
+                self._parts = stack.enter_context(closing(LocalParts(self._folder, loadable)))
             self._open = stack.pop_all()
 
     def run(self, feeds: Feed) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from graphcut.analysis.join import joined
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
-from graphcut.api.context import open_job
+from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of
 from graphcut.api.pictures import Pictures, flows_between
@@ -92,45 +92,49 @@ def split(
     if dry_run:
         options = options | {"validate": False, "dump_dir": None}
     target = rewrite.default_output(model, "_split") if output is None else Path(output)
-    with open_job(model, options, WriteOptions) as job:
-        work = rewrite.start(job)
+    with open_context(model, options, WriteOptions) as context:
+        work = rewrite.start(context)
         if not dry_run and any(
-            rewrite.is_input(job, target / name) for name in owned_files(target)
+            rewrite.is_input(context, target / name) for name in owned_files(target)
         ):
             raise InputError(f"{model} belongs to the split in {target}; choose another -o")
         if prune and isinstance(chooser, ByTags):
-            chooser = replace(chooser, unpruned=job.reference)
-        reorder = rewrite.memory_passes(job, mem_efficient and not dry_run, effort)
-        rewrite.apply(job, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder])
+            chooser = replace(chooser, unpruned=context.reference)
+        reorder = rewrite.memory_passes(context, mem_efficient and not dry_run, effort)
+        rewrite.apply(
+            context, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder]
+        )
         manifest = manifest_of(work, parent and budget is None, budget)
         models = [piece.model for piece in work.pieces]
-        kinds = job.probe.sized(crossing_names(manifest))
-        made = describe_parts(kinds, manifest, models, isinstance(chooser, BySize), work.memory)
+        facts = context.probe.sized(crossing_names(manifest))
+        made = describe_parts(facts, manifest, models, isinstance(chooser, BySize), work.memory)
         pictures = None
         if rewrite.drawing.get():
-            pictures = rewrite.draw(job, joined(manifest, models), flows_between(manifest, kinds))
+            pictures = rewrite.draw(
+                context, joined(manifest, models), flows_between(manifest, facts)
+            )
         for part in made:
             if budget and (part.estimated_bytes or 0) > budget:
                 needs = show_size(part.estimated_bytes)
-                job.warn(
+                context.warn(
                     f"{part.name} needs {needs} in onnxruntime's own order; try --mem-efficient"
                 )
         validation = Validation("skipped")
-        for finished in filter(None, (job.reference, work.whole)):
+        for finished in filter(None, (context.reference, work.whole)):
             finished.forget()
         if not dry_run:
             models += [build_parent(work, options.get("pin", True))] if manifest.parent else []
             with staged_folder(manifest, models, target, options.get("storage", "keep")) as staged:
-                validation = rewrite.check(job, staged.path)
+                validation = rewrite.check(context, staged.path)
                 staged.commit()
         return SplitResult(
             None if dry_run else target,
             made,
             manifest.parent,
-            job.probe.dims,
+            context.probe.dims,
             work.placements if explain else [],
             work.pruned,
             validation,
-            job.warnings,
+            context.warnings,
             pictures,
         )

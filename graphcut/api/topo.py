@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from graphcut.api.context import open_job
+from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, memory_passes, rewrite
 from graphcut.passes.prune import Prune
@@ -21,8 +21,11 @@ def topo(
     **options: Unpack[WriteOptions],
 ) -> RewriteResult:
     """Sort a model's nodes: stably, or with `mem_efficient` for a low peak of memory."""
-    with open_job(model, options, WriteOptions) as job:
+    with open_context(model, options, WriteOptions) as context:
         first = [Prune()] if prune else []
         return rewrite(
-            job, [*first, Sort(), *memory_passes(job, mem_efficient, effort)], output, "topo"
+            context,
+            [*first, Sort(), *memory_passes(context, mem_efficient, effort)],
+            output,
+            "topo",
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Unpack
 
-from graphcut.api.context import open_job
+from graphcut.api.context import open_context
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.check import validate as checking
 from graphcut.check.candidate import Candidate, open_candidate
@@ -20,8 +20,8 @@ def validate(
 
     A mismatch is a result, not an exception: look at `ok` or `status`.
     """
-    with open_job(reference, options, CheckOptions) as job:
-        model, runtime = job.reference, job.runtime
+    with open_context(reference, options, CheckOptions) as context:
+        model, runtime = context.reference, context.runtime
         if candidate is not None:
             other = open_candidate(model, Path(candidate))
         elif runtime.requested == "cpu":
@@ -29,4 +29,4 @@ def validate(
         else:
             gpu = "cuda" if runtime.requested == "auto" else runtime.requested
             other, runtime.requested = Candidate([[("model", model)]], provider=gpu), "cpu"
-        return checking.validate(runtime, job.samples, other, job.tolerance)
+        return checking.validate(runtime, context.samples, other, context.tolerance)

@@ -22,7 +22,7 @@ from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Kind, element_of, type_name
+from graphcut.ir.values import ValueFacts, element_of, type_name
 from graphcut.ort.adapt import NARROW
 from graphcut.ort.sessions import Runtime, Values, parse_type
 from graphcut.ort.worker import RunError
@@ -63,7 +63,7 @@ class Bisection:
         runtime.pair(reference, [candidate])
         if new := {v.name for v in candidate.inputs} - {v.name for v in reference.inputs}:
             raise InputError(f"the candidate's input '{min(new)}' is not one of the reference's")
-        self._kinds, self._their_kinds = (infer_for(model, feeds[0]).kinds for model in models)
+        self._facts, self._their_facts = (infer_for(model, feeds[0]).facts for model in models)
         ours, theirs = (
             [name for node in model.index.order for name in model.index.nodes[node].output if name]
             for model in models
@@ -79,7 +79,7 @@ class Bisection:
         self.types = {value.name: _unshaped(value.type) for value in reference.feedable}
 
     def _comparable(self, name: str) -> bool:
-        one, other = self._kinds[name].element, self._their_kinds[name].element
+        one, other = self._facts[name].element, self._their_facts[name].element
         return not one or not other or one == other or (_is_float(one) and _is_float(other))
 
     def run(self, wanted: Container[str], accumulate: bool) -> list[Finding]:
@@ -119,7 +119,7 @@ class Bisection:
         index = self.reference.index
         dag = index.dag
         sizes = [
-            self._kinds[name].size if maker >= 0 else 0
+            self._facts[name].size if maker >= 0 else 0
             for name, maker in zip(index.names, dag.producer, strict=True)
         ]
         problem = memory_problem(index, sizes, range(dag.values))
@@ -152,9 +152,9 @@ class Bisection:
     ) -> list[Values]:
         segments = self.candidate if side else self.reference
         types = self.types | self.their_types(segments.reads(nodes)) if side else self.types
-        piece, meanings = segments.build(nodes, names, types, isolate)
-        elements = {value.name: value.type.tensor_type.elem_type for value in piece.feedable}
-        with self._runtime.open(piece, provider=self._providers[side]) as session:
+        subgraph, meanings = segments.build(nodes, names, types, isolate)
+        elements = {value.name: value.type.tensor_type.elem_type for value in subgraph.feedable}
+        with self._runtime.open(subgraph, provider=self._providers[side]) as session:
             if not side:
                 self.types |= {name: parse_type(session.declared[name][0]) for name in names}
             return [
@@ -171,8 +171,8 @@ class Bisection:
 
     def their_types(self, names: list[str]) -> dict[str, pb.TypeProto]:
         """Return the candidate's types, which may be floats of another width."""
-        kinds = ((name, self._their_kinds.get(name, Kind())) for name in names)
-        return {name: Kind(kind.element).type_proto() for name, kind in kinds if kind.element}
+        facts = ((name, self._their_facts.get(name, ValueFacts())) for name in names)
+        return {name: ValueFacts(fact.element).type_proto() for name, fact in facts if fact.element}
 
     def _compare(
         self, names: list[str], known: list[Values], own: list[Values] | None
@@ -209,7 +209,7 @@ class Bisection:
         return findings
 
     def _finding(self, name: str, expected: list[Values], actual: list[Values]) -> Finding:
-        element, theirs = element_of(self.types[name]), self._their_kinds[name].element
+        element, theirs = element_of(self.types[name]), self._their_facts[name].element
         converts = theirs != element and _is_float(theirs)
         found = [
             compare(
@@ -236,5 +236,7 @@ def _as(value: Any, element: int) -> Any:
 
 def _unshaped(proto: pb.TypeProto) -> pb.TypeProto:
     return (
-        Kind(proto.tensor_type.elem_type).type_proto() if proto.HasField("tensor_type") else proto
+        ValueFacts(proto.tensor_type.elem_type).type_proto()
+        if proto.HasField("tensor_type")
+        else proto
     )

@@ -15,7 +15,7 @@ from graphcut.storage.read import read_model
 @dataclass(frozen=True)
 class Candidate:
     #: Models that run one after another, each with a name for the report.
-    chains: list[list[tuple[str, Model]]]
+    pipelines: list[list[tuple[str, Model]]]
     #: What is wrong before anything has run.
     problems: list[str] = field(default_factory=list)
     #: The values to compare at the end of each chain, if not the reference's outputs.
@@ -33,7 +33,7 @@ def open_candidate(reference: Model, path: Path) -> Candidate:
         return Candidate([], [f"the candidate does not load: {error}"])
 
 
-def open_piece(reference: Model, path: Path) -> Candidate:
+def open_subgraph(reference: Model, path: Path) -> Candidate:
     """Return a model that was cut from the reference, and has a signature of its own."""
     model = read_model(path)
     own = {value.name for value in reference.inputs}
@@ -60,9 +60,9 @@ def _folder(reference: Model, folder: Path) -> Candidate:
             *signature.name_differences("output", entry.outputs, part.output_names),
         ]
         problems += [f"{entry.file} is not as the manifest says: {problem}" for problem in unlisted]
-    chains = [[(f"part {e.name}", part) for e, part in zip(manifest.parts, parts, strict=True)]]
+    pipelines = [[(f"part {e.name}", part) for e, part in zip(manifest.parts, parts, strict=True)]]
     if manifest.parent:
         parent = read_model(folder / manifest.parent)
         problems += [f"parent: {problem}" for problem in signature.differences(reference, parent)]
-        chains.append([("parent", parent)])
-    return Candidate(chains, problems)
+        pipelines.append([("parent", parent)])
+    return Candidate(pipelines, problems)

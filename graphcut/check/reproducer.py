@@ -12,7 +12,7 @@ from graphcut.check.bisect import Bisection, Finding
 from graphcut.errors import InputError
 from graphcut.inputs.feeds import save_npz
 from graphcut.inputs.samples import run_all
-from graphcut.ir.values import kind_of
+from graphcut.ir.values import facts_of
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.storage.staging import put_model, write_text
 
@@ -45,13 +45,13 @@ def write_reproducer(
             bisection.their_types([*inputs, name]) if side is sides[1] else {}
         )
         for known in (*inputs, name):
-            if (kind := kind_of(types[known])).element:
+            if (fact := facts_of(types[known])).element:
                 shape = np.shape(values[known])
                 # The output's shape may be the very thing that differs.
-                types[known] = kind._replace(
+                types[known] = fact._replace(
                     dims=(None,) * len(shape) if known == name else shape
                 ).type_proto()
-        piece, _ = side.build(own, [name], types, inputs=inputs)
-        piece.graph.output[0].type.CopyFrom(types[name])
-        put_model(piece, folder / file)
+        subgraph, _ = side.build(own, [name], types, inputs=inputs)
+        subgraph.graph.output[0].type.CopyFrom(types[name])
+        put_model(subgraph, folder / file)
     save_npz(folder / FILES[2], {n: values[n] for n in inputs})

@@ -59,14 +59,14 @@ class Segments:
             outside = (n for n in self._carver.needs(nodes) if not self._carver.is_weight(n))
             inputs = self.reads(nodes) if isolate else list(outside)
         stand_ins = {n: f"graphcut.given.{n}" for n in inputs if n in written}
-        piece = self._carver.carve(
+        subgraph = self._carver.carve(
             nodes,
             (pb.ValueInfoProto(name=stand_ins.get(n, n), type=types[n]) for n in inputs),
             (pb.ValueInfoProto(name=name) for name in targets),
         )
-        piece.graph.ClearField("value_info")  # a faulty node's shape should differ, not refuse
-        walk.rename_reads(piece.graph.node, stand_ins)
-        piece.set_control_edges([])
-        piece.set_pins([])
-        meanings = {value.name: value.name for value in piece.feedable}
-        return piece, meanings | {stand_in: name for name, stand_in in stand_ins.items()}
+        subgraph.graph.ClearField("value_info")  # a faulty node's shape should differ, not refuse
+        walk.rename_reads(subgraph.graph.node, stand_ins)
+        subgraph.set_control_edges([])
+        subgraph.set_pins([])
+        meanings = {value.name: value.name for value in subgraph.feedable}
+        return subgraph, meanings | {stand_in: name for name, stand_in in stand_ins.items()}

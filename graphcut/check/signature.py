@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import kind_of, show_type
+from graphcut.ir.values import facts_of, show_type
 
 
 def name_differences(what: str, expected: Sequence[str], actual: Sequence[str]) -> list[str]:
@@ -44,7 +44,7 @@ def _same(one: pb.TypeProto, other: pb.TypeProto, is_input: bool) -> bool:
     plain = show_type(one, shapes=False), show_type(other, shapes=False)
     if plain[0] != plain[1]:
         return "unknown" in plain and not is_input
-    first, second = kind_of(one).dims, kind_of(other).dims
+    first, second = facts_of(one).dims, facts_of(other).dims
     if first is None or second is None:
         return first is second or not is_input
     if len(first) != len(second):

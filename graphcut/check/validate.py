@@ -68,7 +68,7 @@ class _Check:
         self._candidate, self._tolerance = candidate, tolerance
         self._reference = reference = samples.model
         self.result = Validation("unchecked", problems=list(candidate.problems))
-        models = [model for chain in candidate.chains for _, model in chain]
+        models = [model for pipeline in candidate.pipelines for _, model in pipeline]
         self._finals = candidate.outputs or reference.output_names
         self._elements = {
             value.name: element_of(value.type)
@@ -76,7 +76,12 @@ class _Check:
             for value in (*model.graph.input, *model.graph.output)
         }
         known, finals = reference.index.ids, set(self._finals)
-        parts = [m for chain in candidate.chains for name, m in chain if name.startswith("part ")]
+        parts = [
+            m
+            for pipeline in candidate.pipelines
+            for name, m in pipeline
+            if name.startswith("part ")
+        ]
         self._cuts = [n for m in parts for n in m.output_names if n in known and n not in finals]
         runtime.pair(reference, models)
         self._feeds: list[Values] = []
@@ -85,7 +90,7 @@ class _Check:
         runtime, result, candidate = self._runtime, self.result, self._candidate
         provider = candidate.provider or runtime.provider
         device = runtime.device(provider)
-        if not candidate.chains:
+        if not candidate.pipelines:
             return
         if not self._finals:
             raise CheckError("the reference has no outputs, so it cannot run")
@@ -103,8 +108,8 @@ class _Check:
         coarse = pb.TensorProto.FLOAT16
         rounds = any(self._elements[name] == coarse for name in (*self._cuts, *candidate.borrowed))
         least = default_rtol(coarse) if rounds else 0.0
-        for chain in candidate.chains:
-            self._compare_chain(chain, plain, None, {}, least)
+        for pipeline in candidate.pipelines:
+            self._compare_pipeline(pipeline, plain, None, {}, least)
         result.elements = sum(output.elements for output in result.outputs)
         result.exact = bool(result.outputs) and all(
             output.ok and output.where is None for output in result.outputs
@@ -134,8 +139,8 @@ class _Check:
             worst = max(error / scale for error, scale in zip(drift[name], scales, strict=True))
             slack[name] = [DRIFT * worst * scale for scale in scales]
         result.optimisation_error = max((max(drift[name]) for name in slack), default=None)
-        for chain in candidate.chains:
-            self._compare_chain(chain, plain, optimised, slack, least)
+        for pipeline in candidate.pipelines:
+            self._compare_pipeline(pipeline, plain, optimised, slack, least)
 
     def _errors(self, name: str, one: list[Values], other: list[Values]) -> list[float]:
         found = [
@@ -155,17 +160,17 @@ class _Check:
                 max(self._errors(n, plain, again)) for n in self._finals
             )
 
-    def _compare_chain(
+    def _compare_pipeline(
         self,
-        chain: list[tuple[str, Model]],
+        pipeline: list[tuple[str, Model]],
         plain: list[Values],
         optimised: list[Values] | None,
         slack: Mapping[str, list[float]],
         least_rtol: float,
     ) -> None:
         values = [dict(feeds) for feeds in self._feeds]
-        last_read = {v.name: at for at, (_, model) in enumerate(chain) for v in model.feedable}
-        for at, (subject, model) in enumerate(chain):
+        last_read = {v.name: at for at, (_, model) in enumerate(pipeline) for v in model.feedable}
+        for at, (subject, model) in enumerate(pipeline):
             results = self._run_model(subject, model, values, optimised is not None)
             if results is None:
                 return
@@ -219,13 +224,13 @@ class _Check:
 
     def run_parts_alone(self) -> None:
         """Where the whole is too large, show at least that each part loads and runs."""
-        chain = self._candidate.chains[0]
-        if len(chain) < 2:
+        pipeline = self._candidate.pipelines[0]
+        if len(pipeline) < 2:
             return
         generator = self._samples.generator
         self._feeds = self._samples.given or [generator.values(next(generator.candidates(0))[1], 0)]
         before = len(self.result.problems)
-        self._compare_chain(chain, [{}], None, {}, 0)
+        self._compare_pipeline(pipeline, [{}], None, {}, 0)
         self.result.provider = self._runtime.provider
         if len(self.result.problems) == before:
             self.result.problems.append("each part loads and runs, but nothing was compared")

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from graphcut import progress
 from graphcut.errors import CheckError, InputError
-from graphcut.execute.parts import Stage, run_stage
+from graphcut.execute.parts import LoadablePart, run_part
 from graphcut.ort import child
 from graphcut.ort.sessions import Values
 from graphcut.storage.staging import data_files
@@ -32,9 +32,11 @@ _POLL_SECONDS = 5
 class _Part:
     """One actor. It gets its files by value, as the machine that it lands on may not have them."""
 
-    def __init__(self, stage: Stage, model: Any, *data: Any, names: Sequence[str] = ()) -> None:
-        self._stage, self._folder = stage, tempfile.TemporaryDirectory(prefix="graphcut-")
-        spec = stage.spec
+    def __init__(
+        self, part: LoadablePart, model: Any, *data: Any, names: Sequence[str] = ()
+    ) -> None:
+        self._part, self._folder = part, tempfile.TemporaryDirectory(prefix="graphcut-")
+        spec = part.spec
         if model is not None:
             for name, content in zip(names, (model, *data), strict=True):
                 path = Path(self._folder.name, name)
@@ -51,12 +53,12 @@ class _Part:
         feeds = dict(zip(names, values, strict=False))
         try:
             return [
-                *run_stage(self._stage, self._session, feeds, keep_on_device=False).values(),
+                *run_part(self._part, self._session, feeds, keep_on_device=False).values(),
                 None,
             ]
         except Exception as error:
             raise RuntimeError(
-                f"part '{self._stage.name}' does not run: {child.explain(error)}"
+                f"part '{self._part.name}' does not run: {child.explain(error)}"
             ) from None
 
 
@@ -74,7 +76,7 @@ class Cluster:
         self._ours = not ray.is_initialized()
         self._local &= self._ours
         self.actors: list[Any] = []
-        self._stages: Sequence[Stage] = ()
+        self._loadable: Sequence[LoadablePart] = ()
         self._outputs: Sequence[str] = ()
         if self._ours:
             progress.step("starting Ray")
@@ -110,26 +112,26 @@ class Cluster:
             part: "cuda" if has_gpu and name != "cpu" else "cpu" for part, name in wanted.items()
         }
 
-    def start(self, stages: Sequence[Stage], outputs: Sequence[str]) -> None:
+    def start(self, loadable: Sequence[LoadablePart], outputs: Sequence[str]) -> None:
         ray = self._ray
-        self._stages, self._outputs = stages, outputs
-        on_gpu = sum(stage.spec.provider == "cuda" for stage in stages)
+        self._loadable, self._outputs = loadable, outputs
+        on_gpu = sum(part.spec.provider == "cuda" for part in loadable)
         share = 1 / math.ceil(on_gpu / ray.cluster_resources()["GPU"]) if on_gpu else 0
         # No CPU is reserved, or more parts than cores would wait for ever.
         actor = ray.remote(num_cpus=0, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(_Part)
         self._files = []  # a restarted actor needs them again
-        for stage in stages:
-            model = Path(stage.spec.path)
+        for part in loadable:
+            model = Path(part.spec.path)
             names = (
                 []
                 if self._local
                 else [os.path.relpath(f, model.parent) for f in sorted(data_files(model))]
             )
-            files = [model, *(Path(stage.spec.data_folder or model.parent, name) for name in names)]
+            files = [model, *(Path(part.spec.data_folder or model.parent, name) for name in names)]
             contents = [None] if self._local else [ray.put(file.read_bytes()) for file in files]
             self._files.append(contents)
-            placed = actor.options(num_gpus=share if stage.spec.provider == "cuda" else 0)
-            self.actors.append(placed.remote(stage, *contents, names=[model.name, *names]))
+            placed = actor.options(num_gpus=share if part.spec.provider == "cuda" else 0)
+            self.actors.append(placed.remote(part, *contents, names=[model.name, *names]))
         progress.step("loading the parts")
         self._get([actor.pid.remote() for actor in self.actors], _PLACING_SECONDS)
 
@@ -138,7 +140,7 @@ class Cluster:
         flying: deque[Values] = deque()
         for values in samples:
             flying.append(self._submit(values))
-            if len(flying) > len(self._stages):
+            if len(flying) > len(self._loadable):
                 yield self._collect(flying.popleft())
         while flying:
             yield self._collect(flying.popleft())
@@ -146,12 +148,12 @@ class Cluster:
     def _submit(self, feeds: Values) -> Values:
         values = {name: self._ray.put(value) for name, value in feeds.items()}
         done: Values = {}
-        for stage, actor in zip(self._stages, self.actors, strict=True):
-            names = [name for name in stage.inputs if name in values]
-            waits = [*(values[name] for name in names), *(done[part] for part in stage.after)]
-            call = actor.run.options(num_returns=len(stage.outputs) + 1)
-            *results, done[stage.name] = call.remote(names, *waits)
-            values |= dict(zip(stage.outputs, results, strict=True))
+        for part, actor in zip(self._loadable, self.actors, strict=True):
+            names = [name for name in part.inputs if name in values]
+            waits = [*(values[name] for name in names), *(done[part] for part in part.after)]
+            call = actor.run.options(num_returns=len(part.outputs) + 1)
+            *results, done[part.name] = call.remote(names, *waits)
+            values |= dict(zip(part.outputs, results, strict=True))
         return {"outputs": [values[name] for name in self._outputs], "done": list(done.values())}
 
     def _collect(self, refs: Values) -> Values:
@@ -166,7 +168,7 @@ class Cluster:
     def _get(self, refs: list[Any], seconds: float) -> list[Any]:
         """Wait for results. A part may take any time, but one that has no machine may not."""
         ray, homeless = self._ray, 0
-        gpus = any(stage.spec.provider == "cuda" for stage in self._stages)
+        gpus = any(part.spec.provider == "cuda" for part in self._loadable)
         while seconds > 0 and homeless < _PLACING_SECONDS:
             try:
                 return list(ray.get(refs, timeout=_POLL_SECONDS))

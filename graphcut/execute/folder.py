@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphcut import progress
 from graphcut.errors import CheckError, InputError, nearest, some
-from graphcut.execute import parts as stage
+from graphcut.execute import parts as running
 from graphcut.inputs.feeds import Feed, load_feeds
 from graphcut.ir.proto import pb
 from graphcut.ort import child
@@ -57,10 +57,10 @@ class Folder:
             for part in parts
         }
 
-    def stages(
+    def loadable(
         self, providers: Mapping[str, str], seed: int | None, scratch: Path
-    ) -> list[stage.Stage]:
-        stages = []
+    ) -> list[running.LoadablePart]:
+        loadable = []
         for number, (part, model) in enumerate(zip(self.manifest.parts, self.models, strict=True)):
             ends = [
                 value.type.tensor_type.elem_type for value in (*model.feedable, *model.graph.output)
@@ -74,20 +74,20 @@ class Folder:
             spec = child.Spec(os.path.abspath(path), providers[part.name], "default", data, use=use)
             outputs = {name: wide_name(name) if name in narrow else name for name in part.outputs}
             numeric = all(element not in (0, pb.TensorProto.STRING) for element in ends)
-            stages.append(
-                stage.Stage(
+            loadable.append(
+                running.LoadablePart(
                     part.name, spec, part.inputs, outputs, part.after, numeric, part.optional_inputs
                 )
             )
-        return stages
+        return loadable
 
 
 class LocalParts:
     """The parts in one child process, in the manifest's order, which obeys control edges."""
 
-    def __init__(self, folder: Folder, stages: list[stage.Stage]) -> None:
+    def __init__(self, folder: Folder, loadable: list[running.LoadablePart]) -> None:
         self._worker = Worker()
-        self._plan = stages, folder.manifest.outputs, not folder.manifest.max_memory
+        self._plan = loadable, folder.manifest.outputs, not folder.manifest.max_memory
 
     def run(self, samples: Iterable[Values]) -> Iterator[Values]:
         for values in samples:
@@ -96,13 +96,13 @@ class LocalParts:
                     progress.step("loading the parts")
                     self._load()
                 progress.step("running the parts")
-                yield self._worker.call(stage.run, values)
+                yield self._worker.call(running.run, values)
             except RunError as error:
                 raise CheckError(str(error)) from None
 
     def _load(self) -> None:
         try:
-            self._worker.call(stage.load, *self._plan)
+            self._worker.call(running.load, *self._plan)
         except RunError:
             self.close()
             raise

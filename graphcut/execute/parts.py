@@ -10,7 +10,7 @@ from graphcut.ort import child
 
 
 @dataclass(frozen=True)
-class Stage:
+class LoadablePart:
     """One part, ready to load."""
 
     name: str
@@ -24,13 +24,13 @@ class Stage:
     optional: list[str]
 
 
-def run_stage(
-    stage: Stage, session: Any, values: Mapping[str, Any], keep_on_device: bool
+def run_part(
+    part: LoadablePart, session: Any, values: Mapping[str, Any], keep_on_device: bool
 ) -> dict[str, Any]:
-    feeds = {name: values[name] for name in stage.inputs if name in values}
-    fetched = list(stage.outputs.values())
+    feeds = {name: values[name] for name in part.inputs if name in values}
+    fetched = list(part.outputs.values())
     # A binding cannot override a default.
-    if keep_on_device and stage.numeric and feeds.keys().isdisjoint(stage.optional):
+    if keep_on_device and part.numeric and feeds.keys().isdisjoint(part.optional):
         binding = session.io_binding()
         for name, value in feeds.items():
             if isinstance(value, child.ort().OrtValue):
@@ -39,14 +39,14 @@ def run_stage(
                 binding.bind_cpu_input(name, value)
         for name in fetched:
             binding.bind_output(
-                name, stage.spec.provider.partition(":")[0], child.device_id(stage.spec.provider)
+                name, part.spec.provider.partition(":")[0], child.device_id(part.spec.provider)
             )
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         results = binding.get_outputs()
     else:
         results = session.run(fetched, {name: to_host(value) for name, value in feeds.items()})
-    return dict(zip(stage.outputs, results, strict=True))
+    return dict(zip(part.outputs, results, strict=True))
 
 
 def to_host(value: Any) -> Any:
@@ -54,39 +54,39 @@ def to_host(value: Any) -> Any:
 
 
 class _Loaded:
-    def __init__(self, stages: Sequence[Stage], outputs: Sequence[str], keep: bool) -> None:
-        self.stages, self.outputs = stages, outputs
-        self.last_reader = {name: at for at, stage in enumerate(stages) for name in stage.inputs}
-        self.last_reader |= dict.fromkeys(outputs, len(stages))
-        self.sessions = [_open(stage) if keep else None for stage in stages]
+    def __init__(
+        self, loadable: Sequence[LoadablePart], outputs: Sequence[str], keep: bool
+    ) -> None:
+        self.loadable, self.outputs = loadable, outputs
+        self.last_reader = {name: at for at, part in enumerate(loadable) for name in part.inputs}
+        self.last_reader |= dict.fromkeys(outputs, len(loadable))
+        self.sessions = [_open(part) if keep else None for part in loadable]
 
 
 _loaded: list[_Loaded] = []
 
 
-def _open(stage: Stage) -> Any:
+def _open(part: LoadablePart) -> Any:
     try:
-        return child.open_session(stage.spec)
+        return child.open_session(part.spec)
     except Exception as error:
-        raise RuntimeError(f"part '{stage.name}' does not load: {child.explain(error)}") from None
+        raise RuntimeError(f"part '{part.name}' does not load: {child.explain(error)}") from None
 
 
-def load(stages: Sequence[Stage], outputs: Sequence[str], keep: bool) -> None:
+def load(loadable: Sequence[LoadablePart], outputs: Sequence[str], keep: bool) -> None:
     """Load all parts now if `keep`; or else each just for as long as it runs."""
-    _loaded[:] = [_Loaded(stages, outputs, keep)]
+    _loaded[:] = [_Loaded(loadable, outputs, keep)]
 
 
 def run(values: dict[str, Any]) -> dict[str, Any]:
     (loaded,) = _loaded
-    for at, (stage, kept) in enumerate(zip(loaded.stages, loaded.sessions, strict=True)):
-        session = kept or _open(stage)
+    for at, (part, kept) in enumerate(zip(loaded.loadable, loaded.sessions, strict=True)):
+        session = kept or _open(part)
         try:
             # A value on a device would keep its session's memory alive.
-            values |= run_stage(stage, session, values, keep_on_device=kept is not None)
+            values |= run_part(part, session, values, keep_on_device=kept is not None)
         except Exception as error:
-            raise RuntimeError(
-                f"part '{stage.name}' does not run: {child.explain(error)}"
-            ) from None
+            raise RuntimeError(f"part '{part.name}' does not run: {child.explain(error)}") from None
         del session
         for name in [name for name in values if loaded.last_reader.get(name, -1) <= at]:
             del values[name]

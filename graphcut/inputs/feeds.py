@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from graphcut.errors import InputError, nearest, some
 from graphcut.ir.proto import pb
-from graphcut.ir.values import kind_of, show_type, type_name
+from graphcut.ir.values import facts_of, show_type, type_name
 from graphcut.ort.adapt import NARROW
 from graphcut.ort.sessions import Values
 from graphcut.storage.staging import staged_file
@@ -145,11 +145,11 @@ def _checked(
 
 
 def _tensor(name: str, value: Any, declared: pb.TypeProto) -> Any:
-    kind, array = kind_of(declared), np.asarray(value)
-    dtype = helper.tensor_dtype_to_np_dtype(kind.element)
-    if kind.element == pb.TensorProto.STRING and array.dtype.kind in "USO":
+    fact, array = facts_of(declared), np.asarray(value)
+    dtype = helper.tensor_dtype_to_np_dtype(fact.element)
+    if fact.element == pb.TensorProto.STRING and array.dtype.kind in "USO":
         array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
-    elif kind.element in NARROW and array.dtype in (dtype, f"V{dtype.itemsize}", np.float32):
+    elif fact.element in NARROW and array.dtype in (dtype, f"V{dtype.itemsize}", np.float32):
         # An .npz forgets the name of a narrow type, and keeps its bytes.
         array = (
             (array if array.dtype == np.float32 else array.view(dtype))
@@ -160,13 +160,13 @@ def _tensor(name: str, value: Any, declared: pb.TypeProto) -> Any:
         array = array.astype(dtype, copy=False)
     else:
         raise InputError(
-            f"the input '{name}' has type {array.dtype}, and the model takes {type_name(kind.element)}"
+            f"the input '{name}' has type {array.dtype}, and the model takes {type_name(fact.element)}"
         )
-    if kind.dims is not None and (
-        len(kind.dims) != array.ndim
+    if fact.dims is not None and (
+        len(fact.dims) != array.ndim
         or any(
             isinstance(dim, int) and dim != size
-            for dim, size in zip(kind.dims, array.shape, strict=True)
+            for dim, size in zip(fact.dims, array.shape, strict=True)
         )
     ):
         raise InputError(

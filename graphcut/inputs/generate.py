@@ -16,7 +16,7 @@ from graphcut.errors import CheckError, InputError, nearest, some
 from graphcut.inputs.roles import Role, find_roles
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, axis_name, kind_of, show_type
+from graphcut.ir.values import Dim, axis_name, facts_of, show_type
 from graphcut.ort.adapt import NARROW
 from graphcut.ort.sessions import Values
 
@@ -135,7 +135,7 @@ def input_dims(value: pb.ValueInfoProto) -> tuple[Dim, ...]:
     proto = value.type
     while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
         proto = getattr(proto, which).elem_type
-    dims = kind_of(proto).dims if which == "tensor_type" else ()
+    dims = facts_of(proto).dims if which == "tensor_type" else ()
     return tuple(
         axis_name(value.name, axis) if dim is None else dim
         for axis, dim in enumerate((None, None) if dims is None else dims)

@@ -94,8 +94,8 @@ class Carver:
         used = walk.called(graph.node, self._functions)
         proto.functions.extend(f for key, f in self._functions.items() if key in used)
         pins = sorted(self._pin_rank.keys() & written, key=self._pin_rank.__getitem__)
-        piece, inside = Model(proto, pins), set(nodes)
-        piece.set_control_edges(
+        subgraph, inside = Model(proto, pins), set(nodes)
+        subgraph.set_control_edges(
             edge for node in nodes for before, edge in self._waits.get(node, ()) if before in inside
         )
-        return piece
+        return subgraph

@@ -56,12 +56,12 @@ class Index:
             raise InputError(f"the model has no tensor '{name}'{nearest(name, self.ids)}")
         return self.ids[name]
 
-    def scopes(self) -> Iterator[Index]:
+    def graphs(self) -> Iterator[Index]:
         """Yield this index and those of all bodies within it, outermost first."""
         queue = [self]
-        for scope in queue:
-            yield scope
-            queue += [body for bodies in scope.bodies.values() for body in bodies]
+        for graph in queue:
+            yield graph
+            queue += [body for bodies in graph.bodies.values() for body in bodies]
 
 
 def keep_nodes(owner: pb.GraphProto | pb.FunctionProto, order: Sequence[int]) -> None:
@@ -81,7 +81,7 @@ def build_index(
     owner: pb.GraphProto | pb.FunctionProto, control: Sequence[tuple[str, str]] = ()
 ) -> Index:
     """Index a main graph or a function. Every value that it reads must be defined."""
-    index = _scope(owner)
+    index = _index_graph(owner)
     if index.captured:
         name = index.captured[0]
         readers = index.dag.readers[index.ids[name]]
@@ -104,7 +104,7 @@ def build_index(
     return replace(index, dag=replace(index.dag, control=[(find(a), find(b)) for a, b in control]))
 
 
-def _scope(owner: pb.GraphProto | pb.FunctionProto) -> Index:
+def _index_graph(owner: pb.GraphProto | pb.FunctionProto) -> Index:
     if isinstance(owner, pb.GraphProto):
         groups = [[value.name for value in owner.input], walk.weight_names(owner)]
         outputs = [value.name for value in owner.output]
@@ -138,7 +138,7 @@ def _scope(owner: pb.GraphProto | pb.FunctionProto) -> Index:
     for number, node in enumerate(nodes):
         names = node.input[:]
         if (attributes := node.attribute) and (graphs := walk.bodies(attributes)):
-            inner[number] = [_scope(graph) for graph in graphs]
+            inner[number] = [_index_graph(graph) for graph in graphs]
             names += [name for body in inner[number] for name in body.captured]
         values = [ids.setdefault(name, len(ids)) for name in names if name]
         reads.append(tuple(values if len(set(values)) == len(values) else dict.fromkeys(values)))

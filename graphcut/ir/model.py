@@ -40,10 +40,10 @@ class Model:
     def function_indexes(self) -> list[Index]:
         return [build_index(function) for function in self.proto.functions]
 
-    def scopes(self) -> Iterator[Index]:
+    def graphs(self) -> Iterator[Index]:
         """Yield the index of the graph, and of every function and body."""
         for top in (self.index, *self.function_indexes):
-            yield from top.scopes()
+            yield from top.graphs()
 
     def changed(self) -> None:
         self.path = None

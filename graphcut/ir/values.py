@@ -18,7 +18,7 @@ _PLACEHOLDER = re.compile(r"unk__\d+|\?|")
 _MOST_FACTORS = 8
 
 
-class Kind(NamedTuple):
+class ValueFacts(NamedTuple):
     #: The element type of a tensor; 0 if it is unknown or the value is no tensor.
     element: int = 0
     dims: tuple[Dim, ...] | None = None
@@ -69,14 +69,14 @@ class Kind(NamedTuple):
         return proto
 
 
-def kind_of(proto: pb.TypeProto) -> Kind:
+def facts_of(proto: pb.TypeProto) -> ValueFacts:
     which = proto.WhichOneof("value")
     if which != "tensor_type":
-        return Kind(other=proto.SerializeToString() if which else b"")
+        return ValueFacts(other=proto.SerializeToString() if which else b"")
     tensor = proto.tensor_type
     if not tensor.HasField("shape"):
-        return Kind(tensor.elem_type)
-    return Kind(tensor.elem_type, tuple(map(_dim, tensor.shape.dim)))
+        return ValueFacts(tensor.elem_type)
+    return ValueFacts(tensor.elem_type, tuple(map(_dim, tensor.shape.dim)))
 
 
 def _dim(dim: pb.TensorShapeProto.Dimension) -> Dim:
@@ -132,10 +132,10 @@ def show_type(proto: pb.TypeProto, shapes: bool = True) -> str:
     """Return a type as `float32[batch, 384]` or `sequence(int64)`."""
     match proto.WhichOneof("value"):
         case "tensor_type":
-            kind = kind_of(proto)
-            dims = ", ".join("?" if dim is None else str(dim) for dim in kind.dims or ())
-            return type_name(kind.element) + (
-                f"[{dims}]" if shapes and kind.dims is not None else ""
+            fact = facts_of(proto)
+            dims = ", ".join("?" if dim is None else str(dim) for dim in fact.dims or ())
+            return type_name(fact.element) + (
+                f"[{dims}]" if shapes and fact.dims is not None else ""
             )
         case "sequence_type":
             return f"sequence({show_type(proto.sequence_type.elem_type, shapes)})"

@@ -14,7 +14,7 @@ from graphcut.inputs.generate import dims_of
 from graphcut.inputs.samples import Samples
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, Kind, axis_name, kind_of, unexplained
+from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of, unexplained
 from graphcut.ort.sessions import Runtime, parse_type
 from graphcut.ort.worker import RunError
 
@@ -29,34 +29,34 @@ class Describer:
         self._taken: set[str] = set()
 
     @cached_property
-    def _symbolic(self) -> dict[str, Kind]:
-        return Inference(self._model).kinds
+    def _symbolic(self) -> dict[str, ValueFacts]:
+        return Inference(self._model).facts
 
-    def typed(self, names: Collection[str]) -> Mapping[str, Kind]:
-        kinds = self._symbolic
-        if unknown := [name for name in names if name in kinds and not kinds[name].typed]:
+    def typed(self, names: Collection[str]) -> Mapping[str, ValueFacts]:
+        facts = self._symbolic
+        if unknown := [name for name in names if name in facts and not facts[name].typed]:
             self._ask_runtime(unknown)
-        return kinds
+        return facts
 
     def _ask_runtime(self, names: list[str]) -> None:
         """onnxruntime infers past its own contrib ops when it loads a model."""
-        own = {dim for value in self._model.inputs for dim in kind_of(value.type).dims or ()}
+        own = {dim for value in self._model.inputs for dim in facts_of(value.type).dims or ()}
         with (
             suppress(RunError),
             self._runtime.open(self._model, expose=names, provider="cpu") as session,
         ):
             for name in names:
                 words, shape = session.declared[name]
-                kind = kind_of(parse_type(words))
+                fact = facts_of(parse_type(words))
                 dims = tuple(dim if isinstance(dim, int) or dim in own else None for dim in shape)
-                found = kind._replace(dims=dims) if dims and kind.element else kind
+                found = fact._replace(dims=dims) if dims and fact.element else fact
                 self._symbolic[name] = fill(self._symbolic[name], found)
 
     def describe(self, names: Collection[str]) -> dict[str, pb.ValueInfoProto]:
-        kinds, graph = self._symbolic, self._model.graph
+        facts, graph = self._symbolic, self._model.graph
 
         def rankless() -> list[str]:
-            wanted = ((name, kinds[name]) for name in names)
+            wanted = ((name, facts[name]) for name in names)
             return [
                 n
                 for n, k in wanted
@@ -65,14 +65,14 @@ class Describer:
 
         if missing := rankless():
             self._ask_runtime(missing)
-        if untyped := [f"'{name}'" for name in names if not kinds[name].typed]:
+        if untyped := [f"'{name}'" for name in names if not facts[name].typed]:
             raise InputError(
                 f"the type of {some(untyped)} cannot be inferred, and the cut needs it\n"
                 "add value_info for it to the model, or cut elsewhere"
             )
-        if missing := [name for name in rankless() if not kinds[name].rank_varies]:
+        if missing := [name for name in rankless() if not facts[name].rank_varies]:
             self._trace_ranks(missing)
-        if open_rank := [f"'{n}'" for n in names if kinds[n].element and kinds[n].dims is None]:
+        if open_rank := [f"'{n}'" for n in names if facts[n].element and facts[n].dims is None]:
             self._warn(
                 f"the rank of {some(open_rank)} is left open, as it can vary or is unknown; "
                 "onnxruntime accepts that, and onnx's checker does not"
@@ -80,7 +80,7 @@ class Describer:
         declared = {value.name: value for value in (*graph.value_info, *graph.output)}
         inputs = {value.name: value for value in graph.input}
         return {
-            name: inputs.get(name) or self._value_info(name, kinds[name], declared.get(name))
+            name: inputs.get(name) or self._value_info(name, facts[name], declared.get(name))
             for name in names
         }
 
@@ -100,16 +100,16 @@ class Describer:
                 self._symbolic[name] = self._symbolic[name]._replace(dims=dims)
 
     def _value_info(
-        self, name: str, kind: Kind, declared: pb.ValueInfoProto | None
+        self, name: str, fact: ValueFacts, declared: pb.ValueInfoProto | None
     ) -> pb.ValueInfoProto:
-        dims = kind.dims and tuple(
+        dims = fact.dims and tuple(
             self._dim_name(dim, name, axis) if unexplained(dim) else dim
-            for axis, dim in enumerate(kind.dims)
+            for axis, dim in enumerate(fact.dims)
         )
         info = pb.ValueInfoProto(name=name)
         if declared:
             info.CopyFrom(declared)
-        info.type.CopyFrom(kind._replace(dims=dims).type_proto())
+        info.type.CopyFrom(fact._replace(dims=dims).type_proto())
         if declared and declared.type.denotation:
             info.type.denotation = declared.type.denotation
         old = declared.type.tensor_type.shape.dim if declared else []

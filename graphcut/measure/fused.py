@@ -10,24 +10,29 @@ from graphcut.ir import walk
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.measure.observed import Observation
 from graphcut.plan.dag import stable_order
-from graphcut.plan.order.steer import Terrain
+from graphcut.plan.order.steer import PinProblem
 
 
 def _signature(node: pb.NodeProto) -> tuple[str, ...]:
     return node.domain, node.op_type, *node.output
 
 
-class Fused:
+class FusedGraph:
     """What a session at one `level` of optimisation made of `model`.
 
-    `kinds` are the concrete shapes of the model's values; `static` says that it has no others.
+    `facts` are the concrete shapes of the model's values; `static` says that it has no others.
     """
 
     def __init__(
-        self, model: Model, seen: Observation, kinds: Mapping[str, Kind], static: bool, level: str
+        self,
+        model: Model,
+        seen: Observation,
+        facts: Mapping[str, ValueFacts],
+        static: bool,
+        level: str,
     ) -> None:
         self.level = level
         index = seen.ran.index
@@ -37,14 +42,14 @@ class Fused:
         self.origins = [
             [
                 name
-                if name in kinds
+                if name in facts
                 else by_node.get(node.name, walk.text(node.name).removesuffix("_nchwc"))
                 for name in node.output
             ]
             for node in index.nodes
         ]
         known = {
-            name: seen.kinds.get(name) or kinds.get(old, Kind())
+            name: seen.facts.get(name) or facts.get(old, ValueFacts())
             for node, origins in zip(index.nodes, self.origins, strict=True)
             for name, old in zip(node.output, origins, strict=True)
         }
@@ -52,11 +57,11 @@ class Fused:
         dag, sizes = index.dag, sizes_of(index, known)
         shapes = reuse_shapes(index, known, static)
         #: The original tensor that a pin on each node would read.
-        self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, kinds))}
+        self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, facts))}
         pinned = {node: index.ids[name] for node, name in self.tensors.items()}
         unread = {node: value for node, value in pinned.items() if not dag.readers[value]}
         own = set(map(_signature, model.graph.node))
-        self.terrain = Terrain(
+        self.pinning = PinProblem(
             dag,
             memory_problem(index, sizes, set(unread.values())),
             shapes,
@@ -66,7 +71,7 @@ class Fused:
         )
         pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
         #: The peak of the order that the session chose, by the estimate.
-        self.peak = max(self.terrain.steps(range(len(dag)), pins), default=0)
+        self.peak = max(self.pinning.steps(range(len(dag)), pins), default=0)
         place = {name: at for at, node in enumerate(model.graph.node) for name in node.output}
         wish = sorted(
             range(len(dag)),
@@ -76,7 +81,7 @@ class Fused:
         self.in_file = stable_order(dag.preds, wish)
         #: Whether tensors that matter have lost their names.
         self.renamed = any(
-            name not in kinds and (size or 0) * 20 > self.peak
+            name not in facts and (size or 0) * 20 > self.peak
             for name, size in zip(index.names, sizes, strict=True)
         )
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Observation:
     ran: Model
     measured: Measurement | None
     #: The shapes that the run gave each value of `ran`.
-    kinds: Mapping[str, Kind]
+    facts: Mapping[str, ValueFacts]
 
 
 class Probe(Protocol):
@@ -39,13 +39,13 @@ class Probe(Protocol):
     def dims(self) -> dict[str, int]:
         """The sizes of dynamic dimensions that `sized` and `measure` assume."""
 
-    def typed(self, names: Collection[str]) -> Mapping[str, Kind]:
+    def typed(self, names: Collection[str]) -> Mapping[str, ValueFacts]:
         """Return what is known of the values' types, without a run."""
 
     def describe(self, names: Collection[str]) -> dict[str, pb.ValueInfoProto]:
         """Return type, rank and readable dimensions, for values that become inputs or outputs."""
 
-    def sized(self, names: Collection[str]) -> Mapping[str, Kind]:
+    def sized(self, names: Collection[str]) -> Mapping[str, ValueFacts]:
         """Return concrete shapes; the model runs if one of `names` cannot be had otherwise."""
 
     def observe(

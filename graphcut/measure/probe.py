@@ -17,7 +17,7 @@ from graphcut.inputs.generate import PLANNING, dims_of
 from graphcut.inputs.samples import Samples
 from graphcut.ir.model import Model
 from graphcut.ir.pins import take_pins
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.measure.describe import Describer
 from graphcut.measure.observed import Measurement, Observation
 from graphcut.ort import child
@@ -42,13 +42,13 @@ class RuntimeProbe(Describer):
         self.may_run = True
 
     @cached_property
-    def _concrete(self) -> tuple[dict[str, int], dict[str, Kind]]:
+    def _concrete(self) -> tuple[dict[str, int], dict[str, ValueFacts]]:
         """Return the first sizes that fit the model, and each value's shape at them."""
         first = None
         for dims, values in self._candidates():
             inference = infer_for(self._model, values)
             if first is None or not inference.conflict:
-                first = dims, inference.kinds
+                first = dims, inference.facts
             if not inference.conflict:
                 break
         assert first
@@ -78,15 +78,17 @@ class RuntimeProbe(Describer):
     def dims(self) -> dict[str, int]:
         return self._concrete[0]
 
-    def sized(self, names: Collection[str]) -> Mapping[str, Kind]:
-        kinds = self._concrete[1]
-        unknown = (kinds[name] for name in names if name in kinds)
-        if self.may_run and any(kind.shape is None and not kind.other for kind in unknown):
+    def sized(self, names: Collection[str]) -> Mapping[str, ValueFacts]:
+        facts = self._concrete[1]
+        unknown = (facts[name] for name in names if name in facts)
+        if self.may_run and any(fact.shape is None and not fact.other for fact in unknown):
             for name, (step, position) in self._trace.items():
-                if kinds[name].shape is None and position < len(step.outputs):
+                if facts[name].shape is None and position < len(step.outputs):
                     element, shape = step.outputs[position]
-                    kinds[name] = Kind(kinds[name].element or element_named(element), tuple(shape))
-        return kinds
+                    facts[name] = ValueFacts(
+                        facts[name].element or element_named(element), tuple(shape)
+                    )
+        return facts
 
     @cached_property
     def _trace(self) -> dict[str, tuple[child.Step, int]]:
@@ -117,8 +119,8 @@ class RuntimeProbe(Describer):
         return [trace[name][0].microseconds / 1e6 if name in trace else 0.0 for name in names]
 
     def extend(self, meanings: Mapping[str, str]) -> None:
-        for kinds in (self._concrete[1], self._symbolic):
-            kinds |= {new: kinds[old] for new, old in meanings.items()}
+        for facts in (self._concrete[1], self._symbolic):
+            facts |= {new: facts[old] for new, old in meanings.items()}
 
     def seconds(self, model: Model) -> float | None:
         progress.step("measuring time")
@@ -169,21 +171,21 @@ class RuntimeProbe(Describer):
         on_device = [s for s in steps if (s.provider == child.CPU) == (provider == "cpu")]
         peak = max((step.after - on_device[0].before for step in on_device), default=0)
         named = {step.name: step for step in steps}
-        kinds = {
-            name: Kind(element_named(element), tuple(shape))
+        facts = {
+            name: ValueFacts(element_named(element), tuple(shape))
             for node in ran.graph.node
             if node.name in named
             for name, (element, shape) in zip(
                 filter(None, node.output), named[node.name].outputs, strict=False
             )
         }
-        return Observation(ran, Measurement(peak, sum(s.output_bytes + 4096 for s in steps)), kinds)
+        return Observation(ran, Measurement(peak, sum(s.output_bytes + 4096 for s in steps)), facts)
 
     def _fits(self, model: Model) -> bool:
         """Say whether a run is worth trying, by the estimate."""
-        kinds = self._concrete[1]
-        inputs = sum(kinds[value.name].size or 0 for value in self._model.inputs)
-        if inputs + default_peak(model, kinds) <= machine_memory():
+        facts = self._concrete[1]
+        inputs = sum(facts[value.name].size or 0 for value in self._model.inputs)
+        if inputs + default_peak(model, facts) <= machine_memory():
             return True
         self._failed("", RunError("out of memory"))
         return False

@@ -73,20 +73,20 @@ class Extract:
         declared = {value.name: value for value in model.graph.output if value.type.ByteSize()}
         described = work.probe.describe([*inputs, *(n for n in outputs if n not in declared)])
         feedable = {value.name for value in model.feedable}
-        piece = carver.carve(
+        subgraph = carver.carve(
             nodes,
             (described[name] for name in inputs),
             (declared.get(name) or described[name] for name in outputs),
             without_weights=set(inputs) - feedable,
         )
         # A node with several outputs may write an input again, beside a value that is needed.
-        for made in piece.graph.node:
+        for made in subgraph.graph.node:
             if not set(inputs).isdisjoint(made.output):
                 made.output[:] = [
                     walk.fresh(n, index.ids) if n in inputs else n for n in made.output
                 ]
-        piece.changed()
-        work.pieces[0].model = piece
+        subgraph.changed()
+        work.pieces[0].model = subgraph
 
 
 def _frontier(model: Model, nodes: list[int], given: set[int]) -> str:

@@ -41,10 +41,10 @@ def enforce(model: Model, work: Work) -> None:
     sources = {before for before, _ in dag.control}
     pinned = {*pinned_nodes(model), *sources, *dag.leaves()}
     order = [node for node in valid_default_order(model) if node in pinned]
-    kinds = work.probe.typed([index.names[value] for node in order for value in dag.writes[node]])
+    facts = work.probe.typed([index.names[value] for node in order for value in dag.writes[node]])
     constant = model.constant_nodes(ordered_too=True)
     known = {dag.producer[index.ids[name]]: name for name in model.pins}
-    tensors = {node: known.get(node) or pin_for(index, node, kinds) for node in order}
+    tensors = {node: known.get(node) or pin_for(index, node, facts) for node in order}
     model.set_pins(name for name in tensors.values() if name)
     ran = make_loadable(model, work)
     place = {

@@ -76,8 +76,8 @@ def run_passes(work: Work, passes: Sequence[Pass], dump_dir: Path | None = None)
 def verify(model: Model, after: str) -> None:
     """Check that each value is defined once and that an order exists, in every scope."""
     try:
-        for scope in model.scopes():
-            _ = scope.order
+        for graph in model.graphs():
+            _ = graph.order
         if lost := [name for name in model.pins if name not in model.index.ids]:
             raise GraphError(f"a pin reads '{lost[0]}', which is gone")
     except GraphError as error:

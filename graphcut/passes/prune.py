@@ -28,7 +28,7 @@ class Prune:
         if self.outputs is not None:
             self._set_outputs(work, list(dict.fromkeys(self.outputs)), pruned)
         # A body's dead nodes may be the only readers of outer values, so go round again.
-        while _sweep(model, pruned):
+        while _remove_dead(model, pruned):
             pass
 
     @staticmethod
@@ -48,7 +48,7 @@ class Prune:
         model.changed()
 
 
-def _sweep(model: Model, pruned: Pruned) -> bool:
+def _remove_dead(model: Model, pruned: Pruned) -> bool:
     """Remove what is dead now; return whether that may have left more."""
     index = model.index
     known = walk.functions(model.proto)
@@ -65,16 +65,16 @@ def _sweep(model: Model, pruned: Pruned) -> bool:
     callers = [*(index.nodes[node] for node in live), *(n for nodes in trainers for n in nodes)]
     used = walk.called(callers, known)
     queue = [(index, live)]
-    for function, scope in zip(model.proto.functions, model.function_indexes, strict=True):
+    for function, graph in zip(model.proto.functions, model.function_indexes, strict=True):
         if walk.function_key(function) in used:
-            queue.append((scope, scope.dag.live()))
+            queue.append((graph, graph.dag.live()))
     changed = nested = False
-    for scope, alive in queue:
+    for graph, alive in queue:
         queue += [
-            (b, b.dag.live()) for n, bodies in scope.bodies.items() if n in alive for b in bodies
+            (b, b.dag.live()) for n, bodies in graph.bodies.items() if n in alive for b in bodies
         ]
-        if _clear(scope, alive, training if scope is index else (), pruned):
-            changed, nested = True, nested or scope is not index
+        if _clear(graph, alive, training if graph is index else (), pruned):
+            changed, nested = True, nested or graph is not index
     unused = [key for key in known if key not in used]
     pruned.functions += [
         f"{domain}.{name}" + f":{overload}" * bool(overload) for domain, name, overload in unused
@@ -97,11 +97,11 @@ def _training_names(proto: pb.ModelProto) -> set[str]:
     return names
 
 
-def _clear(scope: Index, live: set[int], keep: Collection[str], pruned: Pruned) -> bool:
+def _clear(graph: Index, live: set[int], keep: Collection[str], pruned: Pruned) -> bool:
     """Remove one scope's dead nodes, weights and notes; return whether there were any."""
-    owner, dag, names = scope.owner, scope.dag, scope.names
+    owner, dag, names = graph.owner, graph.dag, graph.names
     dead = [node for node in range(len(dag)) if node not in live]
-    pruned.nodes += map(scope.label, dead)
+    pruned.nodes += map(graph.label, dead)
     gone = {names[value] for node in dead for value in dag.writes[node]}
     if isinstance(owner, pb.GraphProto):
         needed = {names[v] for node in live for v in dag.reads[node] if dag.producer[v] < 0}

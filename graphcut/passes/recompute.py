@@ -21,7 +21,7 @@ from graphcut.analysis.footprint import (
 from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.passes.clone import cloned
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import RecomputeReport, TradeOff
@@ -30,7 +30,12 @@ from graphcut.plan.dag import reach
 from graphcut.plan.liveness import build_problem
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.recompute.repeat import Graph, Plan, cheap_plans, make_plan
-from graphcut.plan.recompute.sweep import along_spine, find_sweep, rotor_plans, turning_point
+from graphcut.plan.recompute.sweep import (
+    along_critical_path,
+    find_sweep,
+    rotor_plans,
+    turning_point,
+)
 from graphcut.units import show_size
 
 Costs = Literal["count", "profile"]
@@ -46,7 +51,7 @@ _TRIES = 4
 
 
 @dataclass(frozen=True)
-class Menu:
+class ParetoFront:
     """The plans that no other beats in both peak and time, the quickest first."""
 
     plans: list[Plan]
@@ -66,9 +71,9 @@ class Recompute:
 
     def apply(self, work: Work) -> None:
         model, budget = work.model, self.budget
-        kinds = work.probe.sized(model.index.names)
-        graph = self._graph(model, work, kinds)
-        menu = self._menu(model, graph)
+        facts = work.probe.sized(model.index.names)
+        graph = self._graph(model, work, facts)
+        front = self._pareto_front(model, graph)
         own_order = valid_default_order(model) if self.pin else model.index.order
         unchanged = make_plan(graph, own_order)
         before = (
@@ -76,15 +81,15 @@ class Recompute:
             if self.pin
             else Trial(model, unchanged.peak, None)
         )
-        write = partial(self._write, model, work, kinds=kinds)
+        write = partial(self._write, model, work, facts=facts)
         plan, after = unchanged, before
         if budget is None:
-            plan, after = _lowest(menu, write, (plan, after))
+            plan, after = _lowest(front, write, (plan, after))
         elif before.peak > budget:
-            plan, after = _within(budget, menu, write, (plan, after))
+            plan, after = _within(budget, front, write, (plan, after))
             if after.peak > budget:
                 how, size = "measured" if after.measured else "estimated", show_size(after.peak)
-                if menu.plans[-1].peak > budget:
+                if front.plans[-1].peak > budget:
                     raise InputError(
                         f"no plan fits the budget of {show_size(budget)}\n"
                         f"the least possible is {after.peak} bytes ({size}), as {how}"
@@ -99,23 +104,23 @@ class Recompute:
             dims=work.probe.dims,
             budget=budget,
             within_budget=None if budget is None else after.peak <= budget,
-            blocks=menu.blocks,
+            blocks=front.blocks,
             copies=copies,
             costs=self.costs,
-            added_time=plan.added_time / menu.total_time,
+            added_time=plan.added_time / front.total_time,
             estimated_before=unchanged.peak,
             estimated_after=plan.peak,
             measured_before=before.measured.peak if before.measured else None,
             measured_after=after.measured.peak if after.measured else None,
             seconds_before=seconds[0],
             seconds_after=seconds[1],
-            curve=[TradeOff(p.peak, p.added_time / menu.total_time) for p in menu.plans],
+            curve=[TradeOff(p.peak, p.added_time / front.total_time) for p in front.plans],
         )
 
-    def _graph(self, model: Model, work: Work, kinds: Mapping[str, Kind]) -> Graph:
+    def _graph(self, model: Model, work: Work, facts: Mapping[str, ValueFacts]) -> Graph:
         index, known = model.index, walk.functions(model.proto)
-        dag, size = index.dag, guessed(index, sizes_of(index, kinds))
-        times = operation_counts(index, kinds)
+        dag, size = index.dag, guessed(index, sizes_of(index, facts))
+        times = operation_counts(index, facts)
         if self.costs == "profile":
             times = work.probe.times([walk.first_output(node) for node in index.nodes])
         once = {node for edge in dag.control for node in edge}
@@ -135,16 +140,16 @@ class Recompute:
                 times[node] = 0
                 for value in dag.writes[node]:
                     size[value] = 0
-        shapes = reuse_shapes(index, kinds, not work.probe.dims) if self.pin else None
+        shapes = reuse_shapes(index, facts, not work.probe.dims) if self.pin else None
         return Graph(dag, size, *buffer_rules(index), times, once, shapes)
 
-    def _menu(self, model: Model, graph: Graph) -> Menu:
+    def _pareto_front(self, model: Model, graph: Graph) -> ParetoFront:
         progress.step("solving")
         index, dag = model.index, graph.dag
         if not len(dag):
             raise InputError("the model has no nodes")
-        order, spine = along_spine(dag)
-        turn = turning_point(graph, order, spine)
+        order, path = along_critical_path(dag)
+        turn = turning_point(graph, order, path)
         if (
             self.forward_output is not None
             and (turn := dag.producer[index.value(self.forward_output)]) < 0
@@ -173,15 +178,17 @@ class Recompute:
                 plans.append(plan)
         total = sum(graph.time) or 1.0
         forward = sum(block.time for block in sweep.blocks)
-        return Menu(plans, len(sweep.blocks), total, max(forward * _SWEEP, total * _SHARE))
+        return ParetoFront(plans, len(sweep.blocks), total, max(forward * _SWEEP, total * _SHARE))
 
-    def _write(self, model: Model, work: Work, plan: Plan, kinds: Mapping[str, Kind]) -> Trial:
+    def _write(
+        self, model: Model, work: Work, plan: Plan, facts: Mapping[str, ValueFacts]
+    ) -> Trial:
         """Return the plan as a model, steered and measured."""
         weights = set(walk.weight_names(model.graph))
         tensors = {
             n
             for n in model.index.names
-            if n not in weights and kinds[n].element in PINNABLE and kinds[n].content is None
+            if n not in weights and facts[n].element in PINNABLE and facts[n].content is None
         }
         trials = []
         for shielded in ((), tensors):
@@ -197,11 +204,11 @@ class Recompute:
         return min(trials, key=lambda trial: trial.peak)
 
 
-def _lowest(menu: Menu, write: Callable[[Plan], Trial], found: Tried) -> Tried:
+def _lowest(front: ParetoFront, write: Callable[[Plan], Trial], found: Tried) -> Tried:
     """Return the lowest peak in the time allowed, unless that gains nothing on `found`."""
-    affordable = [plan for plan in menu.plans if plan.added_time <= menu.allowed_time]
+    affordable = [plan for plan in front.plans if plan.added_time <= front.allowed_time]
     best = next(plan for plan in affordable if plan.merit <= affordable[-1].merit * 1.01)
-    if best.merit < menu.plans[0].merit * _WORTH:
+    if best.merit < front.plans[0].merit * _WORTH:
         aim = found[1].peak * _WORTH
         # The estimate cannot tell close plans apart, so a session decides.
         for plan in [best] if best is affordable[-1] else [best, affordable[-1]]:
@@ -210,14 +217,14 @@ def _lowest(menu: Menu, write: Callable[[Plan], Trial], found: Tried) -> Tried:
     return found
 
 
-def _within(budget: int, menu: Menu, write: Callable[[Plan], Trial], found: Tried) -> Tried:
+def _within(budget: int, front: ParetoFront, write: Callable[[Plan], Trial], found: Tried) -> Tried:
     """Return the quickest plan that a session shows to fit, or else the lowest one tried."""
     aim: float = budget
     for _ in range(_TRIES):
-        plan = next((plan for plan in menu.plans if plan.peak <= aim), menu.plans[-1])
+        plan = next((plan for plan in front.plans if plan.peak <= aim), front.plans[-1])
         if (trial := write(plan)).peak < found[1].peak:
             found = plan, trial
-        if trial.peak <= budget or plan is menu.plans[-1]:
+        if trial.peak <= budget or plan is front.plans[-1]:
             break
         aim = min(plan.peak * budget / trial.peak, plan.peak * 0.99)
     return found

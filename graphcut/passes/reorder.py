@@ -25,11 +25,11 @@ class Reorder:
 
     def _reorder(self, piece: Piece, work: Work) -> MemoryReport:
         model, probe = piece.model, work.probe
-        kinds = probe.sized(model.index.names)
-        unknown = sizes_of(model.index, kinds).count(None)
-        before = default_peak(model, kinds, None if self.pin else model.index.order)
+        facts = probe.sized(model.index.names)
+        unknown = sizes_of(model.index, facts).count(None)
+        before = default_peak(model, facts, None if self.pin else model.index.order)
         # With pins the plan is made on the fused graph, and this one only serves the report.
-        best = best_order(model, kinds, self.effort / 3 if self.pin else self.effort)
+        best = best_order(model, facts, self.effort / 3 if self.pin else self.effort)
         fused: list[int | None] = [None, None]
         measured: list[int | None] = [None, None]
         if self.pin:
@@ -37,7 +37,7 @@ class Reorder:
             steerer.search()
             trials = steerer.given, steerer.best
             piece.model, reordered = steerer.best.model, steerer.best is not steerer.given
-            after = default_peak(piece.model, kinds)
+            after = default_peak(piece.model, facts)
             fused = [trial.estimated for trial in trials]
             measured = [trial.measured.peak if trial.measured else None for trial in trials]
         else:

@@ -20,11 +20,11 @@ class Sort:
     def apply(self, work: Work) -> None:
         for piece in work.pieces:
             model = piece.model
-            unsorted = [s for s in model.scopes() if s.order != list(range(len(s.nodes)))]
+            unsorted = [s for s in model.graphs() if s.order != list(range(len(s.nodes)))]
             if unsorted:
                 unshadow(model)
-                for scope in unsorted:
-                    keep_nodes(scope.owner, scope.order)
+                for graph in unsorted:
+                    keep_nodes(graph.owner, graph.order)
                 model.changed()
 
 
@@ -47,21 +47,21 @@ def unshadow(model: Model) -> None:
     for top in (model.index, *model.function_indexes):
         if not top.bodies:
             continue
-        taken = {name for scope in top.scopes() for name in scope.ids}
+        taken = {name for graph in top.graphs() for name in graph.ids}
         queue: list[tuple[Index, list[Index]]] = [(top, [])]
-        for scope, outer in queue:
+        for graph, outer in queue:
             queue += [
-                (body, [*outer, scope]) for bodies in scope.bodies.values() for body in bodies
+                (body, [*outer, graph]) for bodies in graph.bodies.values() for body in bodies
             ]
-            written = (scope.names[value] for values in scope.dag.writes for value in values)
+            written = (graph.names[value] for values in graph.dag.writes for value in values)
             new_names = {}
             for name in written if outer else ():
                 if any(name in s.ids and name not in s.captured for s in outer):
                     new_names[name] = walk.fresh(name, taken)
                     taken.add(new_names[name])
-            if new_names and isinstance(scope.owner, pb.GraphProto):
-                walk.rename_reads(scope.nodes, new_names)
-                for node in scope.nodes:
+            if new_names and isinstance(graph.owner, pb.GraphProto):
+                walk.rename_reads(graph.nodes, new_names)
+                for node in graph.nodes:
                     node.output[:] = [new_names.get(name, name) for name in node.output]
-                for value in (*scope.owner.output, *scope.owner.value_info):
+                for value in (*graph.owner.output, *graph.owner.value_info):
                     value.name = new_names.get(value.name, value.name)

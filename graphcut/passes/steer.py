@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphcut.analysis.footprint import default_order
 from graphcut.ir.model import Model
-from graphcut.measure.fused import Fused
+from graphcut.measure.fused import FusedGraph
 from graphcut.measure.observed import Measurement, Observation
 from graphcut.passes.pin import enforce
 from graphcut.passes.pipeline import Work
@@ -46,7 +46,7 @@ class Round(NamedTuple):
     floor: int
     with_any_pins: int
     #: What onnxruntime made of the result, if that was a gain.
-    gain: Fused | None
+    gain: FusedGraph | None
 
 
 class Steerer:
@@ -58,14 +58,14 @@ class Steerer:
 
     def __init__(self, model: Model, work: Work, effort: float) -> None:
         self._model, self._work, self._effort = model, work, effort
-        self._kinds = work.probe.sized(())
+        self._facts = work.probe.sized(())
         self._loads = True
 
     def look(self) -> Trial:
         """Return the model as it is."""
         return self._first()[0]
 
-    def _first(self) -> tuple[Trial, Fused]:
+    def _first(self) -> tuple[Trial, FusedGraph]:
         model = self._model
         if model.control_edges:
             enforce(model, self._work)
@@ -97,13 +97,13 @@ class Steerer:
             del tried, fused
             self._follow(gain)
 
-    def _follow(self, fused: Fused) -> Round:
+    def _follow(self, fused: FusedGraph) -> Round:
         """Plan on one view of the model, and try the plan."""
-        terrain = fused.terrain
-        plan = schedule(terrain.problem, [range(len(terrain.dag)), fused.in_file], self._effort / 2)
-        with_any_pins = max(terrain.steps(plan.order, terrain.pinnable), default=0)
+        pinning = fused.pinning
+        plan = schedule(pinning.problem, [range(len(pinning.dag)), fused.in_file], self._effort / 2)
+        with_any_pins = max(pinning.steps(plan.order, pinning.pinnable), default=0)
         aim, gain = fused.peak * self._worth, None
-        steering = steer(terrain, plan.order, plan.peak, self._effort) if plan.peak < aim else None
+        steering = steer(pinning, plan.order, plan.peak, self._effort) if plan.peak < aim else None
         if steering and steering.peak < aim:
             for pins in steering.pins:
                 if tried := self._try(self._written(fused, steering.order, pins)):
@@ -113,7 +113,7 @@ class Steerer:
                         break
         return Round(plan.peak, with_any_pins, gain)
 
-    def _written(self, fused: Fused, order: list[int], pins: tuple[int, ...]) -> Model:
+    def _written(self, fused: FusedGraph, order: list[int], pins: tuple[int, ...]) -> Model:
         own = self._model.index
         names = (name for node in order for name in fused.origins[node] if name in own.ids)
         roots = [node for name in names if (node := own.dag.producer[own.ids[name]]) >= 0]
@@ -134,7 +134,7 @@ class Steerer:
             return False
         return trial.peak < self.best.peak * self._worth
 
-    def _try(self, model: Model, level: str = "default") -> tuple[Trial, Fused] | None:
+    def _try(self, model: Model, level: str = "default") -> tuple[Trial, FusedGraph] | None:
         probe = self._work.probe
         self._model.forget()
         if self._loads:
@@ -146,5 +146,5 @@ class Steerer:
         if seen is None:
             return None
         model.forget()
-        fused = Fused(self._model, seen, self._kinds, not probe.dims, level)
+        fused = FusedGraph(self._model, seen, self._facts, not probe.dims, level)
         return Trial(model, fused.peak, seen.measured), fused

@@ -29,7 +29,7 @@ class Problem:
         size = self.size
         return [sum(size[buffer] for buffer in made) for made in self.makes]
 
-    def without_crumbs(self, limit: int) -> Problem:
+    def without_small_buffers(self, limit: int) -> Problem:
         """Return the problem with buffers of at most `limit` bytes counted as nothing."""
         return replace(self, size=[size if size > limit else 0 for size in self.size])
 

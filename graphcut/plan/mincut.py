@@ -8,7 +8,7 @@ EARLY, LATE = "early", "late"
 _UNCUTTABLE = 1 << 120
 
 
-class Cut:
+class MinCut:
     """Puts nodes on the early or the late side, so that the values that cross cost the least.
 
     A node is any hashable; `EARLY` and `LATE` stand for all nodes whose side is given.

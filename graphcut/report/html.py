@@ -97,11 +97,11 @@ def write_page(path: Path, title: str, summary: str, result: Any) -> None:
     }
     files = resources.files(__package__)
     # With every `<` escaped, no name can end the script element that holds it.
-    pieces = {
+    fields = {
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         "plotly": _plotly().read_text(encoding="utf-8"),
         "page": files.joinpath("page.js").read_text(encoding="utf-8"),
     }
     write_text(
-        path, Template(files.joinpath("page.html").read_text(encoding="utf-8")).substitute(pieces)
+        path, Template(files.joinpath("page.html").read_text(encoding="utf-8")).substitute(fields)
     )

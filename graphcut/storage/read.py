@@ -38,8 +38,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
         if not all(walk.is_text(opset.domain) for owner in owners for opset in owner.opset_import):
             raise InputError("an opset has a name that is not UTF-8")
-        for scope in model.scopes():
-            _ = scope.order
+        for graph in model.graphs():
+            _ = graph.order
         if lost := [name for name in model.pins if name not in model.index.ids]:
             raise InputError(f"the value '{lost[0]}' is read by a pin, but nothing defines it")
     except InputError as error:

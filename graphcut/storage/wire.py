@@ -1,7 +1,7 @@
 """The protobuf wire format, walked only as far as it takes to step over large weights.
 
 `skeleton` turns a file into the bytes of the same model with handles in place of weights, for
-protobuf to parse. `pieces` is its inverse.
+protobuf to parse. `fragments` is its inverse.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _TENSOR = pb.TensorProto.DESCRIPTOR.full_name
 _BULK = (RAW_DATA, pb.TensorProto.FLOAT_DATA_FIELD_NUMBER, pb.TensorProto.DOUBLE_DATA_FIELD_NUMBER)
 _WIDTH = dict(zip(_BULK, (1, 4, 8), strict=True))
 
-Piece = bytes | memoryview | Stored
+Fragment = bytes | memoryview | Stored
 
 
 class WireError(Exception):
@@ -149,18 +149,18 @@ def too_deep(data: bytes) -> bool:
     return False
 
 
-def pieces(data: bytes) -> list[Piece]:
+def fragments(data: bytes) -> list[Fragment]:
     """Return what to write, in turn, for a serialised model that may hold handles."""
     marks = [match.start() for match in re.finditer(re.escape(MARK), data)]
     stream, view = io.BytesIO(data), memoryview(data)
 
-    def message(start: int, end: int) -> list[Piece]:
-        out: list[Piece] = []
+    def message(start: int, end: int) -> list[Fragment]:
+        out: list[Fragment] = []
         following = bisect.bisect_left(marks, start)
         for number, first, payload, last in _fields(stream, start, end, len(MARK)):
             if marks[following] >= last:
                 continue
-            inner: list[Piece]
+            inner: list[Fragment]
             if marks[following] == payload:
                 where = Stored.parse(data[payload:last])
                 number, inner = where.field, [where]
@@ -176,5 +176,5 @@ def pieces(data: bytes) -> list[Piece]:
     return message(0, len(data)) if marks else [data]
 
 
-def total(parts: list[Piece]) -> int:
+def total(parts: list[Fragment]) -> int:
     return sum(part.length if isinstance(part, Stored) else len(part) for part in parts)

@@ -32,8 +32,8 @@ def write_model(
     data_path = path.with_name(data or f"{path.name}.data")
     proto = model.as_written()
     blocks = _lay_out(proto, storage, data_path.name)
-    pieces = wire.pieces(proto.SerializeToString())
-    size = wire.total(pieces)
+    fragments = wire.fragments(proto.SerializeToString())
+    size = wire.total(fragments)
     if storage == "keep" and size > MAX_INLINE:
         return write_model(model, path, "external", data, data_exists)
     if size > MAX_FILE:
@@ -41,7 +41,7 @@ def write_model(
         raise InputError(f"{path.name} would have {size:,} bytes, and a file holds 2 GiB{hint}")
     if blocks and not data_exists:
         _write(data_path, blocks)
-    _write(path, pieces)
+    _write(path, fragments)
     return [data_path, path] if blocks else [path]
 
 
@@ -59,13 +59,13 @@ def write_view(proto: pb.ModelProto, path: Path) -> str:
             make_inline(tensor)
         else:
             _point(tensor, os.path.relpath(where.file, folder), where.offset, where.length)
-    _write(path, wire.pieces(proto.SerializeToString()))
+    _write(path, wire.fragments(proto.SerializeToString()))
     return folder
 
 
-def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire.Piece]:
+def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire.Fragment]:
     """Point the external tensors at a new data file; return that file's content."""
-    blocks: list[wire.Piece] = []
+    blocks: list[wire.Fragment] = []
     end = 0
     offsets: dict[Stored | bytes, int] = {}
     for tensor, movable in walk.all_tensors(proto):
@@ -96,18 +96,18 @@ def _point(tensor: pb.TensorProto, location: str, offset: int, length: int) -> N
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _write(path: Path, pieces: list[wire.Piece]) -> None:
-    size, done = wire.total(pieces), 0
+def _write(path: Path, fragments: list[wire.Fragment]) -> None:
+    size, done = wire.total(fragments), 0
     with open(path, "wb") as target, ExitStack() as opened:
         name = ""
         source: BinaryIO
-        for piece in pieces:
-            if not isinstance(piece, Stored):
-                target.write(piece)
+        for fragment in fragments:
+            if not isinstance(fragment, Stored):
+                target.write(fragment)
                 continue
-            if piece.file != name:  # one at a time: a model may have thousands of data files
+            if fragment.file != name:  # one at a time: a model may have thousands of data files
                 opened.close()
-                name, source = piece.file, opened.enter_context(open(piece.file, "rb", 0))
-            piece.copy(source, target)
-            done += piece.length
+                name, source = fragment.file, opened.enter_context(open(fragment.file, "rb", 0))
+            fragment.copy(source, target)
+            done += fragment.length
             progress.step(f"writing {path.name}", done, size)

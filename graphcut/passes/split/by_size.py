@@ -31,10 +31,10 @@ class BySize:
     def choose(self, work: Work, constant: list[bool]) -> Choice:
         model = work.model
         index = model.index
-        kinds = work.probe.sized(index.names)
-        if unknown := sum(kinds[name].size is None for name in index.names):
+        facts = work.probe.sized(index.names)
+        if unknown := sum(facts[name].size is None for name in index.names):
             work.warn(f"the size of {count(unknown, 'tensor')} is unknown, and was guessed")
-        chain = build_chain(model, constant, kinds)
+        chain = build_chain(model, constant, facts)
         most = min(len(chain.order), MAX_PARTS)
         if not most or (self.parts is not None and not 1 <= self.parts <= most):
             raise InputError(
@@ -60,7 +60,7 @@ class BySize:
                 f"outputs\nthe least budget that would do is {max(needs)} bytes ({show_size(max(needs))})"
             )
         # onnxruntime runs each part in an order of its own, which may take more than planned.
-        limit, carver, kinds = budget, Carver(work.model), work.probe.sized(())
+        limit, carver, facts = budget, Carver(work.model), work.probe.sized(())
         tried: list[Choice] = []
         while cuts and len(tried) < _TIGHTENINGS:
             choice = _choice(chain, cuts)
@@ -76,7 +76,7 @@ class BySize:
                 inputs = (name for name in carver.needs(nodes) if not carver.is_weight(name))
                 outputs = (work.model.index.names[value] for value in leaving)
                 part = carver.carve(nodes, map(_named, inputs), map(_named, outputs))
-                largest = max(largest, part_bytes(part, kinds))
+                largest = max(largest, part_bytes(part, facts))
             if largest <= budget:
                 return choice
             tried.append(choice)

@@ -12,7 +12,7 @@ from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.index import node_label
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Kind
+from graphcut.ir.values import ValueFacts
 from graphcut.passes.pipeline import Work
 from graphcut.passes.reports import Placement
 from graphcut.passes.split.by_tags import run_names
@@ -45,11 +45,11 @@ class BySupport:
         if all(copied):
             raise InputError("the model has only constants, so there is nothing to cut")
 
-        kinds = work.probe.typed(index.names)
+        facts = work.probe.typed(index.names)
         tied = [
             v
             for v, name in enumerate(index.names)
-            if kinds[name].other and (dag.producer[v] < 0 or not copied[dag.producer[v]])
+            if facts[name].other and (dag.producer[v] < 0 or not copied[dag.producer[v]])
         ]
         for value in tied:
             for reader in dag.readers[value] if dag.producer[value] < 0 else ():
@@ -106,19 +106,21 @@ class BySupport:
         elements: dict[tuple[int, str], set[int]] = defaultdict(set)
         if any(entry.element for listed in entries.values() for entry in listed):
 
-            def note(top: int, node: pb.NodeProto, given: list[Kind], results: list[Kind]) -> None:
+            def note(
+                top: int, node: pb.NodeProto, given: list[ValueFacts], results: list[ValueFacts]
+            ) -> None:
                 elements[top, node_label(node)].update(
-                    kind.element for kind in (*given[:1], *results)
+                    fact.element for fact in (*given[:1], *results)
                 )
 
             Inference(model, visit=note)
-            kinds = work.probe.typed(index.names)
+            facts = work.probe.typed(index.names)
             for top, node in enumerate(index.nodes):
                 note(
                     top,
                     node,
-                    [kinds[name] for name in node.input[:1] if name],
-                    [kinds[name] for name in node.output if name],
+                    [facts[name] for name in node.input[:1] if name],
+                    [facts[name] for name in node.output if name],
                 )
 
         def listed(top: int, node: pb.NodeProto) -> OpEntry | None:

@@ -63,7 +63,7 @@ class Cut:
     def apply(self, work: Work) -> None:
         work.whole = model = work.model
         choice = self.chooser.choose(work, model.constant_nodes())
-        if any(scope.bodies for scope in (model.index, *model.function_indexes)):
+        if any(graph.bodies for graph in (model.index, *model.function_indexes)):
             unshadow(model)  # copies and inlining change what is defined before what
             model.changed()
         index, carver = model.index, Carver(model)

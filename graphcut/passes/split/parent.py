@@ -103,11 +103,11 @@ def _hoisted_pins(work: Work) -> list[list[str]]:
         ends = {*pinned_nodes(piece.model), *piece.model.index.dag.leaves()}
         wanted.append([node for node in default_order(piece.model) if node in ends])
     pairs = list(zip((piece.model.index for piece in work.pieces), wanted, strict=True))
-    kinds = work.probe.typed(
+    facts = work.probe.typed(
         [n for index, nodes in pairs for node in nodes for n in index.nodes[node].output]
     )
     return [
-        [name for node in nodes if (name := pin_for(index, node, kinds)) and name not in copied]
+        [name for node in nodes if (name := pin_for(index, node, facts)) and name not in copied]
         for index, nodes in pairs
     ]
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from graphcut.plan.dag import Edges, invert, reach
 from graphcut.plan.liveness import Problem, timeline
-from graphcut.plan.mincut import EARLY, LATE, Cut
+from graphcut.plan.mincut import EARLY, LATE, MinCut
 
 
 def least_during(problem: Problem, succs: Edges, node: int) -> int:
@@ -16,7 +16,7 @@ def least_during(problem: Problem, succs: Edges, node: int) -> int:
     def side(other: int) -> Hashable:
         return EARLY if other in early else LATE if other in late else other
 
-    cut = Cut()
+    cut = MinCut()
     for other, preds in enumerate(problem.preds):
         if other in late:
             continue

@@ -12,7 +12,7 @@ from graphcut import progress
 from graphcut.plan.dag import Edges, invert, post_order, ranks, stable_order
 from graphcut.plan.liveness import Problem, peak
 from graphcut.plan.order.bound import lower_bound
-from graphcut.plan.order.search import Stretch
+from graphcut.plan.order.search import WindowSearch
 
 #: Moves tried at an effort of 1.
 WORK = 1_500_000
@@ -23,7 +23,7 @@ EXACT = 28
 #: How many nodes on each side of the peak are searched at first, and the most searched at once.
 _RADIUS, _WINDOW = 32, 4096
 #: In larger graphs, buffers this many times smaller than the largest count as nothing.
-_CRUMB = 512
+_NEGLIGIBLE = 512
 #: A node that joins more than this many others stays, or its edges would multiply.
 _FAN = 8
 
@@ -41,7 +41,7 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
     if not len(problem):
         return Schedule([], 0, 0)
     small = len(problem) <= EXACT
-    rounded = problem if small else problem.without_crumbs(max(problem.size) // _CRUMB)
+    rounded = problem if small else problem.without_small_buffers(max(problem.size) // _NEGLIGIBLE)
     coarse, nodes = contract(rounded, starts[0])
     number = {node: place for place, node in enumerate(nodes)}
     succs = invert(coarse.preds, len(coarse))
@@ -122,7 +122,7 @@ def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
     return result
 
 
-def waists(preds: Edges, order: Sequence[int]) -> list[int]:
+def cut_vertices(preds: Edges, order: Sequence[int]) -> list[int]:
     """Return the positions of the nodes that every other node leads to or follows from."""
     rank, size = ranks(order), len(order)
     # No edge may pass over such a node, counting edges from the start and to the end.
@@ -142,7 +142,7 @@ def _improve(problem: Problem, order: list[int], bound: int, budget: int) -> int
     The window and the beam grow for as long as nothing better is found. An exact search of all
     that lies between two waists proves that no order of the whole is lower.
     """
-    edges = sorted({0, len(order), *(place + 1 for place in waists(problem.preds, order))})
+    edges = sorted({0, len(order), *(place + 1 for place in cut_vertices(problem.preds, order))})
     rank = ranks(order)
     steps, live = [0] * len(order), [0] * (len(order) + 1)
     fullest: list[tuple[int, int]] = []
@@ -169,17 +169,17 @@ def _improve(problem: Problem, order: list[int], bound: int, budget: int) -> int
         if steps[place] <= bound:
             break
         progress.step("searching for an order", work, budget)
-        piece = bisect.bisect(edges, place)
+        segment = bisect.bisect(edges, place)
         radius = min(_RADIUS << failures // 2, _WINDOW // 2)
-        start, end = max(edges[piece - 1], place - radius), min(edges[piece], place + radius)
-        stretch = Stretch(problem, order[start:end], rank, live[start])
-        found = stretch.search(bound, steps[place], 4 << 2 * failures, budget - work)
+        start, end = max(edges[segment - 1], place - radius), min(edges[segment], place + radius)
+        window = WindowSearch(problem, order[start:end], rank, live[start])
+        found = window.search(bound, steps[place], 4 << 2 * failures, budget - work)
         work += found.work + 8 * (end - start)
         failures = 0 if found.order else failures + 1
         if found.order:
             order[start:end] = found.order
             record(start, end)
-        if found.exact and [start, end] == edges[piece - 1 : piece + 1]:
+        if found.exact and [start, end] == edges[segment - 1 : segment + 1]:
             bound = max(bound, found.peak)
         elif found.exact and radius == _WINDOW // 2 and not found.order:
             break

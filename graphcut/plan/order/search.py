@@ -43,7 +43,7 @@ def _bits(mask: int) -> list[int]:
     return found
 
 
-class Stretch:
+class WindowSearch:
     """Consecutive `nodes` of an order, which start with `live` bytes in use."""
 
     def __init__(self, problem: Problem, nodes: Sequence[int], rank: Sequence[int], live: int):

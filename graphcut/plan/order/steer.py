@@ -20,7 +20,7 @@ _CLOSE = 1.005
 _WORK = 600_000
 
 
-class Runner:
+class DepthFirstOrder:
     """onnxruntime's default order, for one numbering of the nodes."""
 
     def __init__(self, dag: Dag, number: Sequence[int] | None = None) -> None:
@@ -58,7 +58,7 @@ def file_order(dag: Dag, wanted: Sequence[int]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Terrain:
+class PinProblem:
     """A fused graph, and what may be done to it."""
 
     dag: Dag
@@ -75,19 +75,19 @@ class Terrain:
         held = [self.unread[node] for node in self.unread.keys() - pins] if self.unread else []
         return timeline_with_reuse(self.problem, order, self.shapes, held)
 
-    def runners(self, wanted: Sequence[int]) -> list[Runner]:
+    def traversals(self, wanted: Sequence[int]) -> list[DepthFirstOrder]:
         """Return the ways that the file for `wanted` may run: how `made` is numbered is unknown."""
         size = len(self.dag)
         number, rank = ranks(file_order(self.dag, wanted)), ranks(wanted)
         return [
-            Runner(
+            DepthFirstOrder(
                 self.dag,
                 [2 * size + sign * rank[n] if n in self.made else number[n] for n in range(size)],
             )
             for sign in ((1, -1) if self.made else (1,))
         ]
 
-    def chain_ends(self) -> set[int]:
+    def branch_points(self) -> set[int]:
         """Return the nodes worth a pin: inside a chain there is no choice."""
         dag = self.dag
         return {
@@ -108,21 +108,21 @@ class Steering:
     peak: int
 
 
-def steer(terrain: Terrain, wanted: Sequence[int], floor: int, effort: float) -> Steering:
+def steer(pinning: PinProblem, wanted: Sequence[int], floor: int, effort: float) -> Steering:
     """Return an order near `wanted` that pins can hold; no peak below `floor` is looked for."""
-    tries = max(int(_WORK * effort) // len(terrain.dag), 8)
-    ends = terrain.chain_ends()
-    order = _improve(terrain, ends, wanted, floor, min(tries, int(600 * effort)))
-    runners = terrain.runners(order)
+    tries = max(int(_WORK * effort) // len(pinning.dag), 8)
+    ends = pinning.branch_points()
+    order = _improve(pinning, ends, wanted, floor, min(tries, int(600 * effort)))
+    traversals = pinning.traversals(order)
 
     def peaks(pins: Sequence[int]) -> int:
-        return max(max(terrain.steps(runner.order(pins), pins)) for runner in runners)
+        return max(max(pinning.steps(traversal.order(pins), pins)) for traversal in traversals)
 
-    needed = {node for runner in runners for node in runner.pins_for(order)}
-    useful = ends | needed.intersection(terrain.pinnable)  # the order may break a chain
+    needed = {node for traversal in traversals for node in traversal.pins_for(order)}
+    useful = ends | needed.intersection(pinning.pinnable)  # the order may break a chain
     pins = many = [node for node in order if node in useful]
     peak = peaks(many)
-    for subset in ((), set(terrain.dag.leaves()), needed):
+    for subset in ((), set(pinning.dag.leaves()), needed):
         if peaks(fewer := [node for node in many if node in subset]) <= peak * _CLOSE:
             pins = fewer
             break
@@ -141,14 +141,16 @@ def steer(terrain: Terrain, wanted: Sequence[int], floor: int, effort: float) ->
 
 
 def _improve(
-    terrain: Terrain, ends: set[int], wanted: Sequence[int], floor: int, tries: int
+    pinning: PinProblem, ends: set[int], wanted: Sequence[int], floor: int, tries: int
 ) -> list[int]:
     """Move pins about near the peak, to undo what buffer reuse and missing pins add."""
-    dag, runner, rng = terrain.dag, terrain.runners(wanted)[0], random.Random(0)
+    dag, traversal, rng = pinning.dag, pinning.traversals(wanted)[0], random.Random(0)
 
     def judge(pins: list[int]) -> tuple[tuple[int, int], list[int], list[int]]:
-        order = stable_order(dag.preds, runner.order(pins)) if dag.control else runner.order(pins)
-        steps = terrain.steps(order, ends)
+        order = (
+            stable_order(dag.preds, traversal.order(pins)) if dag.control else traversal.order(pins)
+        )
+        steps = pinning.steps(order, ends)
         # A model often reaches its peak once in each layer, and each has to come down.
         return (
             (max(steps), sum((step - floor) ** 4 for step in steps if step > floor)),
@@ -156,7 +158,7 @@ def _improve(
             steps,
         )
 
-    score, order, steps = best = judge([node for node in wanted if node in terrain.pinnable])
+    score, order, steps = best = judge([node for node in wanted if node in pinning.pinnable])
     for _ in range(tries if len(ends) > 1 else 0):
         if best[0][0] <= floor * _CLOSE:
             break

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 from graphcut.plan.dag import Dag, components, invert, stable_order
-from graphcut.plan.mincut import EARLY, LATE, Cut
+from graphcut.plan.mincut import EARLY, LATE, MinCut
 from graphcut.plan.partition.labels import COPIED, Partition
 
 ACCELERATOR, HOST = 0, 1
-_SWEEPS = 6
+_ROUNDS = 6
 
 
 def groups(dag: Dag, tied: Collection[int]) -> list[int]:
@@ -102,9 +102,9 @@ def _improve(
     """Divide the nodes of each part and the next on its device afresh, by a minimum cut."""
     nodes = invert([[part] if part >= 0 else [] for part in part_of], count)
     bond_cost = sum(cost) * count + 1
-    for sweep in range(_SWEEPS):
+    for round_ in range(_ROUNDS):
         before = list(part_of)
-        for part in range(count - 2)[:: -1 if sweep % 2 else 1]:
+        for part in range(count - 2)[:: -1 if round_ % 2 else 1]:
             pair = sorted(nodes[part] + nodes[part + 2])
             early = _divide(dag, part_of, part, pair, group, cost, bonds, bond_cost)
             nodes[part], nodes[part + 2] = [], []
@@ -125,7 +125,7 @@ def _divide(
     bonds: Collection[tuple[int, int]],
     bond_cost: int,
 ) -> set[Hashable]:
-    cut = Cut()
+    cut = MinCut()
     readers: dict[int, list[int]] = defaultdict(list)
     for node in pair:
         for pred in dag.preds[node]:

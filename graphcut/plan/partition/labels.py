@@ -20,7 +20,7 @@ from graphcut.plan.dag import (
     reach,
     stable_order,
 )
-from graphcut.plan.mincut import EARLY, LATE, Cut
+from graphcut.plan.mincut import EARLY, LATE, MinCut
 
 #: The label of a node that may go into any part.
 FREE = -1
@@ -183,7 +183,7 @@ def _early_side(
     def side(node: int) -> Hashable:
         return node if part_of[node] == FREE else EARLY if part_of[node] <= part else LATE
 
-    cut = Cut()
+    cut = MinCut()
     for node in group:
         edges = [(pred, node) for pred in dag.preds[node]]
         edges += [(node, succ) for succ in dag.succs[node] if part_of[succ] != FREE]

@@ -16,7 +16,7 @@ from graphcut.plan.recompute.rotor import Block, Rotor, Step
 MAX_BLOCKS = 100
 
 
-def along_spine(dag: Dag) -> tuple[list[int], list[int]]:
+def along_critical_path(dag: Dag) -> tuple[list[int], list[int]]:
     """Return an order that follows the longest path, and that path.
 
     Other nodes run just before they are needed, and an unread one as soon as it can.
@@ -25,20 +25,20 @@ def along_spine(dag: Dag) -> tuple[list[int], list[int]]:
     for node, preds in enumerate(dag.preds):
         depth[node] = 1 + max((depth[pred] for pred in preds), default=0)
     visit = [sorted(set(preds), key=lambda pred: (-depth[pred], pred)) for preds in dag.preds]
-    spine = [depth.index(max(depth))]
-    while visit[spine[-1]]:
-        spine.append(visit[spine[-1]][0])
-    spine.reverse()
+    path = [depth.index(max(depth))]
+    while visit[path[-1]]:
+        path.append(visit[path[-1]][0])
+    path.reverse()
     reached = [0] * len(dag)  # the last node of the spine that each node waits for
-    for place, node in enumerate(spine):
+    for place, node in enumerate(path):
         reached[node] = place
     for node, preds in enumerate(dag.preds):
         reached[node] = max([reached[node], *(reached[pred] for pred in preds)])
     leaves = [node for node in range(len(dag)) if not dag.succs[node]]
-    return post_order(sorted([*spine, *leaves], key=reached.__getitem__), visit), spine
+    return post_order(sorted([*path, *leaves], key=reached.__getitem__), visit), path
 
 
-def turning_point(graph: Graph, order: Sequence[int], spine: Sequence[int]) -> int:
+def turning_point(graph: Graph, order: Sequence[int], path: Sequence[int]) -> int:
     """Return the node of the spine after which the most is held for long."""
     waits = [0] * graph.dag.values
     for value, (first, last) in spans(graph.dag, order).items():
@@ -46,7 +46,7 @@ def turning_point(graph: Graph, order: Sequence[int], spine: Sequence[int]) -> i
             graph.size[value] * min(last - first - 1, len(order) // 20 + 1) * (last > first)
         )
     held, place = handed_on(graph.dag, order, waits), {node: at for at, node in enumerate(order)}
-    return max(reversed(spine), key=lambda node: held[place[node] + 1])
+    return max(reversed(path), key=lambda node: held[place[node] + 1])
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,18 @@ def find_sweep(
         places = thin(narrow, load, crossing, MAX_BLOCKS - 2)
         if len(places) > 4:
             break
-    chunks = [forward[start:end] for start, end in itertools.pairwise(places)]
+    forward_steps = [forward[start:end] for start, end in itertools.pairwise(places)]
     block_of = {
-        v: k for k, nodes in enumerate(chunks) for n in nodes for v in dag.writes[n] if main[v]
+        v: k
+        for k, nodes in enumerate(forward_steps)
+        for n in nodes
+        for v in dag.writes[n]
+        if main[v]
     }
     # A block's output is also at hand in the backward step of the next block.
     passed = {
         v
-        for k, nodes in enumerate(chunks)
+        for k, nodes in enumerate(forward_steps)
         for n in nodes
         for v in dag.reads[n]
         if block_of.get(v, k) < k
@@ -108,14 +112,16 @@ def find_sweep(
         ]
         for n in backward
     ]
-    stages: list[list[int]] = [[] for _ in chunks]
-    for node, stage in zip(backward, _stages(wishes, len(chunks)), strict=True):
-        stages[stage].append(node)
+    backward_steps: list[list[int]] = [[] for _ in forward_steps]
+    for node, block in zip(backward, _assign_blocks(wishes, len(forward_steps)), strict=True):
+        backward_steps[block].append(node)
     problem = build_problem(dag, main, graph.aliases, graph.in_place, range(dag.values))
-    return Sweep(chunks, stages, _measure(graph, problem, chunks, stages))
+    return Sweep(
+        forward_steps, backward_steps, _measure(graph, problem, forward_steps, backward_steps)
+    )
 
 
-def _stages(wishes: list[list[tuple[int, int]]], count: int) -> list[int]:
+def _assign_blocks(wishes: list[list[tuple[int, int]]], count: int) -> list[int]:
     """Give the nodes stages that never rise, so that the most bytes are read in their own."""
     events = [at for at, wish in enumerate(wishes) if wish]
     score, tables = [0] * count, []
@@ -126,19 +132,19 @@ def _stages(wishes: list[list[tuple[int, int]]], count: int) -> list[int]:
         )[::-1]
         tables.append([came_from for _, came_from in best])
         score = [total for total, _ in best]
-        for stage, size in wishes[at]:
-            score[stage] += size
-    stage = max(range(count), key=lambda k: (score[k], k))
+        for block, size in wishes[at]:
+            score[block] += size
+    block = max(range(count), key=lambda k: (score[k], k))
     chosen = []
     for table in reversed(tables):
-        chosen.append(stage)
-        stage = table[stage]
+        chosen.append(block)
+        block = table[block]
     chosen = [count - 1, *reversed(chosen)]
     return [chosen[bisect.bisect(events, at)] for at in range(len(wishes))]
 
 
 def _measure(
-    graph: Graph, problem: Problem, chunks: list[list[int]], stages: list[list[int]]
+    graph: Graph, problem: Problem, forward_steps: list[list[int]], backward_steps: list[list[int]]
 ) -> list[Block]:
     size, users = problem.size, problem.users
 
@@ -156,28 +162,31 @@ def _measure(
             total -= sum(map(live.pop, done))
         return top
 
-    stage_of = {node: k for k, nodes in enumerate(stages) for node in nodes}
-    chunk_of = {node: k for k, nodes in enumerate(chunks) for node in nodes}
+    backward_of = {node: k for k, nodes in enumerate(backward_steps) for node in nodes}
+    forward_of = {node: k for k, nodes in enumerate(forward_steps) for node in nodes}
     blocks = []
     returned: dict[int, int] = {}  # what backward steps have made and not yet freed
-    for k in reversed(range(len(chunks))):
-        made = [buffer for node in chunks[k] for buffer in problem.makes[node]]
-        output = {b for b in made if any(chunk_of.get(user, k) > k for user in users[b])}
-        saved = output | {b for b in made if any(user in stage_of for user in users[b])}
+    for k in reversed(range(len(forward_steps))):
+        made = [buffer for node in forward_steps[k] for buffer in problem.makes[node]]
+        output = {b for b in made if any(forward_of.get(user, k) > k for user in users[b])}
+        saved = output | {b for b in made if any(user in backward_of for user in users[b])}
         passing: dict[int, int] = {}
         state: dict[int, int] = {}
-        pass_peak, keep_peak = run(chunks[k], passing, output), run(chunks[k], state, saved)
+        pass_peak, keep_peak = (
+            run(forward_steps[k], passing, output),
+            run(forward_steps[k], state, saved),
+        )
         incoming = sum(returned.values())
-        needed = {b for node in stages[k] for b in problem.uses[node]}
+        needed = {b for node in backward_steps[k] for b in problem.uses[node]}
         live = returned | {b: s for b, s in state.items() if b in needed}
         later = {
             b
             for b in needed
-            if b not in state and any(stage_of.get(user, k) < k for user in users[b])
+            if b not in state and any(backward_of.get(user, k) < k for user in users[b])
         }
-        back_peak = run(stages[k], live, later)
+        back_peak = run(backward_steps[k], live, later)
         returned = {b: s for b, s in live.items() if b not in state}
-        time = sum(graph.time[node] for node in chunks[k])
+        time = sum(graph.time[node] for node in forward_steps[k])
         blocks.append(
             Block(
                 time,
