@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphcut
-from graphcut.analysis.footprint import default_order
+from graphcut.analysis.order import default_order
 from graphcut.measure import probe
 from graphcut.storage.read import read_model
 

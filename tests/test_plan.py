@@ -158,7 +158,7 @@ def test_steering_reaches_the_planned_peak(seed):
     dag = replace(dag, control=())
     problem = build_problem(dag, size, aliases, in_place)
     plan = schedule(problem, [range(16)])
-    pinning = PinProblem(dag, problem, [None] * dag.values, made=(), pinnable=range(16), unread={})
+    pinning = PinProblem(dag, problem, {}, made=(), pinnable=range(16), unread={})
     steering = steer(pinning, plan.order, plan.peak, 1)
     order = pinning.traversals(steering.order)[0].order(steering.pins[0])
     assert steering.peak == plan.peak and peak(problem, order) <= plan.peak * 1.005

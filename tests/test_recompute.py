@@ -132,7 +132,7 @@ def test_a_training_step_needs_far_less(loss):
 def test_the_written_graph_performs_the_solvers_sequence(monkeypatch):
     sequences, cloned = [], recompute.cloned
 
-    def spy(model, sequence, shielded):
+    def spy(model, sequence, shielded=()):
         sequences.append([model.index.nodes[node].output[0] for node in sequence])
         return cloned(model, sequence, shielded)
 

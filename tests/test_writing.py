@@ -14,7 +14,9 @@ from onnx import numpy_helper
 
 import graphcut
 from graphcut.ir import stored
+from graphcut.ir.rewriter import Rewriter
 from graphcut.passes import sort
+from graphcut.passes.pipeline import Outcome
 
 FEEDS = {"x": np.zeros(512, np.float32)}
 STEPS = [(os, name) for name in ("replace", "rename", "link", "unlink", "fsync", "mkdir", "rmdir")]
@@ -160,9 +162,10 @@ def test_a_split_does_not_replace_its_own_input(cli):
 
 
 def test_a_result_that_fails_its_check_is_not_put_in_place(cli, monkeypatch):
-    def spoil(self, work):
-        work.model.graph.node[-1].op_type = "ReduceMin"
-        work.model.changed()
+    def spoil(self, model, context):
+        edit = Rewriter(model)
+        edit.graph.node[-1].op_type = "ReduceMin"
+        return Outcome(edit.finish(), None)
 
     Path("out.onnx").write_bytes(b"earlier")
     monkeypatch.setattr(sort.Sort, "apply", spoil)
@@ -172,9 +175,10 @@ def test_a_result_that_fails_its_check_is_not_put_in_place(cli, monkeypatch):
 
 
 def test_a_pass_that_breaks_the_graph_is_caught(cli, monkeypatch):
-    def spoil(self, work):
-        del work.model.graph.node[0]
-        work.model.changed()
+    def spoil(self, model, context):
+        edit = Rewriter(model)
+        del edit.graph.node[0]
+        return Outcome(edit.finish(), None)
 
     monkeypatch.setattr(sort.Sort, "apply", spoil)
     ran = cli("topo", DEMO, "--no-validate")

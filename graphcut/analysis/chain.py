@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
-from graphcut.analysis.footprint import default_peak, memory_problem, sizes_of, valid_default_order
+from graphcut.analysis.footprint import footprint
+from graphcut.analysis.order import default_peak, valid_default_order
 from graphcut.ir import walk
+from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import tensor_bytes
 from graphcut.ir.values import ValueFacts
 from graphcut.plan.linearize import side_values
+from graphcut.plan.liveness import build_problem
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.partition.balance import Chain
 
 _SIDE_INPUT = re.compile("mask|position|length", re.IGNORECASE)
+#: A rough order will do for choosing cuts, as each part is run in an order of its own.
+_ORDER_EFFORT = 0.05
 
 
 def side_of(model: Model, order: Sequence[int]) -> set[int]:
@@ -30,7 +37,7 @@ def side_of(model: Model, order: Sequence[int]) -> set[int]:
     if seeds == inputs:
         seeds = set()
     for node, values in zip(index.nodes, index.dag.writes, strict=True):
-        if walk.is_op(node, "Shape", "Size"):
+        if op_of(node).reads_shape:
             seeds.update(values)
     return side_values(index.dag, order, seeds, inputs)
 
@@ -66,47 +73,33 @@ def node_weights(model: Model, constant: Sequence[bool]) -> list[dict[int, int]]
     return weights
 
 
-def build_chain(model: Model, constant: Sequence[bool], facts: Mapping[str, ValueFacts]) -> Chain:
-    index = model.index
+def build_chain(model: Model, constant: Sequence[bool], facts: Facts) -> Chain:
+    index, buffers = model.index, footprint(model, facts)
     dag = index.dag
     fixed = {index.ids[name] for name in walk.weight_names(model.graph)}
     fixed.update(
-        value
-        for values, copied in zip(dag.writes, constant, strict=True)
-        if copied
-        for value in values
+        value for node, copied in enumerate(constant) if copied for value in dag.writes[node]
     )
-    sizes = sizes_of(index, facts)
-    problem = memory_problem(
-        index, [0 if value in fixed else size for value, size in enumerate(sizes)]
+    # A copied node is not in the chain. What it makes at run time, such as a dequantised weight,
+    # counts as scratch of the nodes that read it.
+    scratch = Counter(buffers.scratch())
+    for value in fixed:
+        for reader in dag.readers[value] if buffers.size[value] else ():
+            scratch[reader] += buffers.size[value] * (not constant[reader])
+    size = [0 if value in fixed else bytes_ for value, bytes_ in enumerate(buffers.size)]
+    # For the order, unread values are freed at once, so that a dead node stays beside its input.
+    problem, loose = (
+        build_problem(dag, size, buffers.aliases, buffers.in_place, released, scratch)
+        for released in ((), range(dag.values))
     )
-    starts = [index.order, valid_default_order(model)]
-    # Unread values are let go here, so that a dead node stays beside what it reads.
-    loose = memory_problem(index, problem.size, range(dag.values))
-    order = [node for node in schedule(loose, starts, effort=0.05).order if not constant[node]]
-    size = list(problem.size)
-    for value in model.inputs:
-        size[index.ids[value.name]] = facts[value.name].size or 0
+    found = schedule(loose, [index.order, valid_default_order(model)], _ORDER_EFFORT)
+    order = [node for node in found.order if not constant[node]]
+    for value_info in model.inputs:
+        size[index.ids[value_info.name]] = facts[value_info.name].size or 0
     return Chain(dag, order, problem, size, node_weights(model, constant), frozenset(fixed))
 
 
-def part_bytes(part: Model, facts: Mapping[str, ValueFacts]) -> int:
-    """Return the estimated memory of a part: its weights, its inputs and its peak.
-
-    What follows from weights alone is computed when the part loads, and takes their place.
-    """
-    index = part.index
-    folded = {
-        n
-        for node, fixed in zip(index.nodes, part.constant_nodes(), strict=True)
-        if fixed
-        for n in node.output
-    }
-    own = {
-        name: ValueFacts(pb.TensorProto.BOOL, (0,))
-        if name in folded
-        else facts.get(name, ValueFacts())
-        for name in index.names
-    }
-    inputs = sum(own[value.name].size or 0 for value in part.inputs)
-    return part.weight_bytes() + inputs + default_peak(part, own)
+def part_bytes(part: Model, facts: Facts) -> int:
+    """Return the estimated memory of a part: its weights, its inputs and its peak."""
+    inputs = sum(facts.get(value.name, ValueFacts()).size or 0 for value in part.inputs)
+    return part.weight_bytes() + inputs + default_peak(part, facts)

@@ -1,128 +1,140 @@
-"""A graph as a memory problem, by what onnxruntime does with each op's buffers."""
+"""The footprint model: the buffers that onnxruntime gives a graph's values."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
 
 from graphcut.ir import walk
+from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
-from graphcut.ir.proto import pb
+from graphcut.ir.ops import op_of
 from graphcut.ir.values import ValueFacts
-from graphcut.plan.dag import stable_order
+from graphcut.plan.dag import reach
 from graphcut.plan.liveness import Problem, build_problem, peak
 from graphcut.plan.order.bound import lower_bound
-from graphcut.plan.order.schedule import Schedule, schedule
 from graphcut.plan.order.steer import DepthFirstOrder
 
-ALIAS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-_IN_PLACE = set(
-    """Cast Celu Clip Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softmax Softplus Softsign
-    Tanh ThresholdedRelu""".split()
-)
-_T = pb.TensorProto
-#: The element types that onnxruntime's `Size` takes.
-PINNABLE = frozenset(range(_T.FLOAT, _T.UINT64 + 1))
+_UNKNOWN = ValueFacts()
+#: A lower bound looks at this many of the fullest steps; more rarely raise it.
+BOUND_STEPS = 8
 
 
-def sizes_of(index: Index, facts: Mapping[str, ValueFacts]) -> list[int | None]:
-    """Return the bytes that each value takes in a run; None where that is unknown."""
-    sizes: list[int | None] = [0] * index.dag.values
-    for node, values in zip(index.nodes, index.dag.writes, strict=True):
-        if not walk.is_op(node, "Constant"):
-            for value in values:
-                sizes[value] = facts.get(index.names[value], ValueFacts()).size
-    return sizes
+@dataclass(frozen=True)
+class Footprint:
+    """One graph's values, at the sizes of one set of inputs."""
+
+    index: Index
+    #: The bytes that each value takes in a run: 0 for inputs and weights, None if unknown.
+    known: list[int | None]
+    #: The same, with an unknown size taken to be that of the largest value that it came from.
+    size: list[int]
+    #: For a node, the value that its output is a view of, and the one that it may overwrite.
+    aliases: dict[int, int]
+    in_place: dict[int, int]
+    #: The nodes that onnxruntime computes when it loads the model (constant folding).
+    folded: Collection[int]
+    #: For a node with bodies or a call, those that may run.
+    bodies: dict[int, list[Footprint]]
+
+    @property
+    def unknown(self) -> int:
+        """How many sizes are guesses, bodies included."""
+        inner = (body.unknown for bodies in self.bodies.values() for body in bodies)
+        return self.known.count(None) + sum(inner)
+
+    def scratch(self) -> dict[int, int]:
+        """Return what each node's fullest body needs beyond the node's own outputs."""
+        return self._beyond_outputs(lambda bodies: max(body.default_peak() for body in bodies))
+
+    def _beyond_outputs(self, needs: Callable[[list[Footprint]], int]) -> dict[int, int]:
+        writes = self.index.dag.writes
+        return {
+            node: max(needs(bodies) - sum(self.size[value] for value in writes[node]), 0)
+            for node, bodies in self.bodies.items()
+        }
+
+    def problem(self, released: Collection[int] = ()) -> Problem:
+        dag = self.index.dag
+        return build_problem(dag, self.size, self.aliases, self.in_place, released, self.scratch())
+
+    def default_peak(self) -> int:
+        return peak(self.problem(), DepthFirstOrder(self.index.dag).order())
+
+    def bound(self, order: Sequence[int]) -> int:
+        """Return a peak that no order of the graph and its bodies beats. It rests on no guess."""
+        least = self._beyond_outputs(lambda bodies: min(b.bound(b.index.order) for b in bodies))
+        known = [size or 0 for size in self.known]
+        problem = build_problem(self.index.dag, known, self.aliases, self.in_place, (), least)
+        return lower_bound(problem, order, BOUND_STEPS)
 
 
-def guessed(index: Index, sizes: Sequence[int | None]) -> list[int]:
-    """Return the sizes, with an unknown one taken to be that of the largest value it came from."""
-    dag, known = index.dag, [size or 0 for size in sizes]
-    for node in index.order if None in sizes else ():
-        for value in dag.writes[node]:
-            if sizes[value] is None:
-                known[value] = max((known[read] for read in dag.reads[node]), default=0) or 1
-    return known
+def footprint(model: Model, facts: Facts, optimised: bool = False) -> Footprint:
+    """Return the footprint of the main graph. In an `optimised` one, folding has been done."""
+    return _footprint(model, model.index, facts, set() if optimised else folded_nodes(model))
 
 
-def buffer_rules(index: Index) -> tuple[dict[int, int], dict[int, int]]:
-    """Return the value that each node's output is a view of, and the one that it may overwrite."""
-    aliases, in_place = {}, {}
-    for number, (node, reads) in enumerate(zip(index.nodes, index.dag.reads, strict=True)):
-        if not reads or not index.dag.writes[number]:
+def folded_nodes(model: Model) -> set[int]:
+    """Return the nodes that follow from weights alone, dequantisation and what it feeds aside."""
+    index = model.index
+    constant = {node for node, fixed in enumerate(model.constant_nodes()) if fixed}
+    kept = [node for node in constant if op_of(index.nodes[node]).quantisation == "dequantise"]
+    return constant - reach(kept, index.dag.succs, constant.__contains__) if kept else constant
+
+
+def _footprint(model: Model, index: Index, facts: Facts, folded: set[int]) -> Footprint:
+    dag, names, by_name = index.dag, index.names, facts.by_name
+    known: list[int | None] = [0] * dag.values
+    aliases, in_place, bodies = {}, {}, {}
+    for number, node in enumerate(index.nodes):
+        op = op_of(node)
+        if op.constant:
+            folded.add(number)
+        if number in folded or not dag.writes[number]:
             continue
-        if (op := node.op_type) in ALIAS and node.domain in walk.ONNX_DOMAINS:
-            aliases[number] = reads[0]
-        elif op in _IN_PLACE and node.domain in walk.ONNX_DOMAINS:
-            in_place[number] = reads[0]
-        elif op in ("Conv", "FusedConv") and any(node.input[3:4]):
-            in_place[number] = index.ids[node.input[3]]  # a fused sum is added to where it lies
-    return aliases, in_place
+        for value in dag.writes[number]:
+            known[value] = by_name.get(names[value], _UNKNOWN).size
+        if op.view and dag.reads[number]:
+            aliases[number] = dag.reads[number][0]
+        elif op.in_place is not None and any(node.input[op.in_place : op.in_place + 1]):
+            in_place[number] = index.ids[node.input[op.in_place]]
+        if facts.inner and (inner := model.inside(index, number, facts)):
+            bodies[number] = [_footprint(model, *body, set()) for body in inner]
+    return Footprint(index, known, _guessed(index, facts, known), aliases, in_place, folded, bodies)
 
 
-def memory_problem(
-    index: Index, sizes: Sequence[int | None], released: Collection[int] = ()
-) -> Problem:
-    return build_problem(index.dag, guessed(index, sizes), *buffer_rules(index), released)
+def _guessed(index: Index, facts: Facts, known: Sequence[int | None]) -> list[int]:
+    dag, size = index.dag, [bytes_ or 0 for bytes_ in known]
+    if None not in known:
+        return size
+    weights = set(walk.weight_names(index.owner))
+
+    def source_size(value: int) -> int:
+        name = index.names[value]
+        is_input = dag.producer[value] < 0 and name not in weights
+        return facts.get(name, _UNKNOWN).size or 0 if is_input else size[value]
+
+    for node in index.order:
+        for value in dag.writes[node]:
+            if known[value] is None:
+                size[value] = max(map(source_size, dag.reads[node]), default=0) or 1
+    return size
 
 
-def reuse_shapes(
-    index: Index, facts: Mapping[str, ValueFacts], static: bool
-) -> list[Hashable | None]:
-    """Return a key for each value; onnxruntime passes buffers on between those of one key.
+def buffer_pools(index: Index, facts: Facts, static: bool) -> dict[int, Hashable]:
+    """Return the pool of each value whose buffer onnxruntime passes on to another of its shape.
 
     It needs to see that shapes are equal: in a `static` model always, or else from value_info.
     """
     declared = {value.name: value.type.tensor_type for value in index.owner.value_info}
-    keys: list[Hashable | None] = []
-    for name in index.names:
-        fact, tensor = facts.get(name, ValueFacts()), declared.get(name)
+    returned = set(index.dag.outputs)
+    pools: dict[int, Hashable] = {}
+    for value, name in enumerate(index.names):
+        fact, tensor = facts.by_name.get(name, _UNKNOWN), declared.get(name)
         shape: tuple[int | str, ...] | None = fact.shape if static else None
         if not static and tensor is not None and tensor.HasField("shape"):
             shape = tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)
-        keys.append((shape, fact.size) if shape is not None and all(shape) else None)
-    for value in index.dag.outputs:
-        keys[value] = None
-    return keys
-
-
-def pinned_nodes(model: Model) -> list[int]:
-    nodes = (model.index.dag.producer[model.index.ids[name]] for name in model.pins)
-    return [node for node in nodes if node >= 0]
-
-
-def default_order(model: Model) -> list[int]:
-    """Return the order in which onnxruntime runs the graph as written."""
-    return DepthFirstOrder(model.index.dag).order(pinned_nodes(model))
-
-
-def valid_default_order(model: Model) -> list[int]:
-    """Return the order nearest to that one which also obeys the control edges."""
-    return stable_order(model.index.dag.preds, default_order(model))
-
-
-def best_order(model: Model, facts: Mapping[str, ValueFacts], effort: float) -> Schedule:
-    """Return the best schedule found for the graph as written."""
-    index = model.index
-    sizes = sizes_of(index, facts)
-    problem = memory_problem(index, sizes)
-    best = schedule(problem, [index.order, valid_default_order(model)], effort)
-    if None not in sizes:
-        return best
-    known = memory_problem(index, [size or 0 for size in sizes])  # a bound may rest on no guess
-    return replace(best, bound=lower_bound(known, best.order, 8))
-
-
-def default_peak(
-    model: Model, facts: Mapping[str, ValueFacts], order: Sequence[int] | None = None
-) -> int:
-    """Return the estimated peak of `order`, or else of onnxruntime's."""
-    order = default_order(model) if order is None else order
-    return peak(memory_problem(model.index, sizes_of(model.index, facts)), order)
-
-
-def pin_for(index: Index, node: int, facts: Mapping[str, ValueFacts]) -> str | None:
-    """Return an output of `node` that a pin can read."""
-    names = (index.names[value] for value in index.dag.writes[node])
-    return next((name for name in names if facts.get(name, ValueFacts()).element in PINNABLE), None)
+        if shape is not None and all(shape) and value not in returned:
+            pools[value] = shape, fact.size
+    return pools

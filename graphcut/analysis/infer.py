@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -19,21 +19,22 @@ from onnx import numpy_helper
 from graphcut import progress
 from graphcut.analysis import shape_math
 from graphcut.ir import walk
+from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index, build_index
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import loaded
 from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of, unexplained
 
 _T = pb.TensorProto
 _UNKNOWN = ValueFacts()
-_SHAPE_OPERAND = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1, "Unsqueeze": 1}
+#: Numbers for made-up dimensions. They are never reused, as facts pass from model to model.
+_UNEXPLAINED = itertools.count()
 #: Calls stop being followed after this many nodes, as nested calls can multiply without end.
 _CALL_BUDGET = 2_000_000
 
 Opsets = tuple[tuple[str, int], ...]
-#: Told of each node at any depth: the main graph's node that it is in, its inputs and outputs.
-Visitor = Callable[[int, pb.NodeProto, list[ValueFacts], list[ValueFacts]], None]
 
 
 def tensor_facts(tensor: pb.TensorProto) -> ValueFacts:
@@ -57,99 +58,105 @@ def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
     return tuple(("" if o.domain in walk.ONNX_DOMAINS else o.domain, o.version) for o in imports)
 
 
-class Inference:
-    """`facts` holds what is known of each value of the main graph."""
-
-    def __init__(
-        self,
-        model: Model,
-        inputs: Mapping[str, ValueFacts] | None = None,
-        visit: Visitor | None = None,
-    ) -> None:
-        self._visit, self._top = visit, 0
-        self._functions = dict(
-            zip(map(walk.function_key, model.proto.functions), model.function_indexes, strict=True)
-        )
+class _Inference:
+    def __init__(self, model: Model, concrete: bool) -> None:
+        self._functions = model.callees
         self._memo: dict[object, list[ValueFacts]] = {}
-        self._unexplained = itertools.count()
         self._budget = _CALL_BUDGET
-        self._concrete = inputs is not None
+        self._concrete = concrete
         #: The sizes of named dimensions, as far as the concrete inputs give them.
         self._sizes: dict[Dim, Dim] = {}
-        #: Whether onnx found shapes that cannot go together.
-        self.conflict = False
-        self.facts: dict[str, ValueFacts] = {}
+        #: Whether onnx found shapes that cannot go together, and whether a new value has no shape.
+        self._conflict = self._open = False
 
-        self._weights(model.graph, self.facts)
+    def run(self, model: Model, inputs: Mapping[str, ValueFacts], old: Facts | None) -> Facts:
+        facts: dict[str, ValueFacts] = {}
+        self._weights(model.graph, facts, old)
         for value in model.feedable:
             declared = facts_of(value.type)
-            if inputs is not None and value.name in inputs:
-                self.facts[value.name] = given = inputs[value.name]
+            if value.name in inputs:
+                facts[value.name] = given = inputs[value.name]
                 self._sizes.update(zip(declared.dims or (), given.dims or (), strict=False))
-            elif inputs is None or value.name not in self.facts:
+            elif old and value.name in old:
+                facts[value.name] = old[value.name]
+            elif not self._concrete or value.name not in facts:
                 varies = bool(declared.element) and declared.dims is None
                 dims = declared.dims and tuple(
                     axis_name(value.name, axis) if dim is None else dim
                     for axis, dim in enumerate(declared.dims)
                 )
-                self.facts[value.name] = declared._replace(dims=dims, rank_varies=varies)
-        self._walk(model.index, self.facts, _opsets(model.proto.opset_import), top=True)
+                facts[value.name] = declared._replace(dims=dims, rank_varies=varies)
+        found = self._walk(model.index, facts, _opsets(model.proto.opset_import), old, top=True)
+        traced = bool(old and old.traced and not self._open)
+        return replace(found, conflict=self._conflict, traced=traced)
 
     @staticmethod
-    def _weights(graph: pb.GraphProto, facts: MutableMapping[str, ValueFacts]) -> None:
+    def _weights(
+        graph: pb.GraphProto, facts: MutableMapping[str, ValueFacts], old: Facts | None
+    ) -> None:
         for tensor in graph.initializer:
-            facts[tensor.name] = tensor_facts(tensor)
+            facts[tensor.name] = (old and old.get(tensor.name)) or tensor_facts(tensor)
         for sparse in graph.sparse_initializer:
             facts[sparse.values.name] = ValueFacts(sparse.values.data_type, tuple(sparse.dims))
 
     def _walk(
         self,
         index: Index,
-        facts: MutableMapping[str, ValueFacts],
+        facts: dict[str, ValueFacts],
         opsets: Opsets,
+        old: Facts | None,
         bound: Mapping[str, pb.AttributeProto] | None = None,
         top: bool = False,
-    ) -> None:
-        owner = index.owner
+    ) -> Facts:
+        """Add the facts of the graph's nodes to `facts`; those in `old` still hold."""
+        owner, inherited = index.owner, old.by_name if old else {}
         declared = {value.name: value for value in owner.value_info}
         if isinstance(owner, pb.GraphProto):
             declared |= {value.name: value for value in owner.output}
+        inner: dict[str, Sequence[Facts | None]] = {}
         for done, number in enumerate(index.order):
             if top and not done % 4096:
                 progress.step("inferring shapes", done, len(index.nodes))
-            self._top = number if top else self._top
-            node = index.nodes[number] if bound is None else _bind(index.nodes[number], bound)
+            node = index.nodes[number]
+            function = self._functions.get(walk.callee(node)) if self._functions else None
+            outputs = node.output[:]
+            if old and not function and number not in index.bodies:
+                kept = {name: inherited[name] for name in outputs if name in inherited}
+                if len(kept) == len(index.dag.writes[number]):
+                    facts |= kept
+                    continue
+            node = node if bound is None else _bind(node, bound)
             given = [facts.get(name, _UNKNOWN) for name in node.input[:]]
-            if number not in index.bodies:
-                results = self._plain(node, given, opsets)
-            elif walk.is_op(node, "If"):
-                results = self._branches(node, given[0], index.bodies[number], facts, opsets, bound)
+            if function:
+                results, called = self._call(function, node, given)
+                inner[walk.first_output(node)] = [called]
+            elif number in index.bodies:
+                bodies, before = index.bodies[number], old.inside(node) if old else ()
+                results, inner[walk.first_output(node)] = self._bodies(
+                    node, given, bodies, facts, opsets, bound, before
+                )
             else:
-                captured = {name: facts[name] for b in index.bodies[number] for name in b.captured}
-                results = self._by_onnx(node, given, opsets, captured)
-                for body in index.bodies[number] if self._visit else ():
-                    assert isinstance(body.owner, pb.GraphProto)
-                    inner = captured | {v.name: facts_of(v.type) for v in body.owner.input}
-                    self._weights(body.owner, inner)
-                    self._walk(body, inner, opsets, bound)
-            if self._visit:
-                self._visit(self._top, node, given, results)
+                results = self._plain(node, given, opsets)
             varies = any(fact.rank_varies for fact in given)
             for name, fact in zip(
-                node.output[:], itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
+                outputs, itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
             ):
                 if name in declared and fact.shape is None:
                     fact = self._with_declared(fact, facts_of(declared[name].type))
                 if fact.dims is None and varies:
                     fact = fact._replace(rank_varies=True)
-                if name:
+                if name in inherited:
+                    facts[name] = inherited[name]
+                elif name:
                     facts[name] = self._named(fact)
+                    self._open |= bool(old) and fact.shape is None and not fact.other
+        return Facts(facts, inner)
 
     def _named(self, fact: ValueFacts) -> ValueFacts:
         """Make up a name for each unknown, so that where it reappears is known."""
 
         def named(items: tuple[Dim, ...]) -> tuple[Dim, ...]:
-            return tuple(f"?{next(self._unexplained)}" if item is None else item for item in items)
+            return tuple(f"?{next(_UNEXPLAINED)}" if item is None else item for item in items)
 
         if fact.dims and None in fact.dims:
             fact = fact._replace(dims=named(fact.dims))
@@ -172,8 +179,6 @@ class Inference:
     ) -> list[ValueFacts]:
         if walk.is_op(node, "Constant") and node.attribute:
             return [_constant(node.attribute[0])]
-        if self._functions and (function := self._functions.get(walk.callee(node))):
-            return self._call(function, node, given)
         attributes = tuple([attribute.SerializeToString() for attribute in node.attribute[:]])
         slots = tuple(map(bool, node.output[:]))
         key = (node.domain, node.op_type, attributes, tuple(given), slots, opsets)
@@ -181,7 +186,7 @@ class Inference:
             schema = self._schema(node, opsets)
             if schema and not schema.has_type_and_shape_inference_function and schema.has_function:  # type: ignore[attr-defined]
                 body = schema.function_body
-                return self._call(build_index(body), node, given, opsets)
+                return self._call(build_index(body), node, given, opsets)[0]
             results = self._by_onnx(node, given, opsets, {})
             if node.domain in walk.ONNX_DOMAINS and results and results[0].element:
                 with suppress(IndexError, ValueError, TypeError):  # operands that make no sense
@@ -226,51 +231,91 @@ class Inference:
                     facts_of(found[name]) if name in found else ValueFacts() for name in node.output
                 ]
             except Exception:  # onnx's C++ errors arrive as many types
-                self.conflict |= not captured
+                self._conflict |= not captured
         return []
 
     def _call(
         self, function: Index, node: pb.NodeProto, given: list[ValueFacts], opsets: Opsets = ()
-    ) -> list[ValueFacts]:
+    ) -> tuple[list[ValueFacts], Facts | None]:
         proto = function.owner
         self._budget -= len(function.nodes)
         if self._budget < 0 or not isinstance(proto, pb.FunctionProto):
-            return []
+            return [], None
         facts = dict(
             zip(proto.input, itertools.chain(given, itertools.repeat(_UNKNOWN)), strict=False)
         )
         bound = {
             attribute.name: attribute for attribute in (*proto.attribute_proto, *node.attribute)
         }
-        self._walk(function, facts, _opsets(proto.opset_import) or opsets, bound)
-        return [facts[name] for name in proto.output]
+        found = self._walk(function, facts, _opsets(proto.opset_import) or opsets, None, bound)
+        return [facts[name] for name in proto.output], found
 
-    def _branches(
+    def _bodies(
         self,
         node: pb.NodeProto,
-        condition: ValueFacts,
+        given: list[ValueFacts],
         bodies: list[Index],
-        outer: MutableMapping[str, ValueFacts],
+        outer: Mapping[str, ValueFacts],
         opsets: Opsets,
         bound: Mapping[str, pb.AttributeProto] | None,
-    ) -> list[ValueFacts]:
-        taken = []
-        for attribute, body in zip(node.attribute, bodies, strict=False):
-            if condition.exact and any(condition.content or ()) != (
-                attribute.name == "then_branch"
-            ):
+        before: Sequence[Facts | None],
+    ) -> tuple[list[ValueFacts], list[Facts | None]]:
+        """Return the outputs of a node with bodies, and the facts in each body that may run."""
+        captured = {name: outer[name] for body in bodies for name in body.captured}
+        is_if = walk.is_op(node, "If") and bool(given)
+        found: list[Facts | None] = []
+        returned = []
+        for at, body in enumerate(bodies):
+            graph, old = body.owner, before[at] if at < len(before) else None
+            assert isinstance(graph, pb.GraphProto)
+            decided = is_if and given[0].exact and at < len(node.attribute)
+            untaken = decided and any(given[0].content or ()) != (
+                node.attribute[at].name == "then_branch"
+            )
+            if untaken or (before and old is None):
+                found.append(None)
                 continue
-            facts = ChainMap[str, ValueFacts]({}, outer)
-            self._weights(attribute.g, facts)
-            conflict = self.conflict
-            self._walk(body, facts, opsets, bound)
-            self.conflict = conflict  # the branch may be one that these inputs never take
-            taken.append([facts[value.name] for value in attribute.g.output])
-        return [_either(sides[0], sides[-1]) for sides in zip(*taken, strict=False)]
+            facts = captured | self._body_inputs(node, given, graph)
+            self._weights(graph, facts, old)
+            conflict = self._conflict
+            found.append(self._walk(body, facts, opsets, old, bound))
+            self._conflict = conflict  # these inputs may never run the body
+            returned.append([facts[value.name] for value in graph.output])
+        if is_if:
+            return [_either(sides[0], sides[-1]) for sides in zip(*returned, strict=False)], found
+        return self._by_onnx(node, given, opsets, captured), found
+
+    def _body_inputs(
+        self, node: pb.NodeProto, given: list[ValueFacts], body: pb.GraphProto
+    ) -> dict[str, ValueFacts]:
+        """Return a body's inputs: as declared or, at concrete sizes, as in a loop's first trip."""
+        facts = [facts_of(value.type) for value in body.input]
+        if self._concrete and walk.is_op(node, "Loop") and len(given) == len(facts):
+            facts = [ValueFacts(_T.INT64, (), (0,)), ValueFacts(_T.BOOL, (), (True,)), *given[2:]]
+        elif self._concrete and walk.is_op(node, "Scan") and len(given) == len(facts):
+            states = len(given) - walk.attribute(node, "num_scan_inputs", 0)
+            axes = walk.attribute(node, "scan_input_axes") or [0] * len(given)
+            facts[:states] = given[:states]
+            for at, axis in zip(range(states, len(given)), axes, strict=False):
+                if dims := given[at].dims:
+                    rest = (dim for place, dim in enumerate(dims) if place != axis % len(dims))
+                    facts[at] = ValueFacts(given[at].element, tuple(rest))
+        return {value.name: fact for value, fact in zip(body.input, facts, strict=True)}
 
 
-def infer_for(model: Model, values: Mapping[str, Any]) -> Inference:
-    """Infer the concrete shapes that a set of inputs leads to."""
+def symbolic_facts(model: Model) -> Facts:
+    """Return what holds for all inputs."""
+    store = model.facts
+    if None not in store.own:
+        store.own[None] = _Inference(model, False).run(model, {}, store.inherited(None))
+    return store.own[None]
+
+
+def concrete_facts(model: Model, values: Mapping[str, Any], key: Hashable = None) -> Facts:
+    """Return the shapes that a set of inputs leads to. With `key`, the model keeps them."""
+    store = model.facts
+    if key is not None and key in store.own:
+        return store.own[key]
     inputs = {}
     for declared in model.feedable:
         if declared.name in values:
@@ -280,7 +325,11 @@ def infer_for(model: Model, values: Mapping[str, Any]) -> Inference:
                 small = fact.element in shape_math.FOLLOWED and array.size <= shape_math.SMALL
                 content = tuple(array.ravel().tolist()) if small else None
                 inputs[declared.name] = ValueFacts(fact.element, array.shape, content)
-    return Inference(model, inputs)
+    old = None if key is None else store.inherited(key)
+    facts = _Inference(model, True).run(model, inputs, old)
+    if key is not None:
+        store.own[key] = facts
+    return facts
 
 
 def fill(fact: ValueFacts, more: ValueFacts) -> ValueFacts:
@@ -377,7 +426,7 @@ def _refine(
 
 def _rank_varies(node: pb.NodeProto, given: list[ValueFacts]) -> bool:
     """Say whether the op's rank follows a size that the model's inputs decide."""
-    operand = 1 if node.op_type.startswith("Reduce") else _SHAPE_OPERAND.get(node.op_type)
+    operand = op_of(node).rank_operand
     if operand is None:
         return False
     if operand < len(given) and node.input[operand]:

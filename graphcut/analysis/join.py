@@ -1,18 +1,19 @@
-"""The parts of a split as one model again, to take its measure."""
+"""The parts of a split as one model again, for figures of the whole."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphcut.analysis.footprint import default_order
+from graphcut.analysis.order import default_order
 from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.rewriter import Rewriter
 from graphcut.storage.manifest import Manifest
 
 
 def joined(manifest: Manifest, parts: Sequence[Model]) -> Model:
     """Return all parts' nodes in one graph, in the order in which the parts run them."""
-    whole = Model(parts[0].copy().proto, [pin for part in parts for pin in part.pins])
+    whole = Rewriter(parts[0])
     whole.set_control_edges(edge for part in parts for edge in part.control_edges)
     graph = whole.graph
     for field in ("node", "initializer", "sparse_initializer", "input", "value_info"):
@@ -37,5 +38,4 @@ def joined(manifest: Manifest, parts: Sequence[Model]) -> Model:
     graph.value_info.extend(value for name, value in declared.items() if name not in returned)
     graph.ClearField("output")
     graph.output.extend(declared[name] for name in manifest.outputs if name in declared)
-    whole.changed()
-    return whole
+    return whole.finish([pin for part in parts for pin in part.pins], same_values=False)

@@ -12,6 +12,8 @@ import numpy.typing as npt
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from graphcut.ir import walk
+from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.values import Dim, ValueFacts, quotient, unexplained
 
@@ -21,29 +23,10 @@ SMALL = 128
 _T = pb.TensorProto
 _INTEGERS = (_T.INT64, _T.INT32)
 FOLLOWED = (*_INTEGERS, _T.FLOAT, _T.DOUBLE, _T.FLOAT16, _T.BOOL)
-#: Ops that only move elements, and which of their inputs hold those.
-_MOVES = dict.fromkeys(
-    ["Gather", "Slice", "Unsqueeze", "Squeeze", "Reshape", "Identity", "Transpose", "Expand"],
-    slice(1),
-) | {"Split": slice(1), "Flatten": slice(1), "Concat": slice(None), "Where": slice(1, None)}
-_COMPUTES = set(
-    """Abs Add And Cast CastLike Ceil Clip ConstantOfShape Div Equal Floor Greater
-    GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range Reciprocal
-    ReduceMax ReduceMin ReduceProd ReduceSum Round Sqrt Sub Tile""".split()
-)
-_BROADCASTS = set(
-    """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or
-    Pow Sub Sum Where Xor""".split()
-)
 
 
 def array(fact: ValueFacts) -> npt.NDArray[Any]:
     return np.array(fact.content, helper.tensor_dtype_to_np_dtype(fact.element)).reshape(fact.shape)
-
-
-def _attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
-    found = (helper.get_attribute_value(a) for a in node.attribute if a.name == name)
-    return next(found, default)
 
 
 def broadcast(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
@@ -67,10 +50,10 @@ def better_dims(
     """Return the first output's dimensions, where a partly known shape operand tells more."""
     op, shapes = node.op_type, [fact.dims for fact in given]
     contents = [fact.content for fact in given] + [None] * 5
-    if op in _BROADCASTS and None not in shapes and not node.attribute:
+    if op_of(node).broadcasts and None not in shapes and not node.attribute:
         return broadcast([shape for shape in shapes if shape is not None])
     if op == "Reshape" and (target := contents[1]) is not None:
-        return _reshape(shapes[0], target, _attribute(node, "allowzero", 0))
+        return _reshape(shapes[0], target, walk.attribute(node, "allowzero", 0))
     if op == "Expand" and shapes[0] is not None and contents[1] is not None:
         return broadcast([shapes[0], contents[1]])
     if op == "ConstantOfShape" and contents[0] is not None:
@@ -109,7 +92,7 @@ def contents(
     """Return the elements of the node's outputs, if they are few and follow from its inputs."""
     op = node.op_type
     if op in ("Shape", "Size") and (dims := given[0].dims) is not None:
-        span = slice(_attribute(node, "start", 0), _attribute(node, "end"))
+        span = slice(walk.attribute(node, "start", 0), walk.attribute(node, "end"))
         return [dims[span] if op == "Shape" else (quotient(dims),)]
     present = [fact for name, fact in zip(node.input, given, strict=True) if name]
     if any(fact.content is None for fact in present) or any(
@@ -117,9 +100,9 @@ def contents(
         for fact in results
     ):
         return None
-    if op in _MOVES:
+    if op_of(node).moves:
         return _move(node, given, opsets)
-    if op in _COMPUTES and all(fact.exact for fact in present):
+    if op_of(node).evaluates and all(fact.exact for fact in present):
         outputs = _evaluate(node, [array(k) if k.exact else None for k in given], opsets)
         return [tuple(output.ravel().tolist()) for output in outputs]
     if op == "Cast" and results[0].element in _INTEGERS:
@@ -145,8 +128,8 @@ def _combine(op: str, left: Any, right: Any) -> Any:
 def _move(
     node: pb.NodeProto, given: Sequence[ValueFacts], opsets: Mapping[str, int]
 ) -> list[tuple[Any, ...]] | None:
-    """Move the elements' places in their stead, since the elements may be names."""
-    data = range(len(given))[_MOVES[node.op_type]]
+    """Apply the op to the indices and gather, as the elements may be symbolic."""
+    data = range(len(given))[op_of(node).moves or slice(0)]
     pool: list[Any] = []
     arrays: list[npt.NDArray[Any] | None] = []
     for position, fact in enumerate(given):

@@ -1,17 +1,16 @@
-"""What a model is made of: its modules, and the places where it is narrow."""
+"""What a model is made of: its modules, and its cut points."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphcut.analysis.chain import node_weights, side_of
-from graphcut.analysis.footprint import guessed, memory_problem, sizes_of
+from graphcut.analysis.footprint import footprint
 from graphcut.analysis.scopes import Scope, Scopes
+from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
-from graphcut.ir.values import ValueFacts
-from graphcut.plan.linearize import handed_on, linearize, spans
+from graphcut.plan.linearize import CUT_WIDTHS, handed_on, linearize, spans
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,13 @@ class CutPlace:
     weights_before: float
 
 
-def modules(model: Model, facts: Mapping[str, ValueFacts]) -> list[Module]:
+def modules(model: Model, facts: Facts) -> list[Module]:
     """Return every scope, each before those within it."""
     index = model.index
-    sizes = sizes_of(index, facts)
-    makes, weights = memory_problem(index, sizes).makes, node_weights(model, model.constant_nodes())
+    buffers = footprint(model, facts)
+    problem = buffers.problem()
+    sizes = [*buffers.known, *problem.size[index.dag.values :]]
+    makes, weights = problem.makes, node_weights(model, model.constant_nodes())
     members: dict[Scope, list[int]] = {}
     scopes = Scopes(index.nodes).of
     for node in index.order:
@@ -69,20 +70,20 @@ def modules(model: Model, facts: Mapping[str, ValueFacts]) -> list[Module]:
     return found
 
 
-def cut_places(model: Model, facts: Mapping[str, ValueFacts], most: int = 3) -> list[CutPlace]:
+def cut_places(model: Model, facts: Facts, most: int = 3) -> list[CutPlace]:
     """Return the cheapest of the narrowest places near each even share of the weights."""
     index, constant = model.index, model.constant_nodes()
     dag, live = index.dag, index.dag.live()
     order = [node for node in index.order if not constant[node] and node in live]
-    sizes, side = sizes_of(index, facts), side_of(model, order)
-    crossing = handed_on(dag, order, guessed(index, sizes))
+    buffers, side = footprint(model, facts), side_of(model, order)
+    crossing = handed_on(dag, order, buffers.size)
     weights, seen, own = node_weights(model, constant), set[int](), []
     for node in order:
         own.append(sum(size for weight, size in weights[node].items() if weight not in seen) + 1)
         seen.update(weights[node])
     so_far = [0, *itertools.accumulate(own)]
     chosen: dict[int, None] = {}
-    for width in (1, 2, 4, dag.values):
+    for width in (*CUT_WIDTHS, dag.values):
         places = linearize(dag, order, side, width)[1:-1]
         for share in range(1, most + 1):
             off = {place: abs(so_far[place] / so_far[-1] * (most + 1) - share) for place in places}
@@ -93,7 +94,7 @@ def cut_places(model: Model, facts: Mapping[str, ValueFacts], most: int = 3) -> 
     found, lasting = [], spans(dag, order)
     for place in sorted(chosen):
         values = [value for value, (first, last) in lasting.items() if first < place <= last]
-        known = all(sizes[value] is not None for value in values)
+        known = all(buffers.known[value] is not None for value in values)
         names = [index.names[value] for value in values if value not in side]
         found.append(
             CutPlace(

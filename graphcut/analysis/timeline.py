@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphcut.analysis.footprint import default_order, memory_problem, sizes_of
+from graphcut.analysis.footprint import footprint
+from graphcut.analysis.order import default_order
+from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
-from graphcut.ir.values import ValueFacts
-from graphcut.plan.dag import ranks
-from graphcut.plan.liveness import timeline
+from graphcut.plan.liveness import live_ranges, timeline
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,18 @@ class Timeline:
         return [tensor for tensor in self.tensors if tensor.first <= step <= tensor.last]
 
 
-def build_timeline(
-    model: Model, facts: Mapping[str, ValueFacts], order: Sequence[int] | None = None
-) -> Timeline:
+def build_timeline(model: Model, facts: Facts, order: Sequence[int] | None = None) -> Timeline:
     """Return the timeline of `order`, or else of the order in which onnxruntime runs the model."""
     index = model.index
     order = default_order(model) if order is None else order
-    sizes, rank = sizes_of(index, facts), ranks(order)
-    problem = memory_problem(index, sizes)
+    buffers = footprint(model, facts)
+    problem = buffers.problem()
     tensors = []
-    for node, buffers in enumerate(problem.makes):
-        for buffer in buffers:
-            last = max((rank[user] for user in problem.users[buffer]), default=len(order) - 1)
-            last -= bool(problem.users[buffer]) and problem.in_place[order[last]] == buffer
-            if sizes[buffer] != 0:
-                tensors.append(Tensor(index.names[buffer], sizes[buffer], rank[node], last))
+    for buffer, (first, last) in live_ranges(problem, order).items():
+        if buffer >= index.dag.values:
+            name, size = f"(inside {index.label(order[first])})", problem.size[buffer]
+            tensors += [Tensor(name, size, first, last)] if size else []
+        elif buffers.known[buffer] != 0:
+            tensors.append(Tensor(index.names[buffer], buffers.known[buffer], first, last))
     tensors.sort(key=lambda tensor: -(tensor.bytes or 0))
     return Timeline([index.label(node) for node in order], timeline(problem, order), tensors)

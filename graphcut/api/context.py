@@ -11,37 +11,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphcut.api.options import PathLike
+from graphcut.api.options import PathLike, Settings
 from graphcut.errors import InputError
 from graphcut.ir.model import Model
+from graphcut.passes.pipeline import PassContext
 from graphcut.storage.read import read_model
 
 if TYPE_CHECKING:
     from graphcut.check.compare import Tolerance
     from graphcut.execute.folder import Folder
     from graphcut.inputs.samples import Samples
-    from graphcut.measure.probe import RuntimeProbe
+    from graphcut.measure.probe import Probe
     from graphcut.ort.sessions import Runtime
 
 
 class CommandContext:
     def __init__(
-        self,
-        path: PathLike,
-        options: Mapping[str, Any],
-        allowed: type,
-        folder: Folder | None = None,
+        self, path: PathLike, settings: Settings, folder: Folder | None = None, may_run: bool = True
     ) -> None:
-        if unknown := options.keys() - allowed.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
-        for name in ("rtol", "atol"):
-            if options.get(name) is not None and not options[name] >= 0:
-                raise InputError(f"--{name} is 0 or more")
-        if options.get("min_cosine") is not None and not -1 <= options["min_cosine"] <= 1:
-            raise InputError("--min-cosine lies between -1 and 1")
-        self.path, self.options = Path(path), options
+        self.path, self.settings = Path(path), settings
         #: The split that `path` holds, where a command takes that as its model.
         self.folder = folder
+        self._may_run = may_run
         self.warnings: list[str] = []
 
     def warn(self, message: str) -> None:
@@ -50,47 +41,68 @@ class CommandContext:
 
     @cached_property
     def reference(self) -> Model:
-        """The model as it is on disk. No pass edits it."""
+        """The model as it is on disk."""
         if self.folder:
             from graphcut.analysis.join import joined
 
             return joined(self.folder.manifest, self.folder.models)
         return read_model(self.path)
 
+    def model_to_rewrite(self) -> Model:
+        """Return the reference with an index of its own, which goes when a pass replaces it."""
+        model = self.reference
+        self.reference = model.unindexed()
+        return model
+
     @cached_property
     def runtime(self) -> Runtime:
         from graphcut.ort.sessions import Runtime, check_provider_name
 
-        provider = check_provider_name(self.options.get("provider", "auto"))
-        return Runtime(provider, self.options.get("seed", 0))
+        return Runtime(check_provider_name(self.settings.provider), self.settings.seed)
 
     @cached_property
     def samples(self) -> Samples:
+        from graphcut.inputs.generate import dims_of
         from graphcut.inputs.samples import Samples
 
-        get = self.options.get
-        feeds = get("feeds")
+        model, feeds, dims = self.reference.unindexed(), self.settings.feeds, self.settings.dims
         if feeds and self.folder:  # they may hold inputs that no part reads
-            read = {value.name for value in self.reference.feedable}
+            read = {value.name for value in model.feedable}
             feeds = [
                 {n: v for n, v in values.items() if n in read}
                 for values in self.folder.feeds(feeds)
             ]
-        return Samples(self.reference, feeds, get("dims") or {}, get("seed", 0))
+        samples = Samples(model, feeds, dims, self.settings.seed)
+        for values in samples.given if dims else ():
+            for name, size in dims_of(model, values).items():
+                if dims.get(name, size) != size:
+                    raise InputError(
+                        f"--dim gives {name}={dims[name]}, and the feeds have {name}={size}\n"
+                        "leave out one of them"
+                    )
+        return samples
 
     @cached_property
-    def probe(self) -> RuntimeProbe:
-        from graphcut.measure.probe import RuntimeProbe
+    def probe(self) -> Probe:
+        from graphcut.measure.describe import Describer
+        from graphcut.measure.planning import PlanningInputs
+        from graphcut.measure.probe import Probe
 
-        return RuntimeProbe(
-            self.runtime, self.samples, self.options.get("validate", True), self.warn
+        inputs, types = (
+            PlanningInputs(self.samples),
+            Describer(self.runtime, self.samples, self.warn),
         )
+        return Probe(self.runtime, inputs, types, self.warn, self._may_run, self.settings.validate)
+
+    @property
+    def for_passes(self) -> PassContext:
+        return PassContext(lambda: self.probe, self.warn)
 
     @property
     def tolerance(self) -> Tolerance:
         from graphcut.check.compare import Tolerance
 
-        return Tolerance(*map(self.options.get, ("rtol", "atol", "min_cosine")))
+        return Tolerance(self.settings.rtol, self.settings.atol, self.settings.min_cosine)
 
     def used(self, name: str) -> bool:
         return name in vars(self)
@@ -98,14 +110,18 @@ class CommandContext:
 
 @contextmanager
 def open_context(
-    path: PathLike, options: Mapping[str, Any], allowed: type, folder: Folder | None = None
+    path: PathLike,
+    options: Mapping[str, Any],
+    allowed: type,
+    folder: Folder | None = None,
+    may_run: bool = True,
 ) -> Iterator[CommandContext]:
-    context = CommandContext(path, options, allowed, folder)
+    context = CommandContext(path, settings := Settings.parse(options, allowed), folder, may_run)
     try:
         # A mistake in these should show before any work is done.
-        if options.get("feeds") or options.get("dims"):
+        if settings.feeds or settings.dims:
             _ = context.samples
-        if options.get("provider", "auto") not in ("auto", "cpu"):
+        if settings.provider not in ("auto", "cpu"):
             _ = context.runtime
         yield context
     finally:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Unpack
 
 from graphcut.analysis import survey
-from graphcut.analysis.footprint import best_order, sizes_of
+from graphcut.analysis.footprint import footprint
+from graphcut.analysis.order import best_order
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline
 from graphcut.api.context import CommandContext, open_context
@@ -17,10 +18,18 @@ from graphcut.api.options import InputOptions, PathLike
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
 from graphcut.execute.folder import Folder
+from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import show_type
 
+#: How many tensors at the peak, and how many points of the timeline, a result lists.
 _LARGEST, _POINTS = 20, 60
+#: A quick search is enough to say whether ordering would help.
+_EFFORT = 0.2
+#: Ordering is suggested if it reaches this share of the peak.
+_WORTH = 0.95
+#: A tensor waits long if it lives for this share of the run, and at least this many steps.
+_LONG_SHARE, _LONG_STEPS = 0.2, 8
 
 
 @dataclass(frozen=True)
@@ -69,33 +78,24 @@ class InspectResult:
 
 def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]) -> InspectResult:
     """Describe a model or a split folder. Without `run`, onnxruntime is not used."""
-    with open_context(
-        path, options, InputOptions, Folder(Path(path)) if Path(path).is_dir() else None
-    ) as context:
+    folder = Folder(Path(path)) if Path(path).is_dir() else None
+    with open_context(path, options, InputOptions, folder, may_run=run) as context:
         model, probe = context.reference, context.probe
-        probe.may_run = run
         if run:
             _ = context.runtime.provider
-        facts = probe.sized(model.index.names)
+        facts = probe.sized(model)
         parts, flows = [], []
         if context.folder:
             parts = describe_parts(
                 facts, context.folder.manifest, context.folder.models, estimate=True
             )
             flows = flows_between(context.folder.manifest, facts)
-        seen = [
-            probe.observe(m, run=True)
-            for m in (context.folder.models if context.folder else [model])
-            if run
-        ]
-        if None in seen:
-            context.warn("memory was not measured, as onnxruntime does not load the model")
-        peaks = [each.measured.peak for each in seen if each and each.measured]
-        measured = max(peaks) if run and len(peaks) == len(seen) else None
+        peaks = _peaks(context, context.folder.models if context.folder else [model]) if run else []
+        measured = max(peaks) if peaks else None
 
-        index, sizes = model.index, sizes_of(model.index, facts)
+        index, buffers = model.index, footprint(model, facts)
         timeline = build_timeline(model, facts, index.order if parts else None)
-        best = best_order(model, facts, effort=0.2)
+        best = best_order(model, buffers, _EFFORT)
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None
         live = index.dag.live()
@@ -122,13 +122,26 @@ def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]
                 max(timeline.bytes[at : at + stretch])
                 for at in range(0, len(timeline.bytes), stretch)
             ],
-            unknown_sizes=sizes.count(None),
+            unknown_sizes=buffers.unknown,
             parts=parts,
             flows=flows,
             suggestions=[] if parts else _suggestions(context, dead, peak, timeline),
             warnings=context.warnings,
             _pictures=Pictures({"as it runs": timeline}, modules, flows),
         )
+
+
+def _peaks(context: CommandContext, models: list[Model]) -> list[int]:
+    """Return the measured peak of each model in turn, or nothing if one cannot be measured."""
+    probe, peaks = context.probe, []
+    for model in models:
+        if not (seen := probe.observe(model, run=True)):
+            context.warn("memory was not measured, as onnxruntime does not load the model")
+        if not seen or not seen.measured:
+            return []
+        peaks.append(seen.measured.peak)
+        probe = probe.after(seen.outputs)
+    return peaks
 
 
 def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
@@ -140,7 +153,7 @@ def _suggestions(
 ) -> list[str]:
     name = shlex.quote(str(context.path))
     found = [f"graphcut prune {name}  # removes the dead nodes"] if dead else []
-    if peak.best_found < 0.95 * min(peak.estimated, peak.measured or peak.estimated):
+    if peak.best_found < _WORTH * min(peak.estimated, peak.measured or peak.estimated):
         ratio = peak.estimated / max(peak.best_found, 1)
         found.append(
             f"graphcut topo --mem-efficient {name}  # about {ratio:.1f}x lower, by the estimate"
@@ -150,7 +163,7 @@ def _suggestions(
         waiting = (
             t.bytes or 0
             for t in alive
-            if t.last - t.first > max(steps // 5, 8) and t.last < steps - 1
+            if t.last - t.first > max(steps * _LONG_SHARE, _LONG_STEPS) and t.last < steps - 1
         )
         if 2 * sum(waiting) > peak.estimated:
             found.append(

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, get_args
+
+from graphcut.errors import InputError
 
 PathLike = str | os.PathLike[str]
+Storage = Literal["keep", "external", "inline"]
 #: An `.npz` file, a `test_data_set` folder, or values by input name.
 Feed = PathLike | Mapping[str, Any]
 
@@ -34,5 +40,82 @@ class WriteOptions(CheckOptions, total=False):
     validate: bool
     pin: bool
     control_edges: Sequence[tuple[str, str]]
-    storage: Literal["keep", "external", "inline"]
+    storage: Storage
     dump_dir: PathLike | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A command's options, checked, with their defaults."""
+
+    feeds: Feed | Sequence[Feed] | None = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    provider: str = "auto"
+    seed: int = 0
+    rtol: float | None = None
+    atol: float | None = None
+    min_cosine: float | None = None
+    validate: bool = True
+    pin: bool = True
+    control_edges: Sequence[tuple[str, str]] = ()
+    storage: Storage = "keep"
+    dump_dir: PathLike | None = None
+    #: Whether the result carries what `--html` draws. Only the command line asks for that.
+    _pictures: bool = False
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], allowed: type) -> Settings:
+        """Return the settings for keyword arguments, which must be keys of `allowed`."""
+        if unknown := options.keys() - {*allowed.__annotations__, "_pictures"}:
+            raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+        flags = {name: options[name] or False for name in ("validate", "pin") if name in options}
+        given: dict[str, Any] = {name: v for name, v in options.items() if v is not None} | flags
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        sources = self.feeds if isinstance(self.feeds, list | tuple) else [self.feeds]
+        sizes = self.dims.values() if isinstance(self.dims, Mapping) else [None]
+        for valid, message in (
+            (
+                self.feeds is None
+                or all(isinstance(s, str | os.PathLike | Mapping) for s in sources),
+                "feeds are a path, a dict of arrays, or a list of either",
+            ),
+            (
+                all(isinstance(n, numbers.Integral) for n in sizes),
+                "dims map names to whole numbers",
+            ),
+            (isinstance(self.provider, str), "provider is a name, such as cpu"),
+            (isinstance(self.seed, numbers.Integral), "--seed is a whole number"),
+            (_between(self.rtol, 0, math.inf), "--rtol is 0 or more"),
+            (_between(self.atol, 0, math.inf), "--atol is 0 or more"),
+            (_between(self.min_cosine, -1, 1), "--min-cosine lies between -1 and 1"),
+            (self.validate in (True, False), "validate is True or False"),
+            (self.pin in (True, False), "pin is True or False"),
+            (_are_pairs(self.control_edges), "control_edges are pairs of node names"),
+            (isinstance(self.dump_dir, str | os.PathLike | None), "dump_dir is a path"),
+        ):
+            if not valid:
+                raise InputError(message)
+        one_of("storage", self.storage, Storage)
+
+    @property
+    def pictures(self) -> bool:
+        return self._pictures
+
+
+def one_of(name: str, value: object, choices: object) -> None:
+    """Refuse a value that is not in the `Literal` type `choices`."""
+    if value not in (known := get_args(choices)):
+        raise InputError(f"{name} is {', '.join(known[:-1])} or {known[-1]}, not {value!r}")
+
+
+def _between(number: Any, low: float, high: float) -> bool:
+    return number is None or (isinstance(number, numbers.Real) and low <= float(number) <= high)
+
+
+def _are_pairs(edges: Any) -> bool:
+    return isinstance(edges, Collection) and all(
+        isinstance(edge, list | tuple) and len(edge) == 2 and all(isinstance(n, str) for n in edge)
+        for edge in edges
+    )

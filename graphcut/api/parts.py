@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from graphcut.analysis.chain import part_bytes
 from graphcut.api.pictures import total_bytes
+from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
-from graphcut.ir.values import ValueFacts
-from graphcut.passes.pipeline import Work
+from graphcut.passes.pipeline import report_of
 from graphcut.passes.reports import MemoryReport
+from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import PARENT, Manifest, PartEntry, file_stems
 
 
@@ -30,39 +31,32 @@ class Part:
     #: Weights, inputs and activation peak at `dims`, in a split by size or from `inspect`.
     estimated_bytes: int | None
     memory: MemoryReport | None
+    #: The same in a session with default optimisations; None where the part did not run.
+    measured_bytes: int | None = None
 
 
-def manifest_of(work: Work, parent: bool, budget: int | None) -> Manifest:
-    assert work.whole
+def manifest_of(split: Split, parent: bool, budget: int | None) -> Manifest:
     entries = []
-    for piece, stem in zip(work.pieces, file_stems(p.name for p in work.pieces), strict=True):
-        inputs = [value.name for value in piece.model.feedable]
-        required = {value.name for value in piece.model.inputs}
+    for part, stem in zip(split.parts, file_stems(p.name for p in split.parts), strict=True):
+        inputs = [value.name for value in part.model.feedable]
+        required = {value.name for value in part.model.inputs}
         optional = [name for name in inputs if name not in required]
+        outputs = part.model.output_names
         entries.append(
-            PartEntry(
-                piece.name,
-                f"{stem}.onnx",
-                inputs,
-                piece.model.output_names,
-                piece.after,
-                optional,
-                piece.device,
-            )
+            PartEntry(part.name, f"{stem}.onnx", inputs, outputs, part.after, optional, part.device)
         )
-    inputs = [value.name for value in work.whole.inputs]
+    inputs = [value.name for value in split.whole.inputs]
     read = set(inputs).union(name for entry in entries for name in entry.inputs)
-    unread = [value.name for value in work.whole.feedable if value.name not in read]
-    outputs = work.whole.output_names
+    unread = [value.name for value in split.whole.feedable if value.name not in read]
+    outputs = split.whole.output_names
     return Manifest(inputs, outputs, PARENT if parent else None, entries, [], budget, unread)
 
 
 def describe_parts(
-    facts: Mapping[str, ValueFacts],
+    facts: Facts,
     manifest: Manifest,
     models: Sequence[Model],
     estimate: bool,
-    memory: Sequence[MemoryReport] = (),
 ) -> list[Part]:
     crossing = crossing_names(manifest)
     return [
@@ -78,10 +72,17 @@ def describe_parts(
             bytes_in=total_bytes(facts, crossing.intersection(entry.inputs)),
             bytes_out=total_bytes(facts, crossing.intersection(entry.outputs)),
             estimated_bytes=part_bytes(model, facts) if estimate else None,
-            memory=memory[number] if memory else None,
+            memory=None,
         )
-        for number, (entry, model) in enumerate(zip(manifest.parts, models, strict=True))
+        for entry, model in zip(manifest.parts, models, strict=True)
     ]
+
+
+def with_reports(part: Part, made: PartModel) -> Part:
+    """Add what the passes found out about a part."""
+    memory = report_of(MemoryReport, made.reports)
+    memory = memory and replace(memory, part=part.name)
+    return replace(part, memory=memory, measured_bytes=made.measured_bytes)
 
 
 def crossing_names(manifest: Manifest) -> set[str]:

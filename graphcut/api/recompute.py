@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Unpack, get_args
+from typing import Unpack
 
 from graphcut.api.context import open_context
-from graphcut.api.options import PathLike, WriteOptions
+from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
-from graphcut.errors import InputError
 from graphcut.passes.recompute import Costs, Recompute
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
@@ -27,9 +26,8 @@ def recompute(
 
     Without a budget, take the lowest peak within about one more forward sweep.
     """
-    if costs not in get_args(Costs):
-        raise InputError("--costs is count or profile")
+    one_of("--costs", costs, Costs)
     size = None if budget is None else parse_size(budget)
-    step = Recompute(size, forward_output, costs, options.get("pin", True), check_effort(effort))
     with open_context(model, options, WriteOptions) as context:
+        step = Recompute(size, forward_output, costs, context.settings.pin, check_effort(effort))
         return rewrite(context, [Sort(), step], output, "recomputed")

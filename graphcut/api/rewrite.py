@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,14 +14,16 @@ from graphcut.check.results import Validation
 from graphcut.errors import InputError, MismatchError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.passes.pin import Pin
-from graphcut.passes.pipeline import Pass, Piece, Work, run_passes
+from graphcut.ir.rewriter import Rewriter
+from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
-from graphcut.storage.read import read_model
 from graphcut.storage.staging import check_target, staged_model
 
 if TYPE_CHECKING:
     from graphcut.api.pictures import Flow, Pictures
+
+#: A search with more effort would run for months.
+_MOST_EFFORT = 1e6
 
 
 @dataclass(frozen=True)
@@ -44,54 +45,66 @@ class RewriteResult:
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
 
 
-#: Set by the command line for `--html`, as pictures take work that other callers should not pay.
-drawing = ContextVar("drawing", default=False)
-
-
 def draw(context: CommandContext, result: Model, flows: list[Flow] | None = None) -> Pictures:
     """Return the pictures of a rewritten model or, with `flows`, of a split's joined parts."""
     from graphcut.analysis.survey import modules
     from graphcut.analysis.timeline import build_timeline
     from graphcut.api.pictures import Pictures
 
-    facts = context.probe.sized(result.index.names)
-    by_file = not context.options.get("pin", True)
+    sized = context.probe.sized
+    by_file = not context.settings.pin
     timelines = {
-        name: build_timeline(model, facts, model.index.order if in_file else None)
+        name: build_timeline(model, sized(model), model.index.order if in_file else None)
         for name, model, in_file in (
             ("before", context.reference, by_file),
             ("after", result, by_file or flows is not None),
         )
     }
-    return Pictures(timelines, modules(result, facts), flows or [])
+    return Pictures(timelines, modules(result, sized(result)), flows or [])
 
 
-def start(context: CommandContext) -> Work:
-    """Read a model to edit, and add the user's control edges."""
-    model = read_model(context.path)
-    if edges := context.options.get("control_edges"):
-        model.set_control_edges([*model.control_edges, *((a, b) for a, b in edges)])
+def start(context: CommandContext) -> Model:
+    """Return the model to rewrite, with the user's control edges."""
+    model = context.model_to_rewrite()
+    if edges := context.settings.control_edges:
+        edit = Rewriter(model)
+        edit.set_control_edges([*model.control_edges, *((a, b) for a, b in edges)])
+        model = edit.finish()
         _ = model.index.order
-    return Work([Piece(model)], lambda: context.probe, context.warn)
+    return model
 
 
-def apply(context: CommandContext, work: Work, passes: Sequence[Pass]) -> None:
-    dump_dir, pin = context.options.get("dump_dir"), context.options.get("pin", True)
-    if work.model.control_edges or (work.model.pins and not pin):
-        passes = [*passes, Pin(pin)]
-    run_passes(work, passes, None if dump_dir is None else Path(dump_dir))
+def pin_passes(context: CommandContext) -> list[Pass]:
+    """Return the last pass of a command: it holds control edges by pins, or removes pins."""
+    model, pin = context.reference, context.settings.pin
+    ordered = bool(model.control_edges or context.settings.control_edges)
+    if not ordered and (pin or not model.pins):
+        return []
+    from graphcut.passes.pin import Pin
+
+    return [Pin(pin)]
+
+
+def warn_if_unpinned(context: CommandContext, ordered: bool) -> None:
+    if ordered and not context.settings.pin:
+        context.warn("without pins, onnxruntime will not obey the control edges")
+
+
+def dump(context: CommandContext, done: int = 0) -> Dump | None:
+    folder = context.settings.dump_dir
+    return None if folder is None else Dump(Path(folder), done)
 
 
 def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> Validation:
     """Validate what was staged, unless that is off. Raises if it differs."""
-    if not context.options.get("validate", True):
+    if not context.settings.validate:
         return Validation("skipped")
     from graphcut.check.candidate import open_candidate, open_subgraph
     from graphcut.check.validate import validate
 
     candidate = (open_subgraph if is_subgraph else open_candidate)(context.reference, staged)
     samples = context.samples
-    if context.used("probe") and context.probe.too_large and samples.chosen_by_user:
+    if context.used("probe") and samples.chosen_by_user and context.probe.too_large(samples.model):
         samples = samples.small()
         context.warn("the result was checked at smaller dimensions")
     result = validate(context.runtime, samples, candidate, context.tolerance, may_shrink=True)
@@ -121,13 +134,15 @@ def rewrite(
     is_subgraph: bool = False,
 ) -> RewriteResult:
     target = default_output(context.path, f".{suffix}.onnx") if output is None else Path(output)
-    work = start(context)
+    nodes_before = len(context.reference.graph.node)
     check_target(target)
-    nodes_before = len(work.model.graph.node)
-    apply(context, work, passes)
-    model: Model = work.model
-    pictures = draw(context, model) if drawing.get() else None
-    with staged_model(model, target, context.options.get("storage", "keep")) as staged:
+    passes = [*passes, *pin_passes(context)]
+    done = run_passes(start(context), passes, context.for_passes, dump(context))
+    model, reports = done.model.unindexed(), done.report
+    del done
+    warn_if_unpinned(context, bool(model.control_edges))
+    pictures = draw(context, model) if context.settings.pictures else None
+    with staged_model(model, target, context.settings.storage) as staged:
         validation = check(context, staged.path, is_subgraph)
         if validation.status == "unchecked" and is_input(context, target):
             taken = {path.stem for path in target.parent.iterdir()}
@@ -141,9 +156,9 @@ def rewrite(
         pins=len(model.pins),
         inputs=[value.name for value in model.inputs],
         outputs=model.output_names,
-        pruned=work.pruned,
-        memory=work.memory[0] if work.memory else None,
-        recomputed=work.recomputed,
+        pruned=report_of(Pruned, reports),
+        memory=report_of(MemoryReport, reports),
+        recomputed=report_of(RecomputeReport, reports),
         validation=validation,
         warnings=context.warnings,
         _pictures=pictures,
@@ -151,7 +166,7 @@ def rewrite(
 
 
 def check_effort(effort: float) -> float:
-    if not 0 < effort <= 1e6:
+    if not 0 < effort <= _MOST_EFFORT:
         raise InputError("--effort is a number above 0; 1 is the default")
     return effort
 
@@ -161,4 +176,4 @@ def memory_passes(context: CommandContext, mem_efficient: bool, effort: float) -
         return []
     from graphcut.passes.reorder import Reorder
 
-    return [Reorder(context.options.get("pin", True), check_effort(effort))]
+    return [Reorder(context.settings.pin, check_effort(effort))]

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Unpack, get_args
+from typing import Unpack
 
 from graphcut.analysis.join import joined
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
 from graphcut.api.context import open_context
-from graphcut.api.options import PathLike, WriteOptions
-from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of
+from graphcut.api.options import PathLike, WriteOptions, one_of
+from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
 from graphcut.api.pictures import Pictures, flows_between
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
+from graphcut.passes.pipeline import Pass, report_of, run_passes
 from graphcut.passes.prune import Prune
 from graphcut.passes.reports import Placement, Pruned
 from graphcut.passes.sort import Sort
 from graphcut.passes.split.by_size import Balance, BySize
 from graphcut.passes.split.by_support import BySupport
 from graphcut.passes.split.by_tags import ByTags, OnCycle
-from graphcut.passes.split.cut import Chooser, Cut
+from graphcut.passes.split.cut import Splitter, split_model
 from graphcut.passes.split.parent import build_parent
 from graphcut.storage.staging import owned_files, staged_folder
-from graphcut.units import parse_size, show_size
+from graphcut.units import parse_size
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class SplitResult:
     validation: Validation
     warnings: list[str]
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
+    #: The budget for each part, in bytes.
+    max_memory: int | None = None
 
 
 def split(
@@ -73,58 +76,59 @@ def split(
         raise InputError(
             "choose one of --tags, --unsupported, --supported, --parts and --max-memory"
         )
-    if on_cycle not in get_args(OnCycle) or balance not in get_args(Balance):
-        raise InputError("--on-cycle is runs, absorb or error, and --balance is memory or time")
+    one_of("--on-cycle", on_cycle, OnCycle)
+    one_of("--balance", balance, Balance)
     budget = None if max_memory is None else parse_size(max_memory)
     ops = supported if unsupported is None else unsupported
-    chooser: Chooser = ByTags(True if tags is None else tags, depth, on_cycle)
+    splitter: Splitter = ByTags(True if tags is None else tags, depth, on_cycle)
     if ops is not None:
-        chooser = BySupport(ops, unsupported is None, min_nodes)
+        splitter = BySupport(ops, unsupported is None, min_nodes)
     elif parts is not None or budget is not None:
-        chooser = BySize(parts, budget, balance)
+        splitter = BySize(parts, budget, balance)
     for given, kind, message in (
         (depth is not None or on_cycle != "runs", ByTags, "--depth and --on-cycle go with tags"),
         (min_nodes != 1 or explain, BySupport, "--min-nodes and --explain go with an op list"),
         (balance != "memory", BySize, "--balance goes with --parts or --max-memory"),
     ):
-        if given and not isinstance(chooser, kind):
+        if given and not isinstance(splitter, kind):
             raise InputError(message)
+    by_size = isinstance(splitter, BySize)
     if dry_run:
         options = options | {"validate": False, "dump_dir": None}
     target = rewrite.default_output(model, "_split") if output is None else Path(output)
     with open_context(model, options, WriteOptions) as context:
-        work = rewrite.start(context)
+        settings, passes = context.settings, context.for_passes
         if not dry_run and any(
             rewrite.is_input(context, target / name) for name in owned_files(target)
         ):
             raise InputError(f"{model} belongs to the split in {target}; choose another -o")
-        if prune and isinstance(chooser, ByTags):
-            chooser = replace(chooser, unpruned=context.reference)
-        reorder = rewrite.memory_passes(context, mem_efficient and not dry_run, effort)
-        rewrite.apply(
-            context, work, [*([Prune()] if prune else []), Sort(), Cut(chooser), *reorder]
+        if prune and isinstance(splitter, ByTags):
+            splitter = replace(splitter, unpruned=context.reference.unindexed())
+        each_part = rewrite.memory_passes(context, mem_efficient and not dry_run, effort)
+        first: list[Pass] = [Prune(), Sort()] if prune else [Sort()]
+        done = run_passes(rewrite.start(context), first, passes, rewrite.dump(context))
+        pruned = report_of(Pruned, done.report)
+        if each_part:  # the parts inherit these sizes
+            context.probe.sized(done.model)
+        each_part += rewrite.pin_passes(context)
+        cut = split_model(
+            done.model, splitter, each_part, passes, rewrite.dump(context, len(first))
         )
-        manifest = manifest_of(work, parent and budget is None, budget)
-        models = [piece.model for piece in work.pieces]
-        facts = context.probe.sized(crossing_names(manifest))
-        made = describe_parts(facts, manifest, models, isinstance(chooser, BySize), work.memory)
+        del done, splitter
+        rewrite.warn_if_unpinned(context, bool(cut.whole.control_edges))
+        manifest = manifest_of(cut, parent and budget is None, budget)
+        models = [part.model for part in cut.parts]
+        facts = context.probe.sized(cut.whole.unindexed(), crossing_names(manifest))
+        described = describe_parts(facts, manifest, models, by_size)
+        made = list(map(with_reports, described, cut.parts))
         pictures = None
-        if rewrite.drawing.get():
-            pictures = rewrite.draw(
-                context, joined(manifest, models), flows_between(manifest, facts)
-            )
-        for part in made:
-            if budget and (part.estimated_bytes or 0) > budget:
-                needs = show_size(part.estimated_bytes)
-                context.warn(
-                    f"{part.name} needs {needs} in onnxruntime's own order; try --mem-efficient"
-                )
+        if settings.pictures:
+            flows = flows_between(manifest, facts)
+            pictures = rewrite.draw(context, joined(manifest, models), flows)
         validation = Validation("skipped")
-        for finished in filter(None, (context.reference, work.whole)):
-            finished.forget()
         if not dry_run:
-            models += [build_parent(work, options.get("pin", True))] if manifest.parent else []
-            with staged_folder(manifest, models, target, options.get("storage", "keep")) as staged:
+            models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
+            with staged_folder(manifest, models, target, settings.storage) as staged:
                 validation = rewrite.check(context, staged.path)
                 staged.commit()
         return SplitResult(
@@ -132,9 +136,10 @@ def split(
             made,
             manifest.parent,
             context.probe.dims,
-            work.placements if explain else [],
-            work.pruned,
+            list(cut.placements) if explain else [],
+            pruned,
             validation,
             context.warnings,
             pictures,
+            budget,
         )

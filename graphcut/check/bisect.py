@@ -15,8 +15,8 @@ import numpy as np
 from onnx import helper
 
 from graphcut import progress
-from graphcut.analysis.footprint import memory_problem
-from graphcut.analysis.infer import infer_for
+from graphcut.analysis.footprint import footprint
+from graphcut.analysis.infer import concrete_facts
 from graphcut.check.compare import Difference, Tolerance, compare, default_rtol
 from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError
@@ -63,7 +63,7 @@ class Bisection:
         runtime.pair(reference, [candidate])
         if new := {v.name for v in candidate.inputs} - {v.name for v in reference.inputs}:
             raise InputError(f"the candidate's input '{min(new)}' is not one of the reference's")
-        self._facts, self._their_facts = (infer_for(model, feeds[0]).facts for model in models)
+        self._facts, self._their_facts = (concrete_facts(model, feeds[0]) for model in models)
         ours, theirs = (
             [name for node in model.index.order for name in model.index.nodes[node].output if name]
             for model in models
@@ -118,11 +118,7 @@ class Bisection:
         """Return the reference's nodes, in an order that keeps few values waiting."""
         index = self.reference.index
         dag = index.dag
-        sizes = [
-            self._facts[name].size if maker >= 0 else 0
-            for name, maker in zip(index.names, dag.producer, strict=True)
-        ]
-        problem = memory_problem(index, sizes, range(dag.values))
+        problem = footprint(self.reference.model, self._facts).problem(range(dag.values))
         windows: list[list[int]] = [[]]
         filled = 0
         for node in schedule(problem, [index.order], effort=0.02).order:

@@ -12,6 +12,7 @@ from graphcut.check.bisect import Bisection, Finding
 from graphcut.errors import InputError
 from graphcut.inputs.feeds import save_npz
 from graphcut.inputs.samples import run_all
+from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import facts_of
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.storage.staging import put_model, write_text
@@ -52,6 +53,7 @@ def write_reproducer(
                     dims=(None,) * len(shape) if known == name else shape
                 ).type_proto()
         subgraph, _ = side.build(own, [name], types, inputs=inputs)
-        subgraph.graph.output[0].type.CopyFrom(types[name])
-        put_model(subgraph, folder / file)
+        edit = Rewriter(subgraph)
+        edit.graph.output[0].type.CopyFrom(types[name])
+        put_model(edit.finish(), folder / file)
     save_npz(folder / FILES[2], {n: values[n] for n in inputs})

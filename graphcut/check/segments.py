@@ -8,6 +8,7 @@ from graphcut.ir import walk
 from graphcut.ir.carve import Carver
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter
 from graphcut.plan.dag import ranks, reach
 
 
@@ -64,9 +65,10 @@ class Segments:
             (pb.ValueInfoProto(name=stand_ins.get(n, n), type=types[n]) for n in inputs),
             (pb.ValueInfoProto(name=name) for name in targets),
         )
-        subgraph.graph.ClearField("value_info")  # a faulty node's shape should differ, not refuse
-        walk.rename_reads(subgraph.graph.node, stand_ins)
-        subgraph.set_control_edges([])
-        subgraph.set_pins([])
+        edit = Rewriter(subgraph)
+        edit.graph.ClearField("value_info")  # a faulty node's shape should differ, not refuse
+        walk.rename_reads(edit.graph.node, stand_ins)
+        edit.set_control_edges([])
+        subgraph = edit.finish(pins=())
         meanings = {value.name: value.name for value in subgraph.feedable}
         return subgraph, meanings | {stand_in: name for name, stand_in in stand_ins.items()}

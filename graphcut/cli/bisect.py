@@ -37,5 +37,6 @@ def command(scope: tuple[str, ...], **options: Any) -> int:
     onnxruntime's optimisations make of it.
     """
     from graphcut.api.bisect import bisect
+    from graphcut.report.bisect import show
 
-    return common.finish(bisect, scope=scope or None, **options)
+    return common.finish(bisect, show, scope=scope or None, **options)

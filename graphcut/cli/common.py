@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+
+from graphcut.report import show
+from graphcut.report.show import R
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path()
@@ -131,10 +133,10 @@ memory_options: Callable[[Any], Any] = _together(
 )
 
 
-def finish(function: Callable[..., Any], *arguments: Any, **options: Any) -> int:
+def finish(
+    function: Callable[..., R], printer: Callable[[R], None], *arguments: Any, **options: Any
+) -> int:
     """Call the API with a command's options, print the result and return the exit code."""
-    from graphcut.report import show
-
     as_json = options.pop("as_json")
     if "inline" in options:
         external, inline = options.pop("external_data"), options.pop("inline")
@@ -142,11 +144,10 @@ def finish(function: Callable[..., Any], *arguments: Any, **options: Any) -> int
             raise click.UsageError("--external-data and --inline exclude each other")
         options["storage"] = "external" if external else "inline" if inline else "keep"
     if page := options.pop("html", None):
-        from graphcut.api.rewrite import drawing
         from graphcut.report import html
 
         html.check_page(Path(page))
-        click.get_current_context().call_on_close(partial(drawing.reset, drawing.set(True)))
+        options["_pictures"] = True
     with show.progress_bar():
         result = function(*arguments, **options)
     if page:
@@ -158,5 +159,5 @@ def finish(function: Callable[..., Any], *arguments: Any, **options: Any) -> int
         title = " ".join(
             ["graphcut", function.__name__, *dict.fromkeys(Path(s).name for s in subjects if s)]
         )
-        html.write_page(Path(page), title, show.as_text(result), result)
-    return show.result(result, as_json)
+        html.write_page(Path(page), title, show.as_text(result, printer), result)
+    return show.result(result, printer, as_json)

@@ -21,7 +21,8 @@ from graphcut.cli import common
 def command(**options: Any) -> int:
     """Write the part of a model between named tensors."""
     from graphcut.api.extract import extract
+    from graphcut.report.rewrite import show
 
     if options["inputs"] is None and options["outputs"] is None:
         raise click.UsageError("name the part's --inputs, its --outputs, or both")
-    return common.finish(extract, **options)
+    return common.finish(extract, show, **options)

@@ -20,5 +20,6 @@ from graphcut.cli import common
 def command(**options: Any) -> int:
     """Show modules, places to cut, and where the memory goes."""
     from graphcut.api.inspect import inspect
+    from graphcut.report.inspect import show
 
-    return common.finish(inspect, **options)
+    return common.finish(inspect, show, **options)

@@ -18,5 +18,6 @@ from graphcut.cli import common
 def command(**options: Any) -> int:
     """Remove dead nodes, and what only they used."""
     from graphcut.api.prune import prune
+    from graphcut.report.rewrite import show
 
-    return common.finish(prune, **options)
+    return common.finish(prune, show, **options)

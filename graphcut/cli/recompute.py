@@ -35,5 +35,6 @@ from graphcut.cli import common
 def command(**options: Any) -> int:
     """Compute some values twice, to hold less memory."""
     from graphcut.api.recompute import recompute
+    from graphcut.report.rewrite import show
 
-    return common.finish(recompute, **options)
+    return common.finish(recompute, show, **options)

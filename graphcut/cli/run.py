@@ -45,7 +45,8 @@ def command(folder: str | None, ray: str | None, on: tuple[str, ...], **options:
     if folder is None:
         raise click.UsageError("Missing argument 'DIR'.")
     from graphcut.api.run import run
+    from graphcut.report.run import show
 
     return common.finish(
-        run, folder, ray=ray or False, on=dict(common.pairs(on, "PART=PROVIDER")), **options
+        run, show, folder, ray=ray or False, on=dict(common.pairs(on, "PART=PROVIDER")), **options
     )

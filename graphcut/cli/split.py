@@ -95,7 +95,8 @@ def command(
             "say where to cut: --tags, --tag, --unsupported, --supported, --parts or --max-memory"
         )
     from graphcut.api.split import split
+    from graphcut.report.split import show
 
     return common.finish(
-        split, model, tags=patterns or (True if tags == _BARE else tags), **options
+        split, show, model, tags=patterns or (True if tags == _BARE else tags), **options
     )

@@ -19,5 +19,6 @@ from graphcut.cli import common
 def command(**options: Any) -> int:
     """Sort nodes: stably, or for a low peak of memory."""
     from graphcut.api.topo import topo
+    from graphcut.report.rewrite import show
 
-    return common.finish(topo, **options)
+    return common.finish(topo, show, **options)

@@ -30,6 +30,7 @@ def command(reference: str, candidate: str | None, junit: str | None, **options:
     from graphcut.api.validate import validate
     from graphcut.check.results import Validation
     from graphcut.report.ci import write_reports
+    from graphcut.report.validation import show
 
     title = f"{candidate or 'CUDA'} against {reference}"
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
@@ -44,4 +45,4 @@ def command(reference: str, candidate: str | None, junit: str | None, **options:
         write_reports(result, title, *files)
         return result
 
-    return common.finish(validate_and_report, **options)
+    return common.finish(validate_and_report, show, **options)

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from graphcut.ir import walk
-from graphcut.ir.model import Model
+from graphcut.ir.facts import FactStore
+from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.proto import pb
 
 _LISTS = (
@@ -21,18 +22,18 @@ _LISTS = (
 
 
 class Carver:
-    """Indexes a model once, so that each piece costs only its own size."""
+    """Indexes a model once, so that each subgraph costs only its own size."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         graph = model.graph
-        shell = model.copy()
-        shell.set_control_edges([])
+        shell = walk.copied(model.proto)
+        store_control_edges(shell, [])
         for name in _LISTS:
             shell.graph.ClearField(name)
-        shell.proto.ClearField("functions")
-        shell.proto.ClearField("training_info")
-        self._shell = shell.proto.SerializeToString()
+        shell.ClearField("functions")
+        shell.ClearField("training_info")
+        self._shell = shell.SerializeToString()
         self._functions = walk.functions(model.proto)
         self._dense = {tensor.name: tensor for tensor in graph.initializer}
         self._sparse = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
@@ -94,8 +95,7 @@ class Carver:
         used = walk.called(graph.node, self._functions)
         proto.functions.extend(f for key, f in self._functions.items() if key in used)
         pins = sorted(self._pin_rank.keys() & written, key=self._pin_rank.__getitem__)
-        subgraph, inside = Model(proto, pins), set(nodes)
-        subgraph.set_control_edges(
-            edge for node in nodes for before, edge in self._waits.get(node, ()) if before in inside
-        )
-        return subgraph
+        inside = set(nodes)
+        edges = (e for node in nodes for before, e in self._waits.get(node, ()) if before in inside)
+        store_control_edges(proto, edges)
+        return Model(proto, pins, facts=FactStore(self._model.facts))

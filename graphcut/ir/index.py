@@ -64,14 +64,6 @@ class Index:
             queue += [body for bodies in graph.bodies.values() for body in bodies]
 
 
-def keep_nodes(owner: pb.GraphProto | pb.FunctionProto, order: Sequence[int]) -> None:
-    """Leave only the nodes in `order`, in that order. An index of `owner` is then out of date."""
-    nodes = list(owner.node)
-    rank = {id(nodes[node]): position for position, node in enumerate(order)}
-    owner.node.sort(key=lambda node: rank.get(id(node), len(rank)))
-    del owner.node[len(rank) :]
-
-
 def node_label(node: pb.NodeProto) -> str:
     first = walk.first_output(node)
     return walk.text(node.name) or f"{walk.text(node.op_type)}({walk.text(first)})"

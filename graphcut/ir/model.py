@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from graphcut.errors import InputError
-from graphcut.ir import walk
+from graphcut.ir import ops, walk
+from graphcut.ir.facts import Facts, FactStore
 from graphcut.ir.index import Index, build_index
 from graphcut.ir.pins import add_pins
 from graphcut.ir.proto import pb
@@ -18,15 +19,16 @@ from graphcut.ir.stored import tensor_bytes
 CONTROL_EDGES = "graphcut.control_edges"
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Model:
-    """Whoever edits `proto` calls `changed` afterwards."""
+    """A model never changes, so its indexes and facts never go stale. A `Rewriter` makes new ones."""
 
     proto: pb.ModelProto
     #: The tensors that onnxruntime is made to compute in this order.
-    pins: list[str] = field(default_factory=list)
+    pins: Sequence[str] = ()
     #: A file that holds exactly this model, if there is one.
     path: Path | None = None
+    facts: FactStore = field(default_factory=FactStore)
 
     @property
     def graph(self) -> pb.GraphProto:
@@ -40,31 +42,33 @@ class Model:
     def function_indexes(self) -> list[Index]:
         return [build_index(function) for function in self.proto.functions]
 
+    @cached_property
+    def callees(self) -> dict[walk.FunctionKey, Index]:
+        keys = map(walk.function_key, self.proto.functions)
+        return dict(zip(keys, self.function_indexes, strict=True))
+
+    def inside(self, graph: Index, node: int, facts: Facts) -> list[tuple[Index, Facts]]:
+        """Return the bodies of a node that may run, or the function that it calls, with facts."""
+        callee = self.callees.get(walk.callee(graph.nodes[node]))
+        inner = graph.bodies.get(node) or ([callee] if callee else [])
+        pairs = zip(inner, facts.inside(graph.nodes[node]), strict=False)
+        return [(index, known) for index, known in pairs if known is not None]
+
     def graphs(self) -> Iterator[Index]:
         """Yield the index of the graph, and of every function and body."""
         for top in (self.index, *self.function_indexes):
             yield from top.graphs()
 
-    def changed(self) -> None:
-        self.path = None
-        self.forget()
+    def with_pins(self, tensors: Iterable[str]) -> Model:
+        return replace(self, pins=tuple(tensors), path=None)
 
-    def forget(self) -> None:
-        """Free the indexes, which take several times the graph's own memory."""
-        for cached in ("index", "function_indexes"):
-            vars(self).pop(cached, None)
-
-    def set_pins(self, tensors: Iterable[str]) -> None:
-        self.pins, self.path = list(tensors), None
-
-    def copy(self) -> Model:
-        proto = pb.ModelProto()
-        proto.CopyFrom(self.proto)
-        return Model(proto, list(self.pins))
+    def unindexed(self) -> Model:
+        """Return the same model for keeping: an index takes several times the graph's memory."""
+        return replace(self)
 
     def as_written(self) -> pb.ModelProto:
         """Return a copy of the protobuf, with its pin nodes."""
-        proto = self.copy().proto
+        proto = walk.copied(self.proto)
         if self.pins:
             add_pins(proto, self.pins)
         return proto
@@ -81,14 +85,6 @@ class Model:
         ):
             raise InputError(f'the metadata {CONTROL_EDGES} is not JSON like [["A", "B"], ...]')
         return [(before, after) for before, after in pairs]
-
-    def set_control_edges(self, edges: Iterable[tuple[str, str]]) -> None:
-        edges = list(dict.fromkeys(edges))
-        if edges != self.control_edges:
-            walk.drop(self.proto.metadata_props, lambda entry: entry.key == CONTROL_EDGES)
-            if edges:
-                self.proto.metadata_props.add(key=CONTROL_EDGES, value=json.dumps(edges))
-            self.changed()
 
     @property
     def inputs(self) -> list[pb.ValueInfoProto]:
@@ -123,9 +119,18 @@ class Model:
             if (
                 all(fixed[value] for value in index.dag.reads[node])
                 and node not in ordered
-                and not any(map(walk.is_random, walk.inside(index.nodes[node], known)))
+                and not any(map(ops.is_random, walk.inside(index.nodes[node], known)))
             ):
                 constant[node] = True
                 for value in index.dag.writes[node]:
                     fixed[value] = 1
         return constant
+
+
+def store_control_edges(proto: pb.ModelProto, edges: Iterable[tuple[str, str]]) -> None:
+    """Put `edges` in the metadata of a protobuf that is still being built."""
+    edges = list(dict.fromkeys(edges))
+    if edges != Model(proto).control_edges:
+        walk.drop(proto.metadata_props, lambda entry: entry.key == CONTROL_EDGES)
+        if edges:
+            proto.metadata_props.add(key=CONTROL_EDGES, value=json.dumps(edges))

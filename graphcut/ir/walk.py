@@ -1,22 +1,17 @@
-"""Visits to everything of one kind in a model, however deep it lies."""
+"""Traversals of a model's protobuf, bodies and functions included, and small accessors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
 
 from graphcut.ir.proto import pb
 
 FunctionKey = tuple[str, str, str]
 ONNX_DOMAINS = ("", "ai.onnx")
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
+M = TypeVar("M", bound=Message)
 
 
 def is_text(name: str | bytes) -> bool:
@@ -31,11 +26,11 @@ def text(name: str | bytes) -> str:
 def bodies(attributes: Iterable[pb.AttributeProto]) -> list[pb.GraphProto]:
     """Return the graphs in a node's attributes."""
     found = []
-    for attribute in attributes:
-        if attribute.HasField("g"):
-            found.append(attribute.g)
-        elif attribute.type == pb.AttributeProto.GRAPHS:
-            found += attribute.graphs
+    for item in attributes:
+        if item.HasField("g"):
+            found.append(item.g)
+        elif item.type == pb.AttributeProto.GRAPHS:
+            found += item.graphs
     return found
 
 
@@ -77,15 +72,15 @@ def attribute_tensors(
     attributes: Iterable[pb.AttributeProto], constant: bool = False
 ) -> Iterator[tuple[pb.TensorProto, bool]]:
     """Yield the tensors in attributes and their bodies' weights, as `all_tensors` does."""
-    for attribute in attributes:
-        if attribute.HasField("t"):
-            yield attribute.t, constant
-        for tensor in attribute.tensors:
+    for item in attributes:
+        if item.HasField("t"):
+            yield item.t, constant
+        for tensor in item.tensors:
             yield tensor, False
-        single = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
-        for sparse in (*single, *attribute.sparse_tensors):
+        single = [item.sparse_tensor] if item.HasField("sparse_tensor") else []
+        for sparse in (*single, *item.sparse_tensors):
             yield from ((sparse.values, False), (sparse.indices, False))
-        for body in bodies([attribute]):
+        for body in bodies([item]):
             yield from _own_tensors(body)
 
 
@@ -143,13 +138,31 @@ def is_op(node: pb.NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and node.domain in ONNX_DOMAINS
 
 
-def is_random(node: pb.NodeProto) -> bool:
-    if node.op_type == "Dropout":  # draws only in training mode, its third input
-        return len(node.input) > 2 and bool(node.input[2])
-    return node.op_type in _RANDOM
+def copied(message: M) -> M:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
-def weight_names(graph: pb.GraphProto) -> list[str]:
+def attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
+    """Return the value of an attribute that is a number, a string or a list of numbers."""
+    for found in node.attribute:
+        if found.name == name:
+            match found.type:
+                case found.INT:
+                    return found.i
+                case found.FLOAT:
+                    return found.f
+                case found.STRING:
+                    return text(found.s)
+                case found.INTS | found.FLOATS:
+                    return [*found.ints, *found.floats]
+    return default
+
+
+def weight_names(graph: pb.GraphProto | pb.FunctionProto) -> list[str]:
+    if isinstance(graph, pb.FunctionProto):
+        return []
     return [t.name for t in graph.initializer] + [s.values.name for s in graph.sparse_initializer]
 
 

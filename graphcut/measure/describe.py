@@ -4,56 +4,64 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
-from graphcut.analysis.infer import Inference, fill
+from graphcut.analysis.infer import fill, symbolic_facts
 from graphcut.errors import CheckError, InputError, some
 from graphcut.inputs.generate import dims_of
 from graphcut.inputs.samples import Samples
 from graphcut.ir import walk
+from graphcut.ir.facts import Facts
+from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of, unexplained
 from graphcut.ort.sessions import Runtime, parse_type
 from graphcut.ort.worker import RunError
 
+ValueInfos = dict[str, pb.ValueInfoProto]
+
 
 class Describer:
-    """The part of a `Probe` that holds for any inputs."""
+    """Answers that hold for any inputs."""
 
     def __init__(self, runtime: Runtime, samples: Samples, warn: Callable[[str], None]) -> None:
         self._runtime, self._samples, self._warn = runtime, samples, warn
-        self._model = samples.model
         self._readable: dict[object, str] = {}
         self._taken: set[str] = set()
 
-    @cached_property
-    def _symbolic(self) -> dict[str, ValueFacts]:
-        return Inference(self._model).facts
-
-    def typed(self, names: Collection[str]) -> Mapping[str, ValueFacts]:
-        facts = self._symbolic
+    def typed(self, model: Model, names: Collection[str]) -> Facts:
+        """Return what is known of the model's values, with the types of `names` if at all possible."""
+        facts = symbolic_facts(model)
         if unknown := [name for name in names if name in facts and not facts[name].typed]:
-            self._ask_runtime(unknown)
+            return self._ask_runtime(model, unknown)
         return facts
 
-    def _ask_runtime(self, names: list[str]) -> None:
+    def _ask_runtime(self, model: Model, names: list[str]) -> Facts:
         """onnxruntime infers past its own contrib ops when it loads a model."""
-        own = {dim for value in self._model.inputs for dim in facts_of(value.type).dims or ()}
-        with (
-            suppress(RunError),
-            self._runtime.open(self._model, expose=names, provider="cpu") as session,
-        ):
+        facts, learnt = symbolic_facts(model), {}
+        own = {dim for value in model.inputs for dim in facts_of(value.type).dims or ()}
+        with suppress(RunError), self._runtime.open(model, expose=names, provider="cpu") as session:
             for name in names:
                 words, shape = session.declared[name]
                 fact = facts_of(parse_type(words))
                 dims = tuple(dim if isinstance(dim, int) or dim in own else None for dim in shape)
                 found = fact._replace(dims=dims) if dims and fact.element else fact
-                self._symbolic[name] = fill(self._symbolic[name], found)
+                learnt[name] = fill(facts[name], found)
+        return _learn(model, learnt)
 
-    def describe(self, names: Collection[str]) -> dict[str, pb.ValueInfoProto]:
-        facts, graph = self._symbolic, self._model.graph
+    def interface(
+        self, model: Model, inputs: Collection[str], outputs: Collection[str]
+    ) -> tuple[ValueInfos, ValueInfos]:
+        """Describe values that become inputs and outputs. The model's own keep their declarations."""
+        declared = {value.name: value for value in model.graph.output if value.type.ByteSize()}
+        wanted = [*inputs, *(name for name in outputs if name not in declared)]
+        described = self._describe(model, list(dict.fromkeys(wanted))) if wanted else {}
+        return described, described | declared
+
+    def _describe(self, model: Model, names: Collection[str]) -> ValueInfos:
+        facts, graph = symbolic_facts(model), model.graph
 
         def rankless() -> list[str]:
             wanted = ((name, facts[name]) for name in names)
@@ -64,14 +72,14 @@ class Describer:
             ]
 
         if missing := rankless():
-            self._ask_runtime(missing)
+            facts = self._ask_runtime(model, missing)
         if untyped := [f"'{name}'" for name in names if not facts[name].typed]:
             raise InputError(
                 f"the type of {some(untyped)} cannot be inferred, and the cut needs it\n"
                 "add value_info for it to the model, or cut elsewhere"
             )
         if missing := [name for name in rankless() if not facts[name].rank_varies]:
-            self._trace_ranks(missing)
+            facts = _learn(model, self._traced_ranks(facts, missing))
         if open_rank := [f"'{n}'" for n in names if facts[n].element and facts[n].dims is None]:
             self._warn(
                 f"the rank of {some(open_rank)} is left open, as it can vary or is unknown; "
@@ -84,20 +92,22 @@ class Describer:
             for name in names
         }
 
-    def _trace_ranks(self, names: list[str]) -> None:
+    def _traced_ranks(self, facts: Facts, names: list[str]) -> dict[str, ValueFacts]:
         try:
             feeds, results = self._samples.run(self._runtime, names, "cpu")
         except CheckError:
-            return
-        sizes = [dims_of(self._model, values) for values in feeds]
+            return {}
+        sizes = [dims_of(self._samples.model, values) for values in feeds]
         courses = {dim: tuple(sample.get(dim) for sample in sizes) for dim in reversed(sizes[0])}
         followed = {course: dim for dim, course in courses.items() if len(set(course)) > 1}
+        found = {}
         for name in names:
             shapes = [np.shape(values[name]) for values in results]
             if len(set(map(len, shapes))) == 1:
                 # A run never fixes a dimension. It only shows one that follows an input's.
                 dims = tuple(followed.get(seen) for seen in zip(*shapes, strict=True))
-                self._symbolic[name] = self._symbolic[name]._replace(dims=dims)
+                found[name] = facts[name]._replace(dims=dims)
+        return found
 
     def _value_info(
         self, name: str, fact: ValueFacts, declared: pb.ValueInfoProto | None
@@ -125,3 +135,9 @@ class Describer:
             self._readable[key] = walk.fresh(axis_name(tensor, axis), self._taken)
             self._taken.add(self._readable[key])
         return self._readable[key]
+
+
+def _learn(model: Model, more: Mapping[str, ValueFacts]) -> Facts:
+    facts = symbolic_facts(model)
+    model.facts.own[None] = facts = replace(facts, by_name={**facts.by_name, **more})
+    return facts

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from graphcut.analysis.footprint import memory_problem, pin_for, reuse_shapes, sizes_of
+from graphcut.analysis.footprint import buffer_pools, footprint
+from graphcut.analysis.order import pin_for
 from graphcut.ir import walk
+from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -14,6 +15,9 @@ from graphcut.ir.values import ValueFacts
 from graphcut.measure.observed import Observation
 from graphcut.plan.dag import stable_order
 from graphcut.plan.order.steer import PinProblem
+
+#: A tensor of this share of the peak is worth a pin that costs a copy.
+_LARGE = 0.05
 
 
 def _signature(node: pb.NodeProto) -> tuple[str, ...]:
@@ -30,7 +34,7 @@ class FusedGraph:
         self,
         model: Model,
         seen: Observation,
-        facts: Mapping[str, ValueFacts],
+        facts: Facts,
         static: bool,
         level: str,
     ) -> None:
@@ -53,9 +57,11 @@ class FusedGraph:
             for node, origins in zip(index.nodes, self.origins, strict=True)
             for name, old in zip(node.output, origins, strict=True)
         }
+        inputs = {value.name: facts[value.name] for value in model.inputs}
+        fused_facts = Facts(inputs | known, facts.inner)
         index = self._with_control(index, model) if model.control_edges else index
-        dag, sizes = index.dag, sizes_of(index, known)
-        shapes = reuse_shapes(index, known, static)
+        buffers = replace(footprint(seen.ran, fused_facts, optimised=True), index=index)
+        dag = index.dag
         #: The original tensor that a pin on each node would read.
         self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, facts))}
         pinned = {node: index.ids[name] for node, name in self.tensors.items()}
@@ -63,8 +69,8 @@ class FusedGraph:
         own = set(map(_signature, model.graph.node))
         self.pinning = PinProblem(
             dag,
-            memory_problem(index, sizes, set(unread.values())),
-            shapes,
+            buffers.problem(set(unread.values())),
+            buffer_pools(index, fused_facts, static),
             made={n for n, node in enumerate(index.nodes) if _signature(node) not in own},
             pinnable=set(self.tensors),
             unread=unread,
@@ -79,10 +85,10 @@ class FusedGraph:
         )
         #: The order nearest to that of the model's file.
         self.in_file = stable_order(dag.preds, wish)
-        #: Whether tensors that matter have lost their names.
+        #: Whether large tensors have lost their names.
         self.renamed = any(
-            name not in facts and (size or 0) * 20 > self.peak
-            for name, size in zip(index.names, sizes, strict=True)
+            name not in facts and (size or 0) > self.peak * _LARGE
+            for name, size in zip(index.names, buffers.known, strict=True)
         )
 
     def _with_control(self, index: Index, model: Model) -> Index:

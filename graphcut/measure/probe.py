@@ -1,201 +1,184 @@
-"""Answers to the passes' questions: by inference where it can tell, or else by a run."""
+"""Answers to the passes' questions about a model: by inference where it can tell, or by a run."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from graphcut import progress
-from graphcut.analysis.footprint import default_peak
-from graphcut.analysis.infer import infer_for
+from graphcut.analysis.order import default_peak
 from graphcut.errors import CheckError, InputError
-from graphcut.inputs.generate import PLANNING, dims_of
-from graphcut.inputs.samples import Samples
-from graphcut.ir.model import Model
+from graphcut.ir.facts import Facts
+from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.pins import take_pins
-from graphcut.ir.values import ValueFacts
 from graphcut.measure.describe import Describer
 from graphcut.measure.observed import Measurement, Observation
+from graphcut.measure.planning import PlanningInputs
+from graphcut.measure.trace import Trace, output_facts, trace
 from graphcut.ort import child
-from graphcut.ort.sessions import Runtime, Values, element_named
+from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
 from graphcut.storage.read import read_proto
 
+#: Starting a node takes about as long as writing this many bytes.
+_NODE_WORK = 4096
 
-class RuntimeProbe(Describer):
-    """The `Probe` of a command. Its figures are for one set of inputs, `feeds`."""
 
-    def __init__(
-        self, runtime: Runtime, samples: Samples, measuring: bool, warn: Callable[[str], None]
-    ) -> None:
-        super().__init__(runtime, samples, warn)
-        self._measuring = measuring
-        #: What parts have returned, for the parts after them.
-        self._passed: Values = {}
-        #: Whether the model needs more memory at these sizes than the machine has.
-        self.too_large = False
-        #: Whether sizes that inference leaves open are found by a run.
-        self.may_run = True
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """Every question names its model: the command's own, or one that a pass made from it."""
 
-    @cached_property
-    def _concrete(self) -> tuple[dict[str, int], dict[str, ValueFacts]]:
-        """Return the first sizes that fit the model, and each value's shape at them."""
-        first = None
-        for dims, values in self._candidates():
-            inference = infer_for(self._model, values)
-            if first is None or not inference.conflict:
-                first = dims, inference.facts
-            if not inference.conflict:
-                break
-        assert first
-        self._model.forget()
-        return first
-
-    def _candidates(self) -> Iterator[tuple[dict[str, int], Values]]:
-        if given := self._samples.given:
-            yield dims_of(self._model, given[0]), given[0]
-            return
-        generator = self._samples.generator
-        for _, sizes in generator.candidates(PLANNING):
-            try:
-                yield sizes, generator.values(sizes, PLANNING, hollow=True)
-            except CheckError:
-                yield sizes, {}
-
-    @cached_property
-    def feeds(self) -> Values:
-        if self._samples.given:
-            return self._samples.given[0]
-        with suppress(CheckError):
-            return self._samples.generator.values(self.dims, PLANNING)
-        return {}
+    runtime: Runtime
+    inputs: PlanningInputs
+    #: What holds for all inputs.
+    types: Describer
+    warn: Callable[[str], None]
+    #: Whether sizes that inference leaves open are found by a run, and whether peaks are measured.
+    may_run: bool = True
+    may_measure: bool = True
+    #: What earlier parts of a split returned.
+    upstream: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def dims(self) -> dict[str, int]:
-        return self._concrete[0]
+        """The sizes of dynamic dimensions that all figures assume."""
+        return self.inputs.dims
 
-    def sized(self, names: Collection[str]) -> Mapping[str, ValueFacts]:
-        facts = self._concrete[1]
-        unknown = (facts[name] for name in names if name in facts)
-        if self.may_run and any(fact.shape is None and not fact.other for fact in unknown):
-            for name, (step, position) in self._trace.items():
-                if facts[name].shape is None and position < len(step.outputs):
-                    element, shape = step.outputs[position]
-                    facts[name] = ValueFacts(
-                        facts[name].element or element_named(element), tuple(shape)
-                    )
+    @property
+    def feeds(self) -> Values:
+        return {**self.inputs.feeds, **self.upstream}
+
+    def after(self, outputs: Mapping[str, Any]) -> Probe:
+        """Return the probe for the parts that read `outputs`."""
+        return replace(self, upstream={**self.upstream, **outputs})
+
+    def sized(self, model: Model, names: Collection[str] | None = None) -> Facts:
+        """Return concrete shapes. The model runs if one of `names`, or of all, is unknown."""
+        facts = self.inputs.facts(model)
+        if self.may_run and not facts.traced and _has_unknown(facts, names):
+            found = self._trace(model)
+            facts = found.complete(facts) if found else replace(facts, traced=True)
+            model.facts.own[self.inputs] = facts
         return facts
 
-    @cached_property
-    def _trace(self) -> dict[str, tuple[child.Step, int]]:
-        """One profiled run: for each value, its node's step and its place among the outputs."""
-        if not self._fits(self._model):
-            return {}
-        progress.step("tracing the model")
-        model = self._model.copy()
-        for number, node in enumerate(model.graph.node):
-            node.name = f"graphcut.node.{number}"
-        try:
-            with self._runtime.open(model, profile=True, provider="cpu") as session:
-                session.run(self.feeds)
-                steps = {step.name: step for step in session.profile()}
-        except RunError as error:
-            self._failed("some sizes are unknown", error)
-            return {}
-        return {
-            name: (steps[node.name], position)
-            for node in model.graph.node
-            if node.name in steps
-            for position, name in enumerate(filter(None, node.output))
-        }
-
-    def times(self, names: Sequence[str]) -> list[float]:
-        if not (trace := self._trace):
+    def times(self, model: Model) -> list[float]:
+        """Return the profiled seconds of each node."""
+        if not (found := self._trace(model)):
             raise InputError("times come from a profile, and the model does not run here")
-        return [trace[name][0].microseconds / 1e6 if name in trace else 0.0 for name in names]
+        return found.seconds()
 
-    def extend(self, meanings: Mapping[str, str]) -> None:
-        for facts in (self._concrete[1], self._symbolic):
-            facts |= {new: facts[old] for new, old in meanings.items()}
+    def _trace(self, model: Model) -> Trace | None:
+        if self._can_run(model):
+            progress.step("tracing the model")
+            try:
+                return trace(self.runtime, model, self.feeds)
+            except RunError as error:
+                self._failed("some sizes are unknown", error)
+        return None
 
     def seconds(self, model: Model) -> float | None:
+        """Return the time of the quickest of a few runs in a default session."""
         progress.step("measuring time")
         with (
             suppress(RunError),
-            self._runtime.open(model, "default", provider=self._provider) as session,
+            self.runtime.open(model, "default", provider=self._provider) as session,
         ):
             return session.seconds(self.feeds)
         return None
 
     def runtime_ops(self) -> list[str]:
+        """Return the names of the ops that onnxruntime knows."""
         with suppress(RunError):
-            return self._runtime.worker.call(child.op_names)
+            return self.runtime.worker.call(child.op_names)
         return []
 
     @cached_property
-    def _provider(self) -> str:
+    def _provider(self) -> str | None:
+        """The provider that the user asked for, or None if it does not work."""
         with suppress(CheckError):
-            return self._runtime.provider
-        self._measuring = False  # never a CPU figure where a GPU was asked for
-        return "cpu"
+            return self.runtime.provider
+        return None
 
     def observe(
         self, model: Model, level: str = "default", run: bool = False
     ) -> Observation | None:
-        provider = self._provider
-        run = run and self._measuring and self._fits(model)
-        values = self.feeds | self._passed if run else {}
-        run = run and all(value.name in values for value in model.inputs)
+        """Load a model, if it loads. With `run`, measure it, unless that is off or fails."""
+        provider = self._provider  # without it, no CPU figure may stand in for the device's
+        run = run and self.may_measure and provider is not None and self._can_run(model)
         progress.step("measuring memory" if run else "asking onnxruntime what it fuses")
-        ran, steps = None, []
+        ran = None
         try:
-            with self._runtime.open(
-                model, level, profile=run, save=True, provider=provider
+            with self.runtime.open(
+                model, level, profile=run, save=True, provider=provider or "cpu"
             ) as session:
                 proto, _ = read_proto(session.folder / "optimised.onnx")
+                store_control_edges(proto, [])
                 ran = Model(proto, take_pins(proto))
-                ran.set_control_edges([])
-                if run:
-                    self._passed |= session.run(values)
-                    steps = session.profile()
+                if not run:
+                    return Observation(ran)
+                outputs, steps = session.run(self.feeds), session.profile()
         except (RunError, InputError) as error:
             if ran is None:
                 return None
             self._failed("memory was not measured", RunError(str(error)))
-        if not steps:
-            return Observation(ran, None, {})
+            return Observation(ran)
         on_device = [s for s in steps if (s.provider == child.CPU) == (provider == "cpu")]
+        if steps and not any(step.after for step in on_device):  # a profile without memory figures
+            return Observation(ran, outputs=outputs)
         peak = max((step.after - on_device[0].before for step in on_device), default=0)
+        work = sum(step.output_bytes + _NODE_WORK for step in steps)
         named = {step.name: step for step in steps}
         facts = {
-            name: ValueFacts(element_named(element), tuple(shape))
+            name: fact
             for node in ran.graph.node
             if node.name in named
-            for name, (element, shape) in zip(
-                filter(None, node.output), named[node.name].outputs, strict=False
-            )
+            for name, fact in output_facts(node, named[node.name]).items()
         }
-        return Observation(ran, Measurement(peak, sum(s.output_bytes + 4096 for s in steps)), facts)
+        return Observation(ran, Measurement(peak, work), facts, outputs)
 
-    def _fits(self, model: Model) -> bool:
-        """Say whether a run is worth trying, by the estimate."""
-        facts = self._concrete[1]
-        inputs = sum(facts[value.name].size or 0 for value in self._model.inputs)
-        if inputs + default_peak(model, facts) <= machine_memory():
-            return True
-        self._failed("", RunError("out of memory"))
-        return False
+    def outputs(self, model: Model) -> Mapping[str, Any]:
+        """Return what a part gives to later ones, if those are to be measured."""
+        if self.may_measure and self._provider and self._can_run(model):
+            with suppress(RunError), self.runtime.open(model) as session:
+                return session.run(self.feeds)
+        return {}
+
+    def too_large(self, model: Model) -> bool:
+        """Say whether a run needs more memory than the machine has, by the estimate."""
+        facts = self.inputs.facts(model)
+        inputs = sum(facts[value.name].size or 0 for value in model.inputs)
+        return inputs + default_peak(model.unindexed(), facts) > machine_memory()
+
+    def _can_run(self, model: Model) -> bool:
+        if self.too_large(model):
+            self._failed("", RunError("out of memory"))
+            return False
+        feeds = self.feeds
+        return all(value.name in feeds for value in model.inputs)
 
     def _failed(self, what: str, error: RunError) -> None:
         if error.out_of_memory:
-            self.too_large = True
-            self._warn("the original is too large to run here at these sizes, so they are inferred")
+            self.warn("the original is too large to run here at these sizes, so they are inferred")
         else:
-            self._warn(f"{what}, as the model does not run at the sizes assumed: {error}")
+            self.warn(f"{what}, as the model does not run at the sizes assumed: {error}")
+
+
+def _has_unknown(facts: Facts, names: Collection[str] | None) -> bool:
+    """Say whether a run could tell more of `names`, or of any value or branch."""
+    queue = [facts]
+    for graph in queue if names is None else ():
+        for bodies in graph.inner.values():
+            if len(possible := [body for body in bodies if body is not None]) > 1:
+                return True
+            queue += possible
+    wanted = (g[n] for g in queue for n in (g if names is None else names) if n in g)
+    return any(fact.shape is None and not fact.other for fact in wanted)
 
 
 def machine_memory() -> float:

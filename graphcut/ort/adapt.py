@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import BITS
 
@@ -28,7 +29,7 @@ class Seeds:
     def give(self, node: pb.NodeProto) -> None:
         name = "" if node.output[0] in self.unmatched else node.output[0]
         seed = zlib.crc32(f"{self.seed} {name}".encode()) >> 8  # a float32 holds 24 bits
-        if node.op_type == "Dropout":
+        if op_of(node).training_flag is not None:
             node.attribute.add(name="seed", type=pb.AttributeProto.INT, i=seed)
         else:
             node.attribute.add(name="seed", type=pb.AttributeProto.FLOAT, f=seed)
@@ -36,7 +37,7 @@ class Seeds:
 
 def unseeded(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
     for node in walk.all_nodes(proto):
-        if walk.is_random(node) and node.output and all(a.name != "seed" for a in node.attribute):
+        if is_random(node) and node.output and all(a.name != "seed" for a in node.attribute):
             yield node
 
 

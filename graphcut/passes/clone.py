@@ -8,38 +8,32 @@ from collections.abc import Container, Sequence
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.passes.sort import unshadow
+from graphcut.ir.rewriter import Rewriter
 
 #: onnxruntime merges nodes that compute the same, unless an attribute tells them apart.
 MARK = "__recompute"
+#: The mark of a copy of a copy holds both run numbers, as digits in this base.
+_MOST_RUNS = 1000
 
 
-def cloned(
-    source: Model, sequence: Sequence[int], shielded: Container[str] = ()
-) -> tuple[Model, dict[str, str]]:
-    """Return the model with a copy of a node for each repeat, and each new value's original.
+def cloned(source: Model, sequence: Sequence[int], shielded: Container[str] = ()) -> Model:
+    """Return the model with a copy of a node for each repeat.
 
     A fusion or inlining drops the mark. So copies read each value in `shielded` through a marked
     Reshape to its own shape, which moves no bytes.
     """
-    model = Model(source.copy().proto)
-    unshadow(model)
-    graph, index = model.graph, source.index
-    originals = [pb.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
-    taken = {name for node in walk.nested(graph.node) for name in (node.name, *node.output)}
+    edit = Rewriter(source)
+    edit.unshadow()
+    graph, index = edit.graph, source.index
+    originals = [walk.copied(node) for node in graph.node]
     declared = {value.name: value for value in (*graph.output, *graph.value_info)}
     graph.ClearField("node")
     runs = Counter[int]()
     latest: dict[str, str] = {}
-    meanings: dict[str, str] = {}
     shields: dict[tuple[str, int], str] = {}
 
-    def new_name(name: str, suffix: str) -> str:
-        taken.add(fresh := walk.fresh(name + suffix, taken))
-        return fresh
-
     def copy_of(name: str, suffix: str) -> str:
-        meanings[fresh := new_name(name, suffix)] = name
+        fresh = edit.fresh(name + suffix)
         if name in declared:
             graph.value_info.add(name=fresh, type=declared[name].type)
         return fresh
@@ -47,12 +41,12 @@ def cloned(
     def mark(node: pb.NodeProto, run: int) -> None:
         earlier = sum(attribute.i for attribute in node.attribute if attribute.name == MARK)
         walk.drop(node.attribute, lambda attribute: attribute.name == MARK)
-        node.attribute.add(name=MARK, type=pb.AttributeProto.INT, i=earlier * 1000 + run)
+        node.attribute.add(name=MARK, type=pb.AttributeProto.INT, i=earlier * _MOST_RUNS + run)
 
     def shield(name: str, run: int) -> str:
         value = latest.get(name, name)
         if (value, run) not in shields:
-            shape, shields[value, run] = new_name(name, "_shape"), copy_of(name, f"_view{run}")
+            shape, shields[value, run] = edit.fresh(f"{name}_shape"), copy_of(name, f"_view{run}")
             graph.node.add(op_type="Shape", name=shape, input=[value], output=[shape])
             view = shields[value, run]
             mark(
@@ -73,12 +67,11 @@ def cloned(
         node = graph.node[-1]
         walk.rename_reads([node], new_reads)
         if run:
-            node.name = new_name(index.label(number), f"_recompute{run}")
+            node.name = edit.fresh(f"{index.label(number)}_recompute{run}")
             previous.update(node.output)
             latest |= {name: copy_of(name, f".recompute{run}") for name in node.output if name}
             node.output[:] = [name and latest[name] for name in node.output]
             mark(node, run)
         else:
             previous.clear()
-    model.changed()
-    return model, meanings
+    return edit.finish(pins=())

@@ -10,7 +10,8 @@ from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.carve import Carver
 from graphcut.ir.model import Model
-from graphcut.passes.pipeline import Work
+from graphcut.ir.rewriter import Rewriter
+from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
 
 
@@ -21,8 +22,7 @@ class Extract:
     inputs: Sequence[str] | None
     outputs: Sequence[str] | None
 
-    def apply(self, work: Work) -> None:
-        model = work.model
+    def apply(self, model: Model, context: PassContext) -> Outcome[None]:
         index, carver = model.index, Carver(model)
         dag = index.dag
         outputs = list(dict.fromkeys(model.output_names if self.outputs is None else self.outputs))
@@ -60,7 +60,7 @@ class Extract:
             for n in inputs
             if n not in needed and all(index.ids[n] not in dag.reads[i] for i in nodes)
         ]:
-            work.warn(f"the outputs do not depend on {some(idle)}")
+            context.warn(f"the outputs do not depend on {some(idle)}")
         inside = set(nodes)
         edges = zip(dag.control, model.control_edges, strict=True)
         if cut := [
@@ -68,25 +68,24 @@ class Extract:
             for (before, after), (a, b) in edges
             if after in inside and before not in inside
         ]:
-            work.warn(f"the control edge {some(cut)} starts outside the part, and is left out")
+            context.warn(f"the control edge {some(cut)} starts outside the part, and is left out")
 
-        declared = {value.name: value for value in model.graph.output if value.type.ByteSize()}
-        described = work.probe.describe([*inputs, *(n for n in outputs if n not in declared)])
+        ins, outs = context.probe.types.interface(model, inputs, outputs)
         feedable = {value.name for value in model.feedable}
         subgraph = carver.carve(
             nodes,
-            (described[name] for name in inputs),
-            (declared.get(name) or described[name] for name in outputs),
+            (ins[name] for name in inputs),
+            (outs[name] for name in outputs),
             without_weights=set(inputs) - feedable,
         )
         # A node with several outputs may write an input again, beside a value that is needed.
-        for made in subgraph.graph.node:
-            if not set(inputs).isdisjoint(made.output):
-                made.output[:] = [
-                    walk.fresh(n, index.ids) if n in inputs else n for n in made.output
+        edit, given_names = Rewriter(subgraph), set(inputs)
+        for number, made in enumerate(subgraph.graph.node):
+            if not given_names.isdisjoint(made.output):
+                edit.graph.node[number].output[:] = [
+                    walk.fresh(n, index.ids) if n in given_names else n for n in made.output
                 ]
-        subgraph.changed()
-        work.pieces[0].model = subgraph
+        return Outcome(edit.finish(), None)
 
 
 def _frontier(model: Model, nodes: list[int], given: set[int]) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphcut.analysis.footprint import pin_for, pinned_nodes, valid_default_order
+from graphcut.analysis.order import pin_for, pinned_nodes, valid_default_order
 from graphcut.errors import some
 from graphcut.ir.model import Model
-from graphcut.passes.pipeline import Work
+from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
 
 #: How many nodes are searched for the end of a fusion.
@@ -23,30 +23,24 @@ class Pin:
     #: False removes all pins, for runtimes that follow the file's order.
     enabled: bool = True
 
-    def apply(self, work: Work) -> None:
-        for piece in work.pieces:
-            model = piece.model
-            if not self.enabled:
-                model.set_pins([])
-                if model.control_edges or piece.after:
-                    work.warn("without pins, onnxruntime will not obey the control edges")
-            elif model.control_edges:
-                enforce(model, work)
+    def apply(self, model: Model, context: PassContext) -> Outcome[None]:
+        return Outcome(enforced(model, context) if self.enabled else model.with_pins(()), None)
 
 
-def enforce(model: Model, work: Work) -> None:
+def enforced(model: Model, context: PassContext) -> Model:
     """Pin the source of each control edge, and each unread node, which could outrank the pins."""
+    if not model.control_edges:
+        return model
     index = model.index
     dag = index.dag
     sources = {before for before, _ in dag.control}
     pinned = {*pinned_nodes(model), *sources, *dag.leaves()}
     order = [node for node in valid_default_order(model) if node in pinned]
-    facts = work.probe.typed([index.names[value] for node in order for value in dag.writes[node]])
+    facts = context.probe.types.typed(model, [index.names[v] for n in order for v in dag.writes[n]])
     constant = model.constant_nodes(ordered_too=True)
     known = {dag.producer[index.ids[name]]: name for name in model.pins}
     tensors = {node: known.get(node) or pin_for(index, node, facts) for node in order}
-    model.set_pins(name for name in tensors.values() if name)
-    ran = make_loadable(model, work)
+    result, ran = made_loadable(model.with_pins(filter(None, tensors.values())), context)
     place = {
         name: at for at, node in enumerate(ran.graph.node if ran else ()) for name in node.output
     }
@@ -61,7 +55,8 @@ def enforce(model: Model, work: Work) -> None:
         return constant[before] or not (first and second) or place[first] < place[second]
 
     edges = zip(dag.control, model.control_edges, strict=True)
-    warn_unenforced(work, [names for edge, names in edges if not obeyed(*edge)])
+    warn_unenforced(context, [names for edge, names in edges if not obeyed(*edge)])
+    return result
 
 
 def _survivor(model: Model, node: int, surviving: Container[str]) -> str | None:
@@ -76,19 +71,19 @@ def _survivor(model: Model, node: int, surviving: Container[str]) -> str | None:
     return None
 
 
-def make_loadable(model: Model, work: Work) -> Model | None:
-    """Move pins out of fusions if one of those overlooks its pin; return the optimised model."""
-    seen = work.probe.observe(model)
-    if not seen and (plain := work.probe.observe(Model(model.proto), "extended")):
+def made_loadable(model: Model, context: PassContext) -> tuple[Model, Model | None]:
+    """Move pins out of fusions if one of those overlooks its pin; return that, and it optimised."""
+    seen = context.probe.observe(model)
+    if not seen and (plain := context.probe.observe(model.with_pins(()), "extended")):
         moved = (_survivor(model, node, plain.ran.index.ids) for node in pinned_nodes(model))
-        model.set_pins(dict.fromkeys(filter(None, list(moved))))
-        seen = work.probe.observe(model)
-    return seen.ran if seen else None
+        model = model.with_pins(dict.fromkeys(filter(None, list(moved))))
+        seen = context.probe.observe(model)
+    return model, seen.ran if seen else None
 
 
-def warn_unenforced(work: Work, edges: list[tuple[str, str]]) -> None:
+def warn_unenforced(context: PassContext, edges: list[tuple[str, str]]) -> None:
     if edges:
-        work.warn(
+        context.warn(
             f"pins cannot enforce the control edge {some(f'{a} -> {b}' for a, b in edges)}; "
             "it is stored, and onnxruntime may not obey it"
         )

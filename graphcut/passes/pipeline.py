@@ -1,56 +1,45 @@
-"""Running passes in turn, with the graph verified, and perhaps dumped, after each."""
+"""What a pass is, and running passes in turn with the graph verified after each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
 
 from graphcut import progress
 from graphcut.errors import GraphError, MismatchError
 from graphcut.ir.dot import to_dot
 from graphcut.ir.model import Model
-from graphcut.measure.observed import Probe
-from graphcut.passes.reports import MemoryReport, Placement, Pruned, RecomputeReport
-from graphcut.storage.manifest import file_stems
 from graphcut.storage.staging import put_model, write_text
 
+if TYPE_CHECKING:
+    from graphcut.measure.probe import Probe
 
-@dataclass
-class Piece:
-    """The model, or one part of it."""
-
-    model: Model
-    name: str = ""
-    #: The parts that must finish first because of a control edge.
-    after: list[str] = field(default_factory=list)
-    device: str | None = None
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 
-@dataclass
-class Work:
-    """What passes edit and report into."""
+@dataclass(frozen=True)
+class PassContext:
+    """What a pass may use besides its model."""
 
-    pieces: list[Piece]
-    #: Made at the first question, as most commands need neither onnx nor onnxruntime.
+    #: Called at the first question, as sorting and pruning need neither onnx nor onnxruntime.
     get_probe: Callable[[], Probe]
     warn: Callable[[str], None]
-    #: The model as it was before it was cut.
-    whole: Model | None = None
-    pruned: Pruned | None = None
-    recomputed: RecomputeReport | None = None
-    memory: list[MemoryReport] = field(default_factory=list)
-    placements: list[Placement] = field(default_factory=list)
-
-    @property
-    def model(self) -> Model:
-        (piece,) = self.pieces
-        return piece.model
 
     @property
     def probe(self) -> Probe:
         return self.get_probe()
+
+    def with_probe(self, probe: Probe) -> PassContext:
+        return replace(self, get_probe=lambda: probe)
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[R]):
+    model: Model
+    report: R
 
 
 class Pass(Protocol):
@@ -58,23 +47,47 @@ class Pass(Protocol):
 
     name: ClassVar[str]
 
-    def apply(self, work: Work) -> None: ...
+    def apply(self, model: Model, context: PassContext) -> Outcome[object]:
+        """Return a new model, or the same one if there was nothing to do, and a report."""
 
 
-def run_passes(work: Work, passes: Sequence[Pass], dump_dir: Path | None = None) -> None:
+@dataclass(frozen=True)
+class Dump:
+    """Where `--dump-dir` puts the model after each pass."""
+
+    folder: Path
+    #: How many passes came before, and the file stem of the part, if the model is one.
+    done: int = 0
+    part: str = ""
+
+    def write(self, model: Model, number: int, name: str) -> None:
+        part = f"-{self.part}" if self.part else ""
+        path = self.folder / f"{self.done + number:02}-{name}{part}.onnx"
+        put_model(model, path)
+        write_text(path.with_suffix(".dot"), to_dot(model.index))
+
+
+def run_passes(
+    model: Model, passes: Sequence[Pass], context: PassContext, dump: Dump | None = None
+) -> Outcome[list[object]]:
+    reports = []
     for number, step in enumerate(passes, 1):
         progress.step(step.name)
-        step.apply(work)
-        for piece, stem in zip(work.pieces, file_stems(p.name for p in work.pieces), strict=True):
-            verify(piece.model, step.name)
-            if dump_dir:
-                path = dump_dir / f"{number:02}-{step.name}{f'-{stem}' if piece.name else ''}.onnx"
-                put_model(piece.model, path)
-                write_text(path.with_suffix(".dot"), to_dot(piece.model.index))
+        outcome = step.apply(model, context)
+        model = outcome.model
+        reports.append(outcome.report)
+        verify(model, step.name)
+        if dump:
+            dump.write(model, number, step.name)
+    return Outcome(model, reports)
+
+
+def report_of(kind: type[T], reports: Sequence[object]) -> T | None:
+    return next((report for report in reports if isinstance(report, kind)), None)
 
 
 def verify(model: Model, after: str) -> None:
-    """Check that each value is defined once and that an order exists, in every scope."""
+    """Check that each value is defined once and that an order exists, in every graph."""
     try:
         for graph in model.graphs():
             _ = graph.order

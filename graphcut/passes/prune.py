@@ -8,11 +8,12 @@ from typing import ClassVar
 
 from graphcut.errors import InputError
 from graphcut.ir import walk
-from graphcut.ir.index import Index, keep_nodes
+from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.stored import tensor_bytes
-from graphcut.passes.pipeline import Work
+from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import Pruned
 
 
@@ -22,34 +23,33 @@ class Prune:
     #: The only outputs to keep; any tensor may be named.
     outputs: Sequence[str] | None = None
 
-    def apply(self, work: Work) -> None:
-        model = work.model
-        work.pruned = pruned = Pruned()
+    def apply(self, model: Model, context: PassContext) -> Outcome[Pruned]:
+        pruned, more = Pruned(), True
         if self.outputs is not None:
-            self._set_outputs(work, list(dict.fromkeys(self.outputs)), pruned)
-        # A body's dead nodes may be the only readers of outer values, so go round again.
-        while _remove_dead(model, pruned):
-            pass
-
-    @staticmethod
-    def _set_outputs(work: Work, names: list[str], pruned: Pruned) -> None:
-        model = work.model
-        if not names:
-            raise InputError("--outputs names no tensor")
-        for name in names:
-            model.index.value(name)
-        known = {value.name: value for value in model.graph.output}
-        pruned.outputs = [name for name in known if name not in names]
-        if inner := [name for name in names if name not in known]:
-            known |= work.probe.describe(inner)
-        outputs = [pb.ValueInfoProto.FromString(known[name].SerializeToString()) for name in names]
-        del model.graph.output[:]
-        model.graph.output.extend(outputs)
-        model.changed()
+            pruned.outputs = [n for n in dict.fromkeys(model.output_names) if n not in self.outputs]
+            model = _with_outputs(model, list(dict.fromkeys(self.outputs)), context)
+        while more:  # a body's dead nodes may have been the only readers of outer values
+            model, more = _remove_dead(model, pruned)
+        return Outcome(model, pruned)
 
 
-def _remove_dead(model: Model, pruned: Pruned) -> bool:
-    """Remove what is dead now; return whether that may have left more."""
+def _with_outputs(model: Model, names: list[str], context: PassContext) -> Model:
+    if not names:
+        raise InputError("--outputs names no tensor")
+    for name in names:
+        model.index.value(name)
+    known = {value.name: value for value in model.graph.output}
+    if inner := [name for name in names if name not in known]:
+        known = context.probe.types.interface(model, (), inner)[1] | known
+    edit = Rewriter(model)
+    del edit.graph.output[:]
+    edit.graph.output.extend(known[name] for name in names)
+    return edit.finish()
+
+
+def _remove_dead(model: Model, pruned: Pruned) -> tuple[Model, bool]:
+    """Return the model without what is dead now, and whether that may have left more."""
+    edit = Rewriter(model)
     index = model.index
     known = walk.functions(model.proto)
     training = _training_names(model.proto)
@@ -73,18 +73,17 @@ def _remove_dead(model: Model, pruned: Pruned) -> bool:
         queue += [
             (b, b.dag.live()) for n, bodies in graph.bodies.items() if n in alive for b in bodies
         ]
-        if _clear(graph, alive, training if graph is index else (), pruned):
+        if _clear(edit, graph, alive, training if graph is index else (), pruned):
             changed, nested = True, nested or graph is not index
     unused = [key for key in known if key not in used]
     pruned.functions += [
         f"{domain}.{name}" + f":{overload}" * bool(overload) for domain, name, overload in unused
     ]
-    walk.drop(model.proto.functions, lambda function: walk.function_key(function) not in used)
-    if changed or unused:
-        model.set_control_edges(edges)
-        model.set_pins(pins)
-        model.changed()
-    return nested
+    if not changed and not unused:
+        return model, False
+    walk.drop(edit.proto.functions, lambda function: walk.function_key(function) not in used)
+    edit.set_control_edges(edges)
+    return edit.finish(pins), nested
 
 
 def _training_names(proto: pb.ModelProto) -> set[str]:
@@ -97,8 +96,10 @@ def _training_names(proto: pb.ModelProto) -> set[str]:
     return names
 
 
-def _clear(graph: Index, live: set[int], keep: Collection[str], pruned: Pruned) -> bool:
-    """Remove one scope's dead nodes, weights and notes; return whether there were any."""
+def _clear(
+    edit: Rewriter, graph: Index, live: set[int], keep: Collection[str], pruned: Pruned
+) -> bool:
+    """Remove one graph's dead nodes, weights and notes; return whether there were any."""
     owner, dag, names = graph.owner, graph.dag, graph.names
     dead = [node for node in range(len(dag)) if node not in live]
     pruned.nodes += map(graph.label, dead)
@@ -112,17 +113,18 @@ def _clear(graph: Index, live: set[int], keep: Collection[str], pruned: Pruned) 
             if note.tensor_name not in gone and note.tensor_name not in idle:
                 idle.difference_update(entry.value for entry in note.quant_parameter_tensor_names)
         gone |= idle
-        walk.drop(notes, lambda note: note.tensor_name in gone)
-        if idle:
-            for tensor in (*owner.initializer, *(s.values for s in owner.sparse_initializer)):
-                if tensor.name in idle:
-                    pruned.weights.append(tensor.name)
-                    pruned.weight_bytes += tensor_bytes(tensor)
-            walk.drop(owner.initializer, lambda tensor: tensor.name in idle)
-            walk.drop(owner.sparse_initializer, lambda sparse: sparse.values.name in idle)
-    if gone:
-        pruned.value_info += [value.name for value in owner.value_info if value.name in gone]
-        walk.drop(owner.value_info, lambda value: value.name in gone)
-    if dead:
-        keep_nodes(owner, sorted(live))
-    return bool(gone or dead)
+        for tensor in (*owner.initializer, *(s.values for s in owner.sparse_initializer)):
+            if tensor.name in idle:
+                pruned.weights.append(tensor.name)
+                pruned.weight_bytes += tensor_bytes(tensor)
+    if not gone and not dead:
+        return False
+    twin = edit.twin(graph)
+    if isinstance(twin, pb.GraphProto):
+        walk.drop(twin.quantization_annotation, lambda note: note.tensor_name in gone)
+        walk.drop(twin.initializer, lambda tensor: tensor.name in gone)
+        walk.drop(twin.sparse_initializer, lambda sparse: sparse.values.name in gone)
+    pruned.value_info += [value.name for value in owner.value_info if value.name in gone]
+    walk.drop(twin.value_info, lambda value: value.name in gone)
+    edit.keep_nodes(graph, sorted(live))
+    return True

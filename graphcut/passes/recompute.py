@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
@@ -10,24 +10,18 @@ from typing import ClassVar, Literal
 from graphcut import progress
 from graphcut.analysis.chain import side_of
 from graphcut.analysis.costs import operation_counts
-from graphcut.analysis.footprint import (
-    PINNABLE,
-    buffer_rules,
-    guessed,
-    reuse_shapes,
-    sizes_of,
-    valid_default_order,
-)
+from graphcut.analysis.footprint import buffer_pools, footprint
+from graphcut.analysis.order import PINNABLE, valid_default_order
 from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.ops import is_random, op_of
+from graphcut.measure.probe import Probe
 from graphcut.passes.clone import cloned
-from graphcut.passes.pipeline import Work
+from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import RecomputeReport, TradeOff
-from graphcut.passes.steer import Steerer, Trial
-from graphcut.plan.dag import reach
-from graphcut.plan.liveness import build_problem
+from graphcut.passes.search import History, keep_best
+from graphcut.passes.steer import Trial, steered, trial_of
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.recompute.repeat import Graph, Plan, cheap_plans, make_plan
 from graphcut.plan.recompute.sweep import (
@@ -43,11 +37,16 @@ Tried = tuple[Plan, Trial]
 
 #: Recomputing must bring the peak below this share of what ordering alone reaches.
 _WORTH = 0.97
-#: Without a budget, one forward sweep may be added and this much more, or this share of the run.
-_SWEEP, _SHARE = 1.05, 0.25
-#: Nodes unrolled in all when plans are compared.
-_WORK = 400_000
+#: Peaks within this factor are equal to the estimate, and plans within the next to the search.
+_SAME_PEAK, _SAME_MERIT = 1.005, 1.01
+#: Without a budget, the added time may be this many forward sweeps, or this share of the run.
+_ADDED_SWEEPS, _ADDED_SHARE = 1.05, 0.25
+#: Nodes unrolled in all when plans are compared, and the most plans of cheap values.
+_WORK, _MOST_CHEAP_PLANS = 400_000, 200
+#: Plans written and measured for a budget. Each takes several sessions.
 _TRIES = 4
+#: A peak this far above the plan's shows that onnxruntime merged the copies again.
+_MERGED = 1.25
 
 
 @dataclass(frozen=True)
@@ -69,39 +68,32 @@ class Recompute:
     pin: bool = True
     effort: float = 1.0
 
-    def apply(self, work: Work) -> None:
-        model, budget = work.model, self.budget
-        facts = work.probe.sized(model.index.names)
-        graph = self._graph(model, work, facts)
+    def apply(self, model: Model, context: PassContext) -> Outcome[RecomputeReport]:
+        budget, probe = self.budget, context.probe
+        graph = self._graph(model, probe)
         front = self._pareto_front(model, graph)
-        own_order = valid_default_order(model) if self.pin else model.index.order
-        unchanged = make_plan(graph, own_order)
-        before = (
-            Steerer(model, work, self.effort).look()
-            if self.pin
-            else Trial(model, unchanged.peak, None)
+        unchanged = make_plan(graph, valid_default_order(model) if self.pin else model.index.order)
+        before = trial_of(model, context) if self.pin else Trial(model, unchanged.peak, None)
+        plan, after = keep_best(
+            (unchanged, before),
+            partial(_lowest, front) if budget is None else partial(_within, budget, front),
+            partial(self._written, model, context),
+            lambda new, old: new[1].peak < old[1].peak * self._worth(old[1] is before),
         )
-        write = partial(self._write, model, work, facts=facts)
-        plan, after = unchanged, before
-        if budget is None:
-            plan, after = _lowest(front, write, (plan, after))
-        elif before.peak > budget:
-            plan, after = _within(budget, front, write, (plan, after))
-            if after.peak > budget:
-                how, size = "measured" if after.measured else "estimated", show_size(after.peak)
-                if front.plans[-1].peak > budget:
-                    raise InputError(
-                        f"no plan fits the budget of {show_size(budget)}\n"
-                        f"the least possible is {after.peak} bytes ({size}), as {how}"
-                    )
-                work.warn(f"could not meet the budget: the lowest peak {how} is {size}")
-        work.pieces[0].model = after.model
+        if budget is not None and after.peak > budget:
+            how, size = "measured" if after.measured else "estimated", show_size(after.peak)
+            if front.plans[-1].peak > budget:
+                raise InputError(
+                    f"no plan fits the budget of {show_size(budget)}\n"
+                    f"the least possible is {after.peak} bytes ({size}), as {how}"
+                )
+            context.warn(f"could not meet the budget: the lowest peak {how} is {size}")
         copies = len(plan.sequence) - len(graph.dag)
         seconds = [
-            work.probe.seconds(trial.model) if trial.measured else None for trial in (before, after)
+            probe.seconds(trial.model) if trial.measured else None for trial in (before, after)
         ]
-        work.recomputed = RecomputeReport(
-            dims=work.probe.dims,
+        report = RecomputeReport(
+            dims=probe.dims,
             budget=budget,
             within_budget=None if budget is None else after.peak <= budget,
             blocks=front.blocks,
@@ -116,32 +108,33 @@ class Recompute:
             seconds_after=seconds[1],
             curve=[TradeOff(p.peak, p.added_time / front.total_time) for p in front.plans],
         )
+        return Outcome(after.model, report)
 
-    def _graph(self, model: Model, work: Work, facts: Mapping[str, ValueFacts]) -> Graph:
-        index, known = model.index, walk.functions(model.proto)
-        dag, size = index.dag, guessed(index, sizes_of(index, facts))
-        times = operation_counts(index, facts)
-        if self.costs == "profile":
-            times = work.probe.times([walk.first_output(node) for node in index.nodes])
-        once = {node for edge in dag.control for node in edge}
+    def _worth(self, first: bool) -> float:
+        """Return the share of the best peak so far that a plan must stay below to be taken."""
+        return 1 if self.budget is not None else _WORTH if first else 1 / _SAME_PEAK
+
+    def _graph(self, model: Model, probe: Probe) -> Graph:
+        index, known, facts = model.index, walk.functions(model.proto), probe.sized(model)
+        buffers = footprint(model, facts)
+        times = probe.times(model) if self.costs == "profile" else operation_counts(index, facts)
+        once = {node for edge in index.dag.control for node in edge}.union(buffers.folded)
         once.update(
-            n
-            for n, node in enumerate(index.nodes)
-            if any(map(walk.is_random, walk.inside(node, known)))
+            n for n, node in enumerate(index.nodes) if any(map(is_random, walk.inside(node, known)))
         )
-        # onnxruntime computes what follows from weights alone when it loads, dequantising aside.
-        running = reach(
-            (n for n, node in enumerate(index.nodes) if node.op_type == "DequantizeLinear"),
-            dag.succs,
+        for node in buffers.folded:
+            times[node] = 0
+        pools = buffer_pools(index, facts, not probe.dims) if self.pin else {}
+        return Graph(
+            index.dag,
+            buffers.size,
+            buffers.aliases,
+            buffers.in_place,
+            times,
+            once,
+            pools,
+            buffers.scratch(),
         )
-        for node, constant in enumerate(model.constant_nodes()):
-            if constant and node not in running:
-                once.add(node)
-                times[node] = 0
-                for value in dag.writes[node]:
-                    size[value] = 0
-        shapes = reuse_shapes(index, facts, not work.probe.dims) if self.pin else None
-        return Graph(dag, size, *buffer_rules(index), times, once, shapes)
 
     def _pareto_front(self, model: Model, graph: Graph) -> ParetoFront:
         progress.step("solving")
@@ -160,78 +153,62 @@ class Recompute:
         side, inputs = side_of(model, order), {index.ids[value.name] for value in model.inputs}
         sweep = find_sweep(graph, order, turn, side, inputs)
         tries = max(int(_WORK * self.effort) // len(dag), 4)
-        problem = build_problem(dag, graph.size, graph.aliases, graph.in_place, range(dag.values))
+        problem = graph.problem(graph.size)
         ordered = schedule(problem, [index.order, order], self.effort / 4).order
         cheap = {
-            n
-            for n, node in enumerate(index.nodes)
-            if n not in graph.once and n not in index.bodies and not _is_dense(node.op_type)
+            n for n, node in enumerate(index.nodes) if n not in graph.once and op_of(node).cheap
         }
-        found = cheap_plans(graph, ordered, cheap, min(tries // 4, 200)) + rotor_plans(
-            graph, sweep, tries
-        )
+        found = cheap_plans(
+            graph, ordered, cheap, min(tries // 4, _MOST_CHEAP_PLANS)
+        ) + rotor_plans(graph, sweep, tries)
         plans: list[Plan] = []
         for plan in sorted(
             found, key=lambda plan: (plan.added_time, plan.merit, len(plan.sequence))
         ):
-            if not plans or (plan.merit < plans[-1].merit and plan.peak <= plans[-1].peak * 1.005):
+            if not plans or (
+                plan.merit < plans[-1].merit and plan.peak <= plans[-1].peak * _SAME_PEAK
+            ):
                 plans.append(plan)
         total = sum(graph.time) or 1.0
         forward = sum(block.time for block in sweep.blocks)
-        return ParetoFront(plans, len(sweep.blocks), total, max(forward * _SWEEP, total * _SHARE))
+        return ParetoFront(
+            plans, len(sweep.blocks), total, max(forward * _ADDED_SWEEPS, total * _ADDED_SHARE)
+        )
 
-    def _write(
-        self, model: Model, work: Work, plan: Plan, facts: Mapping[str, ValueFacts]
-    ) -> Trial:
+    def _written(self, model: Model, context: PassContext, plan: Plan) -> Tried:
         """Return the plan as a model, steered and measured."""
-        weights = set(walk.weight_names(model.graph))
-        tensors = {
-            n
-            for n in model.index.names
-            if n not in weights and facts[n].element in PINNABLE and facts[n].content is None
-        }
-        trials = []
-        for shielded in ((), tensors):
-            written, meanings = cloned(model, plan.sequence, shielded)
-            if not self.pin:
-                return Trial(written, plan.peak, None)
-            work.probe.extend(meanings)
-            steerer = Steerer(written, work, self.effort)
-            steerer.search()
-            trials.append(steerer.best)
-            if steerer.best.peak <= plan.peak * 1.25 or not meanings:
-                break
-        return min(trials, key=lambda trial: trial.peak)
+        if not self.pin:
+            return plan, Trial(cloned(model, plan.sequence), plan.peak, None)
+        _, trial = steered(cloned(model, plan.sequence), context, self.effort)
+        if trial.peak > plan.peak * _MERGED and len(plan.sequence) > len(model.index.nodes):
+            facts, weights = context.probe.sized(model), set(walk.weight_names(model.graph))
+            tensors = {
+                name
+                for name in model.index.ids.keys() - weights
+                if facts[name].element in PINNABLE and facts[name].content is None
+            }
+            _, shielded = steered(cloned(model, plan.sequence, tensors), context, self.effort)
+            trial = min(trial, shielded, key=lambda each: each.peak)
+        return plan, trial
 
 
-def _lowest(front: ParetoFront, write: Callable[[Plan], Trial], found: Tried) -> Tried:
-    """Return the lowest peak in the time allowed, unless that gains nothing on `found`."""
+def _lowest(front: ParetoFront, _: History[Tried]) -> Iterator[Plan]:
+    """Propose the lowest peak in the time allowed, unless that gains nothing on ordering."""
     affordable = [plan for plan in front.plans if plan.added_time <= front.allowed_time]
-    best = next(plan for plan in affordable if plan.merit <= affordable[-1].merit * 1.01)
+    best = next(plan for plan in affordable if plan.merit <= affordable[-1].merit * _SAME_MERIT)
     if best.merit < front.plans[0].merit * _WORTH:
-        aim = found[1].peak * _WORTH
         # The estimate cannot tell close plans apart, so a session decides.
-        for plan in [best] if best is affordable[-1] else [best, affordable[-1]]:
-            if (trial := write(plan)).peak < aim:
-                found, aim = (plan, trial), trial.peak * 0.995
-    return found
+        yield from [best] if best is affordable[-1] else [best, affordable[-1]]
 
 
-def _within(budget: int, front: ParetoFront, write: Callable[[Plan], Trial], found: Tried) -> Tried:
-    """Return the quickest plan that a session shows to fit, or else the lowest one tried."""
+def _within(budget: int, front: ParetoFront, history: History[Tried]) -> Iterator[Plan]:
+    """Propose the quickest plan that should fit, then tighter ones, until a session shows one to."""
     aim: float = budget
-    for _ in range(_TRIES):
-        plan = next((plan for plan in front.plans if plan.peak <= aim), front.plans[-1])
-        if (trial := write(plan)).peak < found[1].peak:
-            found = plan, trial
-        if trial.peak <= budget or plan is front.plans[-1]:
-            break
-        aim = min(plan.peak * budget / trial.peak, plan.peak * 0.99)
-    return found
-
-
-def _is_dense(op: str) -> bool:
-    return any(
-        word in op
-        for word in ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN", "FT")
-    )
+    for left in reversed(range(_TRIES)):
+        if history.best[1].peak <= budget:
+            return
+        fitting = (plan for plan in front.plans if left and plan.peak <= aim)
+        yield (plan := next(fitting, front.plans[-1]))
+        if plan is front.plans[-1] or not history.last:
+            return
+        aim = plan.peak * min(budget / history.last[1].peak, 1 / _SAME_MERIT)

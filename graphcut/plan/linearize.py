@@ -1,4 +1,4 @@
-"""A graph as a chain of blocks: the places in an order where little has to be handed on."""
+"""A graph as a chain of blocks: the cut points of an order, which few values cross."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from graphcut.plan.dag import Dag
+
+#: The most values that may cross a cut point, tried in turn: narrow cuts are cheap to send.
+CUT_WIDTHS = (1, 2, 4)
+#: A value with more readers than this, over half the graph, is shared by the layers like a mask.
+_SHARED_READERS = 3
 
 
 def spans(dag: Dag, order: Sequence[int]) -> dict[int, tuple[int, int]]:
@@ -20,7 +25,7 @@ def spans(dag: Dag, order: Sequence[int]) -> dict[int, tuple[int, int]]:
 def side_values(
     dag: Dag, order: Sequence[int], seeds: Collection[int], inputs: Collection[int]
 ) -> set[int]:
-    """Return the values that do not count, or a transformer would have no waist.
+    """Return masks and shapes. Every layer reads them, so the search for cut points ignores them.
 
     They are `seeds` (shapes and masks), what follows from those and from weights alone, and what
     many nodes read across half the graph. `inputs` are the values that the main data comes from.
@@ -32,7 +37,8 @@ def side_values(
     return {
         value
         for value, (first, last) in spans(dag, order).items()
-        if value not in main or (len(dag.readers[value]) > 3 and 2 * (last - first) > len(order))
+        if value not in main
+        or (len(dag.readers[value]) > _SHARED_READERS and 2 * (last - first) > len(order))
     }
 
 

@@ -1,16 +1,21 @@
-"""How much memory an order of nodes takes. Inputs and weights are not counted."""
+"""Liveness: how much memory an order of nodes takes. Inputs and weights are not counted."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from graphcut.plan.dag import Dag, Edges, invert, stable_order
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Nodes that make and use buffers. A buffer has the number of the value that allocates it."""
+    """Nodes that make and use buffers. A buffer has the number of the value that allocates it.
+
+    Higher numbers than any value's are scratch buffers, which live while one node runs.
+    """
 
     preds: Edges
     size: Sequence[int]
@@ -25,6 +30,7 @@ class Problem:
     def __len__(self) -> int:
         return len(self.preds)
 
+    @cached_property
     def allocations(self) -> list[int]:
         size = self.size
         return [sum(size[buffer] for buffer in made) for made in self.makes]
@@ -40,10 +46,12 @@ def build_problem(
     aliases: Mapping[int, int],
     in_place: Mapping[int, int],
     released: Collection[int] = (),
+    scratch: Mapping[int, int] | None = None,
 ) -> Problem:
     """`aliases` and `in_place` give, for a node, the value whose buffer its first output takes.
 
     Outputs and unread values are held to the end, but for the unread values in `released`.
+    `scratch` gives the bytes that a node needs while it runs, such as the peak of its body.
     """
     returned = set(dag.outputs)
     buffer = [-1] * dag.values
@@ -67,61 +75,85 @@ def build_problem(
         first, source = dag.writes[node][0], buffer[value]
         if source not in held and first not in returned and size[source] == size[first]:
             overwrites[node] = source
-    return Problem(dag.preds, size, makes, uses, invert(uses, dag.values), overwrites)
+    sizes = list(size)
+    for node, extra in (scratch or {}).items():
+        makes[node].append(len(sizes))
+        uses[node].append(len(sizes))
+        sizes.append(extra)
+    return Problem(dag.preds, sizes, makes, uses, invert(uses, len(sizes)), overwrites)
 
 
-def timeline(problem: Problem, order: Iterable[int]) -> list[int]:
-    """Return the bytes in use while each node of `order` runs."""
-    size, waiting = problem.size, [len(users) for users in problem.users]
-    steps, live = [], 0
+def last_users(problem: Problem, order: Iterable[int]) -> dict[int, int]:
+    """Return the last node of `order` that needs each buffer."""
+    uses = problem.uses
+    return {buffer: node for node in order for buffer in uses[node]}
+
+
+def simulate(
+    problem: Problem, order: Iterable[int], freed_by: Mapping[int, int], live: int = 0
+) -> Iterator[tuple[int, int]]:
+    """Yield the bytes in use while each node of `order` runs, and after it.
+
+    `live` bytes are in use at the start. `freed_by` gives the node after which a buffer is
+    freed; any other buffer is held.
+    """
+    size, uses, in_place, freer = problem.size, problem.uses, problem.in_place, freed_by.get
+    allocations = problem.allocations
     for node in order:
-        for buffer in problem.makes[node]:
-            live += size[buffer]
-        during = live
-        for buffer in problem.uses[node]:
-            waiting[buffer] -= 1
-            if not waiting[buffer]:
+        during = live = live + allocations[node]
+        for buffer in uses[node]:
+            if freer(buffer) == node:
                 live -= size[buffer]
-                if buffer == problem.in_place[node]:
+                if buffer == in_place[node]:
                     during -= size[buffer]
-        steps.append(during)
-    return steps
+        yield during, live
 
 
-def peak(problem: Problem, order: Iterable[int]) -> int:
+def timeline(problem: Problem, order: Sequence[int]) -> list[int]:
+    """Return the bytes in use while each node of `order` runs."""
+    return [during for during, _ in simulate(problem, order, last_users(problem, order))]
+
+
+def peak(problem: Problem, order: Sequence[int]) -> int:
     return max(timeline(problem, order), default=0)
 
 
 def timeline_with_reuse(
     problem: Problem,
     order: Sequence[int],
-    shape: Sequence[Hashable | None],
+    pool: Mapping[int, Hashable],
     held: Iterable[int] = (),
 ) -> list[int]:
-    """Return the timeline under onnxruntime's planner.
+    """Return the timeline under onnxruntime's allocation planner.
 
-    It hands a freed buffer to the next value of the same `shape`, and holds it in between.
+    It hands a freed buffer to the next one of the same `pool`, and holds it in between.
     """
-    size, waiting = problem.size, [len(users) for users in problem.users]
+    freed_by = last_users(problem, order)
     for buffer in held:
-        waiting[buffer] += 1
-    change = [0] * (len(order) + 1)
-    spare: dict[Hashable, list[int]] = {}  # when each buffer of a shape was freed
+        freed_by.pop(buffer, None)
+    size, makes, uses, in_place = problem.size, problem.makes, problem.uses, problem.in_place
+    change = [0] * len(order)  # in the bytes that wait in pools
+    spare: dict[Hashable, list[int]] = {}  # the steps since which each pool's buffers wait
+    for step, node in enumerate(order if pool else ()):
+        overwritten = in_place[node] if freed_by.get(in_place[node]) == node else -1
+        for buffer in makes[node] if overwritten < 0 else makes[node][1:]:
+            if buffer in pool and (since := spare.get(pool[buffer])):
+                change[since.pop()] += size[buffer]
+                change[step] -= size[buffer]
+        for buffer in uses[node]:
+            if buffer in pool and freed_by.get(buffer) == node and buffer != overwritten:
+                spare.setdefault(pool[buffer], []).append(step + 1)
+    steps = zip(simulate(problem, order, freed_by), itertools.accumulate(change), strict=True)
+    return [during + waiting for (during, _), waiting in steps]
+
+
+def live_ranges(problem: Problem, order: Sequence[int]) -> dict[int, tuple[int, int]]:
+    """Return the first and the last step of `order` at which each buffer counts."""
+    freed_by, step_of = last_users(problem, order), {node: at for at, node in enumerate(order)}
+    ranges = {}
     for step, node in enumerate(order):
-        overwritten = problem.in_place[node]
-        if overwritten >= 0 and waiting[overwritten] != 1:
-            overwritten = -1
-        for buffer in problem.makes[node][overwritten >= 0 :]:
-            freed = spare.get(shape[buffer])
-            change[freed.pop() if freed else step] += size[buffer]
-        for buffer in problem.uses[node]:
-            waiting[buffer] -= 1
-            if not waiting[buffer] and buffer != overwritten:
-                change[step + 1] -= size[buffer]
-                if shape[buffer] is not None:
-                    spare.setdefault(shape[buffer], []).append(step + 1)
-    steps, live = [], 0
-    for delta in change[:-1]:
-        live += delta
-        steps.append(live)
-    return steps
+        for buffer in problem.makes[node]:
+            freer = freed_by.get(buffer)
+            overwritten = freer is not None and problem.in_place[freer] == buffer
+            ranges[buffer] = step, len(order) - 1 if freer is None else step_of[freer] - overwritten
+    return ranges

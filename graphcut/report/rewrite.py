@@ -87,7 +87,8 @@ def show_recomputed(report: RecomputeReport) -> None:
     if report.copies:
         line(f"recomputes {count(report.copies, 'node')}")
     elif report.within_budget:
-        line("the budget is met without recomputing")
+        how = "estimated to fit" if report.measured_after is None else "within"
+        line(f"the model is {how} the budget without recomputing")
     else:
         line("there is nothing to gain by recomputing, so nothing is recomputed")
 

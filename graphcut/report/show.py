@@ -2,47 +2,40 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from graphcut import progress
 from graphcut.report.text import notice, plain, print_json, safe
 
-#: The module that prints each class of result; only the one needed is imported.
-_PRINTERS = {
-    "InspectResult": "inspect",
-    "RunResult": "run",
-    "BisectResult": "bisect",
-    "Validation": "validation",
-    "RewriteResult": "rewrite",
-    "SplitResult": "split",
-}
+
+class Result(Protocol):
+    @property
+    def warnings(self) -> list[str]: ...
 
 
-def _print(outcome: Any) -> None:
-    importlib.import_module(f"graphcut.report.{_PRINTERS[type(outcome).__name__]}").show(outcome)
+R = TypeVar("R", bound=Result)
 
 
-def as_text(outcome: Any) -> str:
+def as_text(outcome: R, printer: Callable[[R], None]) -> str:
     with redirect_stdout(io.StringIO()) as text:
-        _print(outcome)
+        printer(outcome)
     return text.getvalue()
 
 
-def result(outcome: Any, as_json: bool) -> int:
+def result(outcome: R, printer: Callable[[R], None], as_json: bool) -> int:
     """Print a result and its warnings; return the exit code."""
-    verdict = getattr(outcome, "validation", outcome)
+    verdict: Any = getattr(outcome, "validation", outcome)
     exit_code: int = getattr(verdict, "exit_code", 0)
     for warning in outcome.warnings:
         notice("warning", warning)
     if as_json:
         print_json(plain(outcome), exit_code)
     else:
-        _print(outcome)
+        printer(outcome)
     if exit_code == 3:
         notice("error", "could not check: " + "\n".join(verdict.problems))
     return exit_code

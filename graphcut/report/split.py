@@ -20,6 +20,7 @@ def show_parts(parts: list[Part], dims: dict[str, int], most: int = 100) -> None
         ">crossing in": [show_size(part.bytes_in) for part in parts],
         ">crossing out": [show_size(part.bytes_out) for part in parts],
         ">est. memory": [show_size(p.estimated_bytes) if p.estimated_bytes else "" for p in parts],
+        ">measured": [show_size(p.measured_bytes) if p.measured_bytes else "" for p in parts],
         "after": [some(part.after, 3) for part in parts],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
@@ -41,6 +42,14 @@ def show(result: SplitResult) -> None:
         )
         line()
     show_parts(result.parts, result.dims)
+    if result.max_memory is not None:
+        budget = show_size(result.max_memory)
+        if all(part.measured_bytes for part in result.parts):
+            line(
+                f"the budget of {budget} is met: each part's weights, inputs and peak were measured"
+            )
+        else:
+            line(f"the parts are estimated to fit in {budget}; that was not measured for all")
     for part in result.parts:
         if part.memory:
             show_memory(part.memory)

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from graphcut.analysis.chain import build_chain, part_bytes, side_of
 from graphcut.errors import InputError
-from graphcut.ir import walk
-from graphcut.ir.carve import Carver
-from graphcut.ir.proto import pb
-from graphcut.passes.pipeline import Work
-from graphcut.passes.split.cut import Choice
+from graphcut.ir.model import Model
+from graphcut.measure.probe import Probe
+from graphcut.passes.pipeline import PassContext
+from graphcut.passes.search import History, keep_best
+from graphcut.passes.split.cut import Choice, Split
 from graphcut.plan.partition.balance import Balancer, Chain
-from graphcut.plan.partition.labels import COPIED, Partition, members
+from graphcut.plan.partition.labels import COPIED, Partition
 from graphcut.units import count, show_size
 
 Balance = Literal["memory", "time"]
 MAX_PARTS = 512
-_TIGHTENINGS = 4
+#: How often a plan is tightened. Each round loads and runs every part.
+_TIGHTENINGS = 10
+
+
+@dataclass(frozen=True)
+class _Tried:
+    cuts: list[int]
+    split: Split
+    #: Weights, inputs and peak of each part: measured where it ran, or else estimated.
+    needs: list[int]
 
 
 @dataclass(frozen=True)
@@ -28,13 +38,11 @@ class BySize:
     budget: int | None = None
     balance: Balance = "memory"
 
-    def choose(self, work: Work, constant: list[bool]) -> Choice:
-        model = work.model
-        index = model.index
-        facts = work.probe.sized(index.names)
-        if unknown := sum(facts[name].size is None for name in index.names):
-            work.warn(f"the size of {count(unknown, 'tensor')} is unknown, and was guessed")
-        chain = build_chain(model, constant, facts)
+    def split(self, model: Model, context: PassContext, cut: Callable[[Choice], Split]) -> Split:
+        facts = context.probe.sized(model)
+        if unknown := sum(facts[name].size is None for name in model.index.names):
+            context.warn(f"the size of {count(unknown, 'tensor')} is unknown, and was guessed")
+        chain = build_chain(model, model.constant_nodes(), facts)
         most = min(len(chain.order), MAX_PARTS)
         if not most or (self.parts is not None and not 1 <= self.parts <= most):
             raise InputError(
@@ -42,51 +50,80 @@ class BySize:
                 f"model has {count(len(chain.order), 'node')} that are not constants"
             )
         if self.balance == "time":
-            firsts = [walk.first_output(node) for node in index.nodes]
-            chain = replace(chain, seconds=work.probe.times(firsts))
+            chain = replace(chain, seconds=context.probe.times(model))
         balancer = Balancer(chain, side_of(model, chain.order))
         if self.budget is None:
-            return _choice(chain, balancer.by_count(self.parts or 1))
-        return self._fit(work, chain, balancer, self.budget)
+            return cut(_choice(chain, balancer.by_count(self.parts or 1)))
 
-    @staticmethod
-    def _fit(work: Work, chain: Chain, balancer: Balancer, budget: int) -> Choice:
-        cuts = balancer.by_budget(budget)
-        if cuts is None:
-            needs = [next(balancer.memory(place)) for place in range(len(chain.order))]
-            node = work.model.index.label(chain.order[needs.index(max(needs))])
-            raise InputError(
-                f"the node {node} cannot fit in {show_size(budget)} with its weights, inputs and "
-                f"outputs\nthe least budget that would do is {max(needs)} bytes ({show_size(max(needs))})"
-            )
-        # onnxruntime runs each part in an order of its own, which may take more than planned.
-        limit, carver, facts = budget, Carver(work.model), work.probe.sized(())
-        tried: list[Choice] = []
-        while cuts and len(tried) < _TIGHTENINGS:
-            choice = _choice(chain, cuts)
-            largest = 0
-            for nodes in members(chain.dag, choice.partition, choice.home):
-                inside = set(nodes)
-                leaving = (
-                    v
-                    for n in nodes
-                    for v in chain.dag.writes[n]
-                    if not inside.issuperset(chain.dag.readers[v])
-                )
-                inputs = (name for name in carver.needs(nodes) if not carver.is_weight(name))
-                outputs = (work.model.index.names[value] for value in leaving)
-                part = carver.carve(nodes, map(_named, inputs), map(_named, outputs))
-                largest = max(largest, part_bytes(part, facts))
-            if largest <= budget:
-                return choice
-            tried.append(choice)
-            limit -= min(largest - budget, limit // 4) * len(tried)
-            cuts = balancer.by_budget(limit)
-        return tried[0]
+        def measure(cuts: list[int]) -> _Tried:
+            split = _measured(cut(_choice(chain, cuts)), context.probe)
+            needs = [p.measured_bytes or part_bytes(p.model, facts) for p in split.parts]
+            return _Tried(cuts, split, needs)
+
+        return _within(self.budget, model, chain, balancer, measure)
 
 
-def _named(name: str) -> pb.ValueInfoProto:
-    return pb.ValueInfoProto(name=name)
+def _within(
+    budget: int,
+    model: Model,
+    chain: Chain,
+    balancer: Balancer,
+    measure: Callable[[list[int]], _Tried],
+) -> Split:
+    """Return the fewest parts that fit. A session may need more than planned: tighten and retry."""
+    alone = [next(balancer.memory(place)) for place in range(len(chain.order))]
+
+    def refuse(place: int, needed: int, how: str) -> InputError:
+        return InputError(
+            f"the node {model.index.label(chain.order[place])} cannot fit in {show_size(budget)} "
+            f"with its weights, inputs and outputs\nthe least budget that would do is {needed} "
+            f"bytes ({show_size(needed)}), as {how}"
+        )
+
+    if max(alone) > budget:
+        raise refuse(alone.index(max(alone)), max(alone), "estimated")
+    limits = [budget] * len(alone)
+
+    def tighter(history: History[_Tried]) -> Iterator[list[int]]:
+        for _ in range(_TIGHTENINGS):
+            tried = history.last or history.best
+            spans = zip(itertools.pairwise(tried.cuts), tried.needs, strict=True)
+            over = [(start, end, needed) for (start, end), needed in spans if needed > budget]
+            if not any(end - start > 1 for start, end, _ in over):
+                return
+            for start, end, needed in over:
+                limit = balancer.load(start, end) - (needed - budget)
+                limits[start:end] = [min(limit, old) for old in limits[start:end]]
+            yield balancer.by_budget(limits)
+
+    first = measure(balancer.by_budget(limits))
+    best = keep_best(first, tighter, measure, lambda new, old: max(new.needs) < max(old.needs))
+    if (needed := max(best.needs)) <= budget:
+        return best.split
+    worst = best.needs.index(needed)
+    start, end = best.cuts[worst : worst + 2]
+    how = "measured" if best.split.parts[worst].measured_bytes else "estimated"
+    if end - start == 1:
+        raise refuse(start, needed, how)
+    raise InputError(
+        f"no split was found whose parts all fit in {show_size(budget)}\nthe best had a part of "
+        f"{needed} bytes ({show_size(needed)}), as {how}; try --mem-efficient, or a larger budget"
+    )
+
+
+def _measured(split: Split, probe: Probe) -> Split:
+    """Run the parts in turn, and note what each holds in a session with default optimisations."""
+    parts = []
+    for part in split.parts:
+        seen = probe.observe(part.model, run=True) if probe.may_measure else None
+        if seen and seen.measured:
+            facts = probe.sized(part.model, ())
+            inputs = sum(facts[value.name].size or 0 for value in part.model.inputs)
+            weights = max(part.model.weight_bytes(), seen.ran.weight_bytes())  # folding may add
+            part = replace(part, measured_bytes=weights + inputs + seen.measured.peak)
+        probe = probe.after(seen.outputs) if seen else probe
+        parts.append(part)
+    return replace(split, parts=parts)
 
 
 def _choice(chain: Chain, cuts: list[int]) -> Choice:

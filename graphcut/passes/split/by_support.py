@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from graphcut.analysis.infer import Inference
 from graphcut.analysis.op_lists import OpEntry, OpSpec, read_ops
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.index import node_label
+from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts
-from graphcut.passes.pipeline import Work
+from graphcut.passes.pipeline import PassContext
 from graphcut.passes.reports import Placement
 from graphcut.passes.split.by_tags import run_names
-from graphcut.passes.split.cut import Choice, bonds, crossing_costs
+from graphcut.passes.split.cut import Choice, Split, bonds, crossing_costs
 from graphcut.plan.partition.alternate import ACCELERATOR, HOST, alternate, groups
 from graphcut.plan.partition.labels import COPIED
 from graphcut.units import count
@@ -31,12 +31,12 @@ class BySupport:
     supported: bool
     min_nodes: int = 1
 
-    def choose(self, work: Work, constant: list[bool]) -> Choice:
-        model = work.model
+    def split(self, model: Model, context: PassContext, cut: Callable[[Choice], Split]) -> Split:
+        constant = model.constant_nodes()
         index = model.index
         dag = index.dag
         #: Why each node that runs on the host does.
-        why = self._refusals(work)
+        why = self._refusals(model, context)
         copied = [False] * len(dag)
         for node in index.order:  # what the accelerator cannot compute is no constant to it
             copied[node] = (
@@ -45,7 +45,7 @@ class BySupport:
         if all(copied):
             raise InputError("the model has only constants, so there is nothing to cut")
 
-        facts = work.probe.typed(index.names)
+        facts = context.probe.types.typed(model, index.names)
         tied = [
             v
             for v, name in enumerate(index.names)
@@ -64,7 +64,7 @@ class BySupport:
                     f"a sequence, map or optional ties it to {index.label(culprit[group[node]])}"
                 )
 
-        costs, pairs = crossing_costs(work, set(range(dag.values))), bonds(model)
+        costs, pairs = crossing_costs(model, context, set(range(dag.values))), bonds(model)
         while True:
             device = [
                 COPIED if copied[n] else HOST if n in why else ACCELERATOR for n in range(len(dag))
@@ -81,7 +81,7 @@ class BySupport:
             why |= small
 
         names = run_names(_DEVICES, partition.labels)
-        work.placements = [
+        placements = [
             Placement(
                 index.label(node),
                 index.nodes[node].op_type,
@@ -94,34 +94,16 @@ class BySupport:
         ]
         devices = [_DEVICES[label] for label in partition.labels]
         if len(devices) == 1:
-            work.warn(f"every node goes to the {devices[0]}, so there is one part")
-        return Choice(partition, names, [len(names) - 1] * len(dag), devices)
+            context.warn(f"every node goes to the {devices[0]}, so there is one part")
+        return cut(Choice(partition, names, [len(names) - 1] * len(dag), devices, placements))
 
-    def _refusals(self, work: Work) -> dict[int, str]:
-        model = work.model
+    def _refusals(self, model: Model, context: PassContext) -> dict[int, str]:
         index, known = model.index, walk.functions(model.proto)
         entries: dict[str, list[OpEntry]] = defaultdict(list)
-        for item in read_ops(self.ops, model.proto, work.probe.runtime_ops):
+        for item in read_ops(self.ops, model.proto, context.probe.runtime_ops):
             entries[item.op].append(item)
-        elements: dict[tuple[int, str], set[int]] = defaultdict(set)
-        if any(entry.element for listed in entries.values() for entry in listed):
-
-            def note(
-                top: int, node: pb.NodeProto, given: list[ValueFacts], results: list[ValueFacts]
-            ) -> None:
-                elements[top, node_label(node)].update(
-                    fact.element for fact in (*given[:1], *results)
-                )
-
-            Inference(model, visit=note)
-            facts = work.probe.typed(index.names)
-            for top, node in enumerate(index.nodes):
-                note(
-                    top,
-                    node,
-                    [facts[name] for name in node.input[:1] if name],
-                    [facts[name] for name in node.output if name],
-                )
+        by_type = any(entry.element for listed in entries.values() for entry in listed)
+        elements = _element_types(model, context) if by_type else {}
 
         def listed(top: int, node: pb.NodeProto) -> OpEntry | None:
             about = [
@@ -145,7 +127,7 @@ class BySupport:
             queue, called = [outer], set()
             for node in queue:
                 entry, key = listed(top, node), walk.callee(node)
-                is_free = key in known or walk.is_op(node, "Constant")  # a call is only its nodes
+                is_free = key in known or op_of(node).constant  # a call is only its nodes
                 if not (entry or is_free) if self.supported else entry:
                     what = (
                         f"{entry.text} is unsupported"
@@ -163,5 +145,18 @@ class BySupport:
             if absent := [
                 entry.text for op, group in entries.items() if op not in ops for entry in group
             ]:
-                work.warn(f"the model has no {some(absent)}")
+                context.warn(f"the model has no {some(absent)}")
         return why
+
+
+def _element_types(model: Model, context: PassContext) -> dict[tuple[int, str], set[int]]:
+    """Return the types of each node's first input and outputs, by its top node and its label."""
+    elements: dict[tuple[int, str], set[int]] = defaultdict(set)
+    queue = [(-1, model.index, context.probe.types.typed(model, model.index.names))]
+    for within, graph, facts in queue:
+        for number, node in enumerate(graph.nodes):
+            top = number if within < 0 else within
+            names = (name for name in (*node.input[:1], *node.output) if name in facts)
+            elements[top, node_label(node)].update(facts[name].element for name in names)
+            queue += [(top, *body) for body in model.inside(graph, number, facts)]
+    return elements

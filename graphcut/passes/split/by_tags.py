@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,8 +12,8 @@ from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
-from graphcut.passes.pipeline import Work
-from graphcut.passes.split.cut import Choice, bonds, crossing_costs
+from graphcut.passes.pipeline import PassContext
+from graphcut.passes.split.cut import Choice, Split, bonds, crossing_costs
 from graphcut.plan.dag import reach
 from graphcut.plan.partition import labels as plan
 
@@ -40,12 +41,12 @@ class ByTags:
             tags.warnings.append(f"no part for {some(dead)}: all of its nodes were dead")
         return replace(tags, of=of)
 
-    def choose(self, work: Work, constant: list[bool]) -> Choice:
-        model = work.model
+    def split(self, model: Model, context: PassContext, cut: Callable[[Choice], Split]) -> Split:
+        constant = model.constant_nodes()
         dag = model.index.dag
         tags = self._resolve(model, constant)
         for warning in tags.warnings:
-            work.warn(warning)
+            context.warn(warning)
         names, labels = _compact(tags.names, tags.of, constant)
         if not names:
             raise InputError(
@@ -56,7 +57,7 @@ class ByTags:
             f"'{tags.names[t]}'" for t in sorted(set(tags.of) - {-1}) if tags.names[t] not in kept
         ]
         if only_weights and self.tags is not True:
-            work.warn(
+            context.warn(
                 f"no part for {some(only_weights)}: it has only weights, which go where they are read"
             )
 
@@ -77,16 +78,16 @@ class ByTags:
                 remedy = f"the enclosing tag takes the nodes in between ({moved:,})"
             else:
                 remedy = "they become numbered runs"
-            work.warn(f"the tags depend on each other: {cycle} ({path}); {remedy}")
+            context.warn(f"the tags depend on each other: {cycle} ({path}); {remedy}")
 
         partition = plan.runs(dag, labels, len(names))
         free = [node for node, part in enumerate(partition.part_of) if part == plan.FREE]
         around = {value for node in free for value in (*dag.reads[node], *dag.writes[node])}
-        partition = plan.place(dag, partition, crossing_costs(work, around), bonds(model))
+        partition = plan.place(dag, partition, crossing_costs(model, context, around), bonds(model))
         last_of = {names[label]: part for part, label in enumerate(partition.labels)}
         last = len(partition.labels) - 1
         home = [last_of.get(tags.names[tag], last) if tag >= 0 else last for tag in tags.of]
-        return Choice(partition, run_names(names, partition.labels), home)
+        return cut(Choice(partition, run_names(names, partition.labels), home))
 
 
 def _compact(names: list[str], of: list[int], constant: list[bool]) -> tuple[list[str], list[int]]:

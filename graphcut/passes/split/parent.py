@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphcut.analysis.footprint import default_order, pin_for, pinned_nodes
+from graphcut.analysis.order import default_order, pin_for, pinned_nodes
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.passes.pin import make_loadable, warn_unenforced
-from graphcut.passes.pipeline import Piece, Work, verify
+from graphcut.ir.rewriter import Rewriter
+from graphcut.passes.pin import made_loadable, warn_unenforced
+from graphcut.passes.pipeline import PassContext, verify
+from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import file_stems
 
 DOMAIN = "graphcut.parts"
+#: The IR versions that brought functions, and value_info inside them.
 _FUNCTIONS_IR, _FUNCTION_INFO_IR = 8, 10
 
 
-def build_parent(work: Work, pin: bool) -> Model:
-    assert work.whole
-    parent = Model(work.whole.copy().proto)
-    proto, graph = parent.proto, parent.graph
+def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
+    edit = Rewriter(split.whole.unindexed())
+    proto, graph = edit.proto, edit.graph
     graph.ClearField("node")
     if proto.ir_version >= 4:  # raising IR 3 would make its weights overridable inputs
         proto.ir_version = max(proto.ir_version, _FUNCTIONS_IR)
@@ -27,23 +29,23 @@ def build_parent(work: Work, pin: bool) -> Model:
     if all(opset.domain != DOMAIN for opset in opsets):
         proto.opset_import.add(domain=DOMAIN, version=1)
 
-    edges = [(before, piece.name) for piece in work.pieces for before in piece.after]
-    ordered = pin and bool(edges or any(piece.model.pins for piece in work.pieces))
-    pins = _hoisted_pins(work) if ordered else [[] for _ in work.pieces]
+    edges = [(before, part.name) for part in split.parts for before in part.after]
+    ordered = pin and bool(edges or any(part.model.pins for part in split.parts))
+    pins = _hoisted_pins(split, context) if ordered else [[] for _ in split.parts]
     taken = {function.name for function in proto.functions}
     defined = set(walk.weight_names(graph)).union(value.name for value in graph.input)
-    stems = file_stems(piece.name for piece in work.pieces)
-    for piece, stem, pinned in zip(work.pieces, stems, pins, strict=True):
+    stems = file_stems(part.name for part in split.parts)
+    for part, stem, pinned in zip(split.parts, stems, pins, strict=True):
         name = walk.fresh(stem, taken)
         taken.add(name)
-        index = piece.model.index
+        index = part.model.index
         dag = index.dag
         inputs = [
             index.names[v]
             for v in dict.fromkeys(v for vs in dag.reads for v in vs)
             if dag.producer[v] < 0
         ]
-        results = dict.fromkeys([*piece.model.output_names, *pinned])
+        results = dict.fromkeys([*part.model.output_names, *pinned])
         outputs = [n for n in results if dag.producer[index.ids[n]] >= 0 and n not in defined]
         defined.update(outputs)
         function = proto.functions.add(
@@ -56,55 +58,50 @@ def build_parent(work: Work, pin: bool) -> Model:
         )
         if proto.ir_version >= _FUNCTION_INFO_IR:
             function.value_info.extend(
-                v for v in piece.model.graph.value_info if v.name not in defined
+                v for v in part.model.graph.value_info if v.name not in defined
             )
         call = graph.node.add(
-            name=piece.name, op_type=name, domain=DOMAIN, input=inputs, output=outputs
+            name=part.name, op_type=name, domain=DOMAIN, input=inputs, output=outputs
         )
         call.metadata_props.extend(_agreed(index.nodes))
     walk.drop(graph.value_info, lambda value: value.name not in defined)
     # onnx cannot infer a cut value's type after a contrib op, so the parent states it too.
     stated = {value.name for value in (*graph.value_info, *graph.input, *graph.output)}
-    cuts = {value.name: value for piece in work.pieces for value in piece.model.inputs}
+    cuts = {value.name: value for part in split.parts for value in part.model.inputs}
     graph.value_info.extend(value for name, value in cuts.items() if name not in stated)
     _rename_overloads(proto)
-    parent.set_control_edges(edges)
-    parent.set_pins(dict.fromkeys(name for pinned in pins for name in pinned))
-    verify(parent, "parent")
-    parent.forget()
+    edit.set_control_edges(edges)
+    parent = edit.finish(dict.fromkeys(name for pinned in pins for name in pinned))
+    verify(parent.unindexed(), "parent")
     if ordered:
-        make_loadable(parent, work)
+        parent, _ = made_loadable(parent, context)
         kept = set(parent.pins)
         loose = {
-            piece.name
-            for piece, pinned in zip(work.pieces, pins, strict=True)
-            if _loose(piece, kept)
+            part.name for part, pinned in zip(split.parts, pins, strict=True) if _loose(part, kept)
         }
-        warn_unenforced(work, [edge for edge in edges if edge[0] in loose])
+        warn_unenforced(context, [edge for edge in edges if edge[0] in loose])
     return parent
 
 
-def _hoisted_pins(work: Work) -> list[list[str]]:
+def _hoisted_pins(split: Split, context: PassContext) -> list[list[str]]:
     """Return, for each part, the tensors whose pins make all of it run, in its own order.
 
     Pins inside the functions would not do: onnxruntime would start with the last part's.
     """
-    assert work.whole
+    whole = split.whole.unindexed()
     copied = {
-        work.whole.index.names[value]
-        for values, fixed in zip(
-            work.whole.index.dag.writes, work.whole.constant_nodes(), strict=True
-        )
+        whole.index.names[value]
+        for values, fixed in zip(whole.index.dag.writes, whole.constant_nodes(), strict=True)
         for value in values
         if fixed
     }
     wanted = []
-    for piece in work.pieces:
-        ends = {*pinned_nodes(piece.model), *piece.model.index.dag.leaves()}
-        wanted.append([node for node in default_order(piece.model) if node in ends])
-    pairs = list(zip((piece.model.index for piece in work.pieces), wanted, strict=True))
-    facts = work.probe.typed(
-        [n for index, nodes in pairs for node in nodes for n in index.nodes[node].output]
+    for part in split.parts:
+        ends = {*pinned_nodes(part.model), *part.model.index.dag.leaves()}
+        wanted.append([node for node in default_order(part.model) if node in ends])
+    pairs = list(zip((part.model.index for part in split.parts), wanted, strict=True))
+    facts = context.probe.types.typed(
+        whole, [n for index, nodes in pairs for node in nodes for n in index.nodes[node].output]
     )
     return [
         [name for node in nodes if (name := pin_for(index, node, facts)) and name not in copied]
@@ -112,9 +109,9 @@ def _hoisted_pins(work: Work) -> list[list[str]]:
     ]
 
 
-def _loose(piece: Piece, pinned: set[str]) -> bool:
+def _loose(part: PartModel, pinned: set[str]) -> bool:
     """Say whether some node of a part is held by no pin."""
-    index = piece.model.index
+    index = part.model.index
     ends = (leaf for leaf in index.dag.leaves() if index.dag.reads[leaf])
     return any(pinned.isdisjoint(index.nodes[leaf].output) for leaf in ends)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from graphcut import progress
 from graphcut.plan.dag import Edges, invert, post_order, ranks, stable_order
-from graphcut.plan.liveness import Problem, peak
+from graphcut.plan.liveness import Problem, peak, simulate
 from graphcut.plan.order.bound import lower_bound
 from graphcut.plan.order.search import WindowSearch
 
@@ -24,8 +24,14 @@ EXACT = 28
 _RADIUS, _WINDOW = 32, 4096
 #: In larger graphs, buffers this many times smaller than the largest count as nothing.
 _NEGLIGIBLE = 512
-#: A node that joins more than this many others stays, or its edges would multiply.
+#: A node with more predecessors than this is never contracted, or its edges would multiply.
 _FAN = 8
+#: An exact search may do this many times the work, which is little on so small a graph.
+_EXACT_WORK = 20
+#: Setting up a window costs about as much as this many moves for each of its nodes.
+_SETUP_WORK = 8
+#: The beam's width at first. It grows fourfold after each search that finds nothing.
+_BEAM = 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
     tries = max(1, int(_BOUND_WORK * effort) // len(problem))
     bound = lower_bound(coarse, order, tries // 4 + 1)
     if order:
-        bound = _improve(coarse, order, bound, int(WORK * effort) * (20 if small else 1))
+        bound = _improve(coarse, order, bound, int(WORK * effort) * (_EXACT_WORK if small else 1))
     light = [node for node in starts[0] if node not in number]
     found = stable_order(problem.preds, light + [nodes[place] for place in order])
     best = min([*starts, found], key=lambda order: peak(problem, order))
@@ -63,11 +69,11 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
 
 
 def contract(problem: Problem, order: Sequence[int]) -> tuple[Problem, list[int]]:
-    """Leave out the nodes that are best run as soon as they can; return which nodes are left.
+    """Contract the nodes that are best run as soon as they can; return which nodes are left.
 
     Those take no memory, and either need none or follow a single node, as a Shape does.
     """
-    size, alloc = problem.size, problem.allocations()
+    size, alloc = problem.size, problem.allocations
     nodes: list[int] = []
     preds: list[list[int]] = []
     uses: list[list[int]] = []
@@ -91,7 +97,7 @@ def contract(problem: Problem, order: Sequence[int]) -> tuple[Problem, list[int]
 
 def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
     """Return `order`, with each node that frees as much as it takes run as early as it can."""
-    size, alloc = problem.size, problem.allocations()
+    size, alloc = problem.size, problem.allocations
     waiting = [len(preds) for preds in problem.preds]
     users = [len(nodes) for nodes in problem.users]
     done = bytearray(len(problem))
@@ -123,7 +129,7 @@ def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
 
 
 def cut_vertices(preds: Edges, order: Sequence[int]) -> list[int]:
-    """Return the positions of the nodes that every other node leads to or follows from."""
+    """Return the positions of the nodes that every order passes at the same point."""
     rank, size = ranks(order), len(order)
     # No edge may pass over such a node, counting edges from the start and to the end.
     latest_pred, earliest_succ = [-1] * size, [size] * size
@@ -140,7 +146,7 @@ def _improve(problem: Problem, order: list[int], bound: int, budget: int) -> int
     """Search around the fullest step of `order` again and again, in place; return a lower bound.
 
     The window and the beam grow for as long as nothing better is found. An exact search of all
-    that lies between two waists proves that no order of the whole is lower.
+    that lies between two cut vertices proves that no order of the whole is lower.
     """
     edges = sorted({0, len(order), *(place + 1 for place in cut_vertices(problem.preds, order))})
     rank = ranks(order)
@@ -151,13 +157,9 @@ def _improve(problem: Problem, order: list[int], bound: int, budget: int) -> int
         for place in range(start, end):
             rank[order[place]] = place
         uses = (buffer for node in order[start:end] for buffer in problem.uses[node])
-        last = {b: max(map(rank.__getitem__, problem.users[b])) for b in dict.fromkeys(uses)}
-        for place in range(start, end):
-            node = order[place]
-            freed = {b: problem.size[b] for b in problem.uses[node] if last[b] == place}
-            during = live[place] + sum(problem.size[buffer] for buffer in problem.makes[node])
-            steps[place] = during - freed.get(problem.in_place[node], 0)
-            live[place + 1] = during - sum(freed.values())
+        last = {b: max(problem.users[b], key=rank.__getitem__) for b in dict.fromkeys(uses)}
+        for place, used in enumerate(simulate(problem, order[start:end], last, live[start]), start):
+            steps[place], live[place + 1] = used
             heapq.heappush(fullest, (-steps[place], place))
 
     record(0, len(order))
@@ -173,8 +175,8 @@ def _improve(problem: Problem, order: list[int], bound: int, budget: int) -> int
         radius = min(_RADIUS << failures // 2, _WINDOW // 2)
         start, end = max(edges[segment - 1], place - radius), min(edges[segment], place + radius)
         window = WindowSearch(problem, order[start:end], rank, live[start])
-        found = window.search(bound, steps[place], 4 << 2 * failures, budget - work)
-        work += found.work + 8 * (end - start)
+        found = window.search(bound, steps[place], _BEAM << 2 * failures, budget - work)
+        work += found.work + _SETUP_WORK * (end - start)
         failures = 0 if found.order else failures + 1
         if found.order:
             order[start:end] = found.order

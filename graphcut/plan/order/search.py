@@ -1,8 +1,9 @@
-"""The best order for one stretch of a schedule, by a search over sets of finished nodes.
+"""The best order for one window of a schedule, by a beam search over sets of finished nodes.
 
-It is exact until the beam has to drop a set. Three rules, none of which can cost a byte, keep
-the sets few: a node that frees as much as it takes runs at once, a node that can free nothing
-waits for its first reader, and a link of a chain that only grows runs with the next link.
+It is exact until the beam has to drop a set. Three dominance rules keep the sets few: a node that
+frees as much as it takes runs at once, a node that can free nothing waits for its first reader,
+and a node on a path whose memory only grows runs together with its successor. For speed, liveness
+is updated on bit sets here; the tests hold it to `liveness.simulate` and to a naive validator.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class WindowSearch:
         start = min(rank[node] for node in nodes)
         local = {node: number for number, node in enumerate(nodes)}
         size = problem.size
-        self._alloc = [sum(size[buffer] for buffer in problem.makes[node]) for node in nodes]
+        self._alloc = [problem.allocations[node] for node in nodes]
         #: For each node, the buffers it may free: (their users here, bytes, overwritten).
         self._frees: list[list[tuple[int, int, bool]]] = [[] for _ in nodes]
         for buffer in dict.fromkeys(b for node in nodes for b in problem.uses[node] if size[b]):
@@ -79,9 +80,9 @@ class WindowSearch:
         self._first = sum(
             1 << n for n, needs in enumerate(self._needs) if not needs and not lazy[n]
         )
-        self._next = [self._glued(node, preds) for node in range(len(nodes))]
+        self._next = [self._fused_successor(node, preds) for node in range(len(nodes))]
 
-    def _glued(self, node: int, preds: list[list[int]]) -> int:
+    def _fused_successor(self, node: int, preds: list[list[int]]) -> int:
         """Return the node to run straight after `node`, or -1."""
         if len(self._succs[node]) != 1 or self._lazy[node]:
             return -1
@@ -137,7 +138,7 @@ class WindowSearch:
             states = sorted(level.values(), key=lambda state: (state.live, state.peak))
             level.clear()
             if len(states) > width:
-                # Half by what is held now, half by the peak so far: each alone is short-sighted.
+                # Half by what is held now, half by the peak so far: either alone is too greedy.
                 by_peak = sorted(states[width // 2 :], key=lambda state: state.peak)
                 states, exact = states[: width // 2] + by_peak[: width - width // 2], False
             for state in states:

@@ -18,6 +18,12 @@ from graphcut.plan.liveness import Problem, timeline_with_reuse
 _CLOSE = 1.005
 #: Nodes simulated at an effort of 1, in moving pins and in dropping them.
 _WORK = 600_000
+#: The fewest simulations on a huge graph, and the most moves on a small one.
+_FEWEST_TRIES, _MOST_MOVES = 8, 600
+#: How far from the peak a pin is moved: mostly near, and sometimes across a whole cell.
+_MOVE_SPANS = (3, 8, 24)
+#: A move may be taken that makes the score this much worse, to leave a local minimum.
+_UPHILL = 0.3
 
 
 class DepthFirstOrder:
@@ -59,12 +65,12 @@ def file_order(dag: Dag, wanted: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class PinProblem:
-    """A fused graph, and what may be done to it."""
+    """A fused graph, and the nodes that a pin can be put on."""
 
     dag: Dag
     problem: Problem
-    #: Values of one shape pass their buffers on.
-    shapes: Sequence[Hashable | None]
+    #: The values of one pool pass their buffers on.
+    pools: Mapping[int, Hashable]
     #: The nodes that an optimisation made, and numbered.
     made: Collection[int]
     pinnable: Collection[int]
@@ -73,7 +79,7 @@ class PinProblem:
 
     def steps(self, order: Sequence[int], pins: Collection[int]) -> list[int]:
         held = [self.unread[node] for node in self.unread.keys() - pins] if self.unread else []
-        return timeline_with_reuse(self.problem, order, self.shapes, held)
+        return timeline_with_reuse(self.problem, order, self.pools, held)
 
     def traversals(self, wanted: Sequence[int]) -> list[DepthFirstOrder]:
         """Return the ways that the file for `wanted` may run: how `made` is numbered is unknown."""
@@ -88,7 +94,7 @@ class PinProblem:
         ]
 
     def branch_points(self) -> set[int]:
-        """Return the nodes worth a pin: inside a chain there is no choice."""
+        """Return the nodes worth a pin: along a path with no branch, the order is fixed."""
         dag = self.dag
         return {
             node
@@ -110,16 +116,16 @@ class Steering:
 
 def steer(pinning: PinProblem, wanted: Sequence[int], floor: int, effort: float) -> Steering:
     """Return an order near `wanted` that pins can hold; no peak below `floor` is looked for."""
-    tries = max(int(_WORK * effort) // len(pinning.dag), 8)
+    tries = max(int(_WORK * effort) // len(pinning.dag), _FEWEST_TRIES)
     ends = pinning.branch_points()
-    order = _improve(pinning, ends, wanted, floor, min(tries, int(600 * effort)))
+    order = _improve(pinning, ends, wanted, floor, min(tries, int(_MOST_MOVES * effort)))
     traversals = pinning.traversals(order)
 
     def peaks(pins: Sequence[int]) -> int:
         return max(max(pinning.steps(traversal.order(pins), pins)) for traversal in traversals)
 
     needed = {node for traversal in traversals for node in traversal.pins_for(order)}
-    useful = ends | needed.intersection(pinning.pinnable)  # the order may break a chain
+    useful = ends | needed.intersection(pinning.pinnable)  # the order may interrupt a path
     pins = many = [node for node in order if node in useful]
     peak = peaks(many)
     for subset in ((), set(pinning.dag.leaves()), needed):
@@ -143,7 +149,7 @@ def steer(pinning: PinProblem, wanted: Sequence[int], floor: int, effort: float)
 def _improve(
     pinning: PinProblem, ends: set[int], wanted: Sequence[int], floor: int, tries: int
 ) -> list[int]:
-    """Move pins about near the peak, to undo what buffer reuse and missing pins add."""
+    """Local search: move pins near the peak, to undo what buffer reuse and missing pins add."""
     dag, traversal, rng = pinning.dag, pinning.traversals(wanted)[0], random.Random(0)
 
     def judge(pins: list[int]) -> tuple[tuple[int, int], list[int], list[int]]:
@@ -165,7 +171,7 @@ def _improve(
         places = [at for at, node in enumerate(order) if node in ends]
         pins = [order[at] for at in places]
         hot = rng.choice([at for at, step in enumerate(steps) if step == score[0]])
-        centre, span = bisect.bisect(places, hot), rng.choice((3, 8, 24))
+        centre, span = bisect.bisect(places, hot), rng.choice(_MOVE_SPANS)
         near = (centre + rng.randint(-span, span) for _ in range(2))
         low, high = sorted(min(max(place, 0), len(pins) - 1) for place in near)
         if rng.random() < 0.5:
@@ -175,7 +181,7 @@ def _improve(
             late = reach([pins[low]], dag.succs, between.__contains__)
             pins[low : high + 1] = sorted(pins[low : high + 1], key=late.__contains__)
         trial = judge(pins)
-        if trial[0][1] <= score[1] * (1 + 0.3 * rng.random() ** 4):
+        if trial[0][1] <= score[1] * (1 + _UPHILL * rng.random() ** 4):
             score, order, steps = trial
             best = min(best, trial)
     return best[1]

@@ -14,6 +14,7 @@ from graphcut.plan.mincut import EARLY, LATE, MinCut
 from graphcut.plan.partition.labels import COPIED, Partition
 
 ACCELERATOR, HOST = 0, 1
+#: The most rounds of improving the cuts. They stop earlier once nothing moves.
 _ROUNDS = 6
 
 

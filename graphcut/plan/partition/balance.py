@@ -9,13 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphcut.plan.dag import Dag
-from graphcut.plan.linearize import handed_on, linearize, thin
-from graphcut.plan.liveness import Problem
+from graphcut.plan.linearize import CUT_WIDTHS, handed_on, linearize, thin
+from graphcut.plan.liveness import Problem, last_users, simulate
 
 #: Narrow cuts are kept unless wider ones make the largest part this many times smaller.
 _SLACK = 1.05
 #: The places considered: this many, or this many for each part if that is more.
 _PLACES, _PLACES_A_PART = 300, 6
+
+#: A node without weights counts as this share of the mean, so that it gets places to cut too.
+_WEIGHTLESS = 0.25
+
+#: Parts are uneven if the smallest is below this share of the largest.
+_UNEVEN = 0.5
+#: At most this many parts are settled before the rest: each takes one more solve.
+_MOST_SETTLED = 8
 
 #: For each place, the places at which a part that starts there may end, and its load.
 Options = dict[int, list[tuple[int, float]]]
@@ -41,14 +49,10 @@ class Chain:
 class Balancer:
     def __init__(self, chain: Chain, side: set[int]) -> None:
         self._chain, self._side = chain, side
-        self._place = {node: place for place, node in enumerate(chain.order)}
         self._crossing = handed_on(chain.dag, chain.order, chain.size)
-        self._last_use = [
-            max((self._place.get(u, -1) for u in users), default=-1)
-            for users in chain.problem.users
-        ]
+        self._last_user = last_users(chain.problem, chain.order)
         own = [sum(chain.weights[node].values()) for node in chain.order]
-        floor = sum(own) / len(own) / 4 + 1  # so that stretches without weights get places too
+        floor = sum(own) / len(own) * _WEIGHTLESS + 1
         loads = (
             [chain.seconds[node] + 1e-9 for node in chain.order]
             if chain.seconds
@@ -60,10 +64,11 @@ class Balancer:
         """Yield weights, inputs and peak of the parts from `start`, one node longer each time."""
         chain, problem = self._chain, self._chain.problem
         counted: set[int] = set()
-        made: set[int] = set()
-        held = live = peak = 0
-        for place in range(start, len(chain.order)):
-            node = chain.order[place]
+        freed_by: dict[int, int] = {}  # only of the part's own buffers: its inputs are held
+        nodes = range(start, len(chain.order))
+        steps = simulate(problem, map(chain.order.__getitem__, nodes), freed_by)
+        held = peak = 0
+        for node in map(chain.order.__getitem__, nodes):
             for value, size in chain.weights[node].items():
                 held += 0 if value in counted else size
                 counted.add(value)
@@ -72,53 +77,81 @@ class Balancer:
                     held += chain.size[value]
                     counted.add(value)
             counted.update(chain.dag.writes[node])
-            made.update(problem.makes[node])
-            during = live = live + sum(problem.size[buffer] for buffer in problem.makes[node])
-            for buffer in problem.uses[node]:
-                if buffer in made and self._last_use[buffer] == place:
-                    live -= problem.size[buffer]
-                    during -= problem.size[buffer] * (buffer == problem.in_place[node])
-            peak = max(peak, during)
+            for buffer in problem.makes[node]:
+                freed_by[buffer] = self._last_user.get(buffer, -1)
+            peak = max(peak, next(steps)[0])
             yield held + peak
 
     def _load(self, start: int, end: int, memory: int) -> float:
         return self._so_far[end] - self._so_far[start] if self._chain.seconds else memory
 
-    def _options(self, places: list[int], budget: float, most: float) -> Options:
+    def load(self, start: int, end: int) -> int:
+        """Return the weights, inputs and peak of one part."""
+        return next(itertools.islice(self.memory(start), end - start - 1, None))
+
+    def _fitting(self, start: int, limits: Sequence[float]) -> Iterator[int]:
+        """Yield the memory of the parts from `start` that keep the limit at each of their places.
+
+        A single node always counts as fitting, as no cut makes it smaller.
+        """
+        limit = math.inf
+        for place, memory in enumerate(self.memory(start), start):
+            limit = min(limit, limits[place])
+            if memory > limit and place > start:
+                return
+            yield memory
+
+    def _options(self, places: list[int], limits: Sequence[float], most: float) -> Options:
         ends = set(places)
         options: Options = {place: [] for place in places}
         for start in places:
-            for end, memory in enumerate(self.memory(start), start + 1):
-                load = self._load(start, end, memory)
-                if memory > budget or load > most:
+            for end, memory in enumerate(self._fitting(start, limits), start + 1):
+                if (load := self._load(start, end, memory)) > most:
                     break
                 if end in ends:
                     options[start].append((end, load))
         return options
 
     def _levels(self, parts: int) -> list[list[int]]:
-        """Return sets of places to cut at, from waists only to anywhere."""
+        """Return sets of places to cut at, from the narrowest cuts only to anywhere."""
         chain, most = self._chain, max(_PLACES, _PLACES_A_PART * parts)
-        widths = (1, 2, 4, chain.dag.values)
+        widths = (*CUT_WIDTHS, chain.dag.values)
         found = (linearize(chain.dag, chain.order, self._side, width) for width in widths)
         thinned = (thin(places, self._so_far, self._crossing, most) for places in found)
         return [list(places) for places in dict.fromkeys(map(tuple, thinned))]
 
     def by_count(self, parts: int) -> list[int]:
         """Return the places, 0 and the end among them, that make exactly `parts` parts."""
-        found = []
-        for places in self._levels(parts):
-            if len(places) > parts:
-                found.append(
-                    self._best(self._options(places, math.inf, self._even(places, parts)), parts)
-                )
-        if not found:
-            places = list(range(len(self._chain.order) + 1))
-            found.append(
-                self._best(self._options(places, math.inf, self._even(places, parts)), parts)
-            )
-        least = min(largest for largest, _ in found)
-        return next(cuts for largest, cuts in found if largest <= least * _SLACK)
+        size = len(self._chain.order)
+        levels = [places for places in self._levels(parts) if len(places) > parts]
+        found = [
+            self._evened(self._options(places, [math.inf] * size, self._even(places, parts)), parts)
+            for places in levels or [list(range(size + 1))]
+        ]
+        least = min(max(loads) for loads, _ in found)
+        found = [(loads, cuts) for loads, cuts in found if max(loads) <= least * _SLACK]
+        fullest = max(min(loads) for loads, _ in found)
+        return next(cuts for loads, cuts in found if min(loads) >= fullest * _UNEVEN)
+
+    def _evened(self, options: Options, parts: int) -> tuple[list[float], list[int]]:
+        """Return the loads and cuts of the best parts.
+
+        One large node may set the largest load, and leave any cuts of the rest as good as
+        another. So while the parts are uneven, the largest is settled and the rest solved again.
+        """
+        load = {(start, end): each for start, ends in options.items() for end, each in ends}
+        settled: set[tuple[int, int]] = set()
+        while True:
+            cuts = self._best(options, parts)
+            rest = {part: load[part] for part in itertools.pairwise(cuts) if part not in settled}
+            if min(rest.values()) >= max(rest.values()) * _UNEVEN or len(settled) == _MOST_SETTLED:
+                return [load[part] for part in itertools.pairwise(cuts)], cuts
+            first, last = max(rest, key=rest.__getitem__)
+            settled.add((first, last))
+            options = {
+                start: [(end, each) for end, each in ends if end <= first or start >= last]
+                for start, ends in options.items()
+            } | {first: [(last, 0.0)]}
 
     def _even(self, places: list[int], parts: int) -> float:
         """Return the largest load of one fair way to cut, which the best cannot exceed."""
@@ -128,29 +161,21 @@ class Balancer:
             fair = bisect.bisect_left(loads, loads[-1] * part / parts)
             picks.append(min(max(fair, picks[-1] + 1), len(places) - 1 - parts + part))
         cuts = [*(places[pick] for pick in picks), places[-1]]
-        return max(
-            self._load(
-                start, end, next(itertools.islice(self.memory(start), end - start - 1, None))
-            )
-            for start, end in itertools.pairwise(cuts)
-        )
+        return max(self._load(a, b, self.load(a, b)) for a, b in itertools.pairwise(cuts))
 
-    def by_budget(self, budget: int) -> list[int] | None:
-        """Return the places that make the fewest parts within `budget`, if there are any."""
+    def by_budget(self, limits: Sequence[float]) -> list[int]:
+        """Return the places that make the fewest parts within the limit at each of their nodes."""
         size, greedy = len(self._chain.order), [0]
         while greedy[-1] < size:
-            fitting = itertools.takewhile(lambda memory: memory <= budget, self.memory(greedy[-1]))
-            if not (length := sum(1 for _ in fitting)):
-                return None
-            greedy.append(greedy[-1] + length)
+            greedy.append(greedy[-1] + sum(1 for _ in self._fitting(greedy[-1], limits)))
         levels = self._levels(len(greedy))
         levels.append(sorted({*levels[-1], *greedy}))
-        tried = [self._options(places, budget, math.inf) for places in levels]
+        tried = [self._options(places, limits, math.inf) for places in levels]
         counts = [_fewest(options)[0] for options in tried]
-        return self._best(tried[counts.index(min(counts))], int(min(counts)))[1]
+        return self._best(tried[counts.index(min(counts))], int(min(counts)))
 
-    def _best(self, options: Options, parts: int) -> tuple[float, list[int]]:
-        """Return the smallest largest load of `parts` parts, and the cheapest cuts that reach it."""
+    def _best(self, options: Options, parts: int) -> list[int]:
+        """Return the cheapest cuts into `parts` parts that make the largest load smallest."""
         fewest, end = _fewest(options), max(options)
         layers: list[dict[int, float]] = [{0: 0.0}]
         for left in reversed(range(parts)):
@@ -173,7 +198,7 @@ class Balancer:
         cuts = [end]
         for step in reversed(paths[1:]):
             cuts.append(step[cuts[-1]][1])
-        return limit, cuts[::-1]
+        return cuts[::-1]
 
 
 def _fewest(options: Options) -> dict[int, float]:

@@ -10,6 +10,8 @@ from graphcut.plan.liveness import Problem, build_problem, timeline, timeline_wi
 
 #: A cheap value is recomputed through at most this many nodes.
 _DEPTH = 8
+#: A value below this share of the peak saves too little to be worth recomputing.
+_WORTH_REMAKING = 0.02
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,15 @@ class Graph:
     time: Sequence[float]
     #: Nodes that may run only once, such as random ones.
     once: Collection[int]
-    #: Values of one shape pass their buffers on; None for a runtime that does no such thing.
-    shapes: Sequence[Hashable | None] | None = None
+    #: The values of one pool pass their buffers on; empty for a runtime that does no such thing.
+    pools: Mapping[int, Hashable]
+    #: What a node needs while it runs, beyond its outputs.
+    scratch: Mapping[int, int]
+
+    def problem(self, size: Sequence[int]) -> Problem:
+        """Return the graph with these sizes, and with unread values freed at once."""
+        everything = range(self.dag.values)
+        return build_problem(self.dag, size, self.aliases, self.in_place, everything, self.scratch)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Plan:
 
     @property
     def merit(self) -> int:
+        """What plans are ranked by, lowest first: reordering reaches a peak between the two."""
         return self.peak + self.bare_peak
 
 
@@ -56,7 +66,8 @@ def unrolled(graph: Graph, sequence: Sequence[int]) -> tuple[Dag, Problem]:
         writes.append([latest[value] for value in dag.writes[node]])
         done.add(node)
     steps = Dag(reads, writes, len(size), dag.outputs)
-    return steps, build_problem(steps, size, aliases, in_place, range(len(size)))
+    scratch = {at: graph.scratch[node] for at, node in enumerate(sequence) if node in graph.scratch}
+    return steps, build_problem(steps, size, aliases, in_place, range(len(size)), scratch)
 
 
 def make_plan(graph: Graph, sequence: Sequence[int]) -> Plan:
@@ -76,12 +87,14 @@ def make_plan(graph: Graph, sequence: Sequence[int]) -> Plan:
         kept.append(node)
     kept.reverse()
     steps, problem = unrolled(graph, kept)
-    shapes: list[Hashable | None] = [None] * steps.values
-    for node, copies in zip(kept, steps.writes, strict=True):
-        for value, copy in zip(dag.writes[node], copies, strict=True):
-            shapes[copy] = graph.shapes[value] if graph.shapes else None
+    pools = {
+        copy: graph.pools[value]
+        for node, copies in zip(kept, steps.writes, strict=True)
+        for value, copy in zip(dag.writes[node], copies, strict=True)
+        if value in graph.pools
+    }
     order = range(len(kept))
-    reusing = max(timeline_with_reuse(problem, order, shapes), default=0)
+    reusing = max(timeline_with_reuse(problem, order, pools), default=0)
     return Plan(kept, reusing, max(timeline(problem, order), default=0), added)
 
 
@@ -98,13 +111,16 @@ def cheap_plans(
         waiting = {
             buffer: min(user for user in users if user > peak)
             for buffer, users in enumerate(problem.users)
-            if users and steps.producer[buffer] < peak < max(users) and peak not in users
+            if buffer < steps.values
+            and users
+            and steps.producer[buffer] < peak < max(users)
+            and peak not in users
         }
         best: tuple[int, int, list[int]] | None = None
         is_cheap = [node in cheap for node in sequence[:peak]]
         for buffer, next_use in waiting.items():
-            if problem.size[buffer] * 50 > used[peak] and (
-                found := _remake(steps, problem, is_cheap, buffer, peak)
+            if problem.size[buffer] > used[peak] * _WORTH_REMAKING and (
+                found := _rematerialise(steps, problem, is_cheap, buffer, peak)
             ):
                 best = max(best or (0, 0, []), (found[0], next_use, found[1]))
         if not best:
@@ -118,7 +134,7 @@ def cheap_plans(
     return plans
 
 
-def _remake(
+def _rematerialise(
     steps: Dag, problem: Problem, cheap: list[bool], buffer: int, peak: int
 ) -> tuple[int, list[int]] | None:
     """Return the bytes saved at the peak by making `buffer` again, and the steps that do it."""

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 import numpy.typing as npt
 
+#: Memory is divided into this many steps. The solver's time and memory grow with it.
 SLOTS = 500
 
 #: `keep` runs a block and keeps its state, `pass` runs it for its output, `back` is its backward.

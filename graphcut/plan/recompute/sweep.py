@@ -8,12 +8,21 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from graphcut.plan.dag import Dag, post_order, reach
-from graphcut.plan.linearize import handed_on, linearize, spans, thin
-from graphcut.plan.liveness import Problem, build_problem
+from graphcut.plan.linearize import CUT_WIDTHS, handed_on, linearize, spans, thin
+from graphcut.plan.liveness import Problem, last_users, simulate
 from graphcut.plan.recompute.repeat import Graph, Plan, make_plan
 from graphcut.plan.recompute.rotor import Block, Rotor, Step
 
+#: Rotor's time grows with the cube of this.
 MAX_BLOCKS = 100
+#: Wider cuts are tried until the sweep has this many blocks to choose checkpoints from.
+_FEWEST_BLOCKS = 4
+#: A value counts as held for long once it has waited for this share of the graph.
+_LONG_WAIT = 1 / 20
+#: An input that is read again within this share of the sweep is a residual, and not a mask.
+_RESIDUAL_SPAN = 1 / 4
+#: Rotor rounds each size up to a whole slot, so its largest budget needs this margin.
+_ROUNDING = 1.25
 
 
 def along_critical_path(dag: Dag) -> tuple[list[int], list[int]]:
@@ -29,7 +38,7 @@ def along_critical_path(dag: Dag) -> tuple[list[int], list[int]]:
     while visit[path[-1]]:
         path.append(visit[path[-1]][0])
     path.reverse()
-    reached = [0] * len(dag)  # the last node of the spine that each node waits for
+    reached = [0] * len(dag)  # the last node of the path that each node waits for
     for place, node in enumerate(path):
         reached[node] = place
     for node, preds in enumerate(dag.preds):
@@ -39,11 +48,13 @@ def along_critical_path(dag: Dag) -> tuple[list[int], list[int]]:
 
 
 def turning_point(graph: Graph, order: Sequence[int], path: Sequence[int]) -> int:
-    """Return the node of the spine after which the most is held for long."""
+    """Return the node of the path after which the most is held for long."""
     waits = [0] * graph.dag.values
     for value, (first, last) in spans(graph.dag, order).items():
         waits[value] = (
-            graph.size[value] * min(last - first - 1, len(order) // 20 + 1) * (last > first)
+            graph.size[value]
+            * min(last - first - 1, int(len(order) * _LONG_WAIT) + 1)
+            * (last > first)
         )
     held, place = handed_on(graph.dag, order, waits), {node: at for at, node in enumerate(order)}
     return max(reversed(path), key=lambda node: held[place[node] + 1])
@@ -80,12 +91,14 @@ def find_sweep(
     bypassed: set[int] = set()
     for place, node in enumerate(forward):
         for value in inputs.intersection(dag.reads[node]):
-            if place - (since := first_read.setdefault(value, place)) < len(forward) // 4:
+            if place - (since := first_read.setdefault(value, place)) < int(
+                len(forward) * _RESIDUAL_SPAN
+            ):
                 bypassed.update(range(since + 1, place + 1))
-    for width in (1, 2, 4):
+    for width in CUT_WIDTHS:
         narrow = [p for p in linearize(dag, forward, side, width) if p not in bypassed]
         places = thin(narrow, load, crossing, MAX_BLOCKS - 2)
-        if len(places) > 4:
+        if len(places) > _FEWEST_BLOCKS:
             break
     forward_steps = [forward[start:end] for start, end in itertools.pairwise(places)]
     block_of = {
@@ -115,18 +128,18 @@ def find_sweep(
     backward_steps: list[list[int]] = [[] for _ in forward_steps]
     for node, block in zip(backward, _assign_blocks(wishes, len(forward_steps)), strict=True):
         backward_steps[block].append(node)
-    problem = build_problem(dag, main, graph.aliases, graph.in_place, range(dag.values))
+    problem = graph.problem(main)
     return Sweep(
-        forward_steps, backward_steps, _measure(graph, problem, forward_steps, backward_steps)
+        forward_steps, backward_steps, _block_sizes(graph, problem, forward_steps, backward_steps)
     )
 
 
 def _assign_blocks(wishes: list[list[tuple[int, int]]], count: int) -> list[int]:
-    """Give the nodes stages that never rise, so that the most bytes are read in their own."""
+    """Give each backward node a block, never rising, so that most bytes are read in their own."""
     events = [at for at, wish in enumerate(wishes) if wish]
     score, tables = [0] * count, []
     for at in events:
-        # The best so far at each stage or above; of equals, the highest.
+        # The best so far at each block or above; of equals, the highest.
         best = list(
             itertools.accumulate(((s, k) for k, s in reversed(list(enumerate(score)))), max)
         )[::-1]
@@ -143,24 +156,22 @@ def _assign_blocks(wishes: list[list[tuple[int, int]]], count: int) -> list[int]
     return [chosen[bisect.bisect(events, at)] for at in range(len(wishes))]
 
 
-def _measure(
+def _block_sizes(
     graph: Graph, problem: Problem, forward_steps: list[list[int]], backward_steps: list[list[int]]
 ) -> list[Block]:
     size, users = problem.size, problem.users
 
     def run(nodes: list[int], live: dict[int, int], lasting: Collection[int]) -> int:
         """Run `nodes` on the buffers in `live`, in place; return the most in use."""
-        last = {buffer: node for node in nodes for buffer in problem.uses[node]}
-        total = top = sum(live.values())
-        for node in nodes:
-            live |= {buffer: size[buffer] for buffer in problem.makes[node]}
-            total += sum(size[buffer] for buffer in problem.makes[node])
-            done = [
-                b for b in problem.uses[node] if b in live and last[b] == node and b not in lasting
-            ]
-            top = max(top, total - size[problem.in_place[node]] * (problem.in_place[node] in done))
-            total -= sum(map(live.pop, done))
-        return top
+        before = sum(live.values())
+        live |= {buffer: size[buffer] for node in nodes for buffer in problem.makes[node]}
+        last = last_users(problem, nodes).items()
+        freed_by = {
+            buffer: node for buffer, node in last if buffer in live and buffer not in lasting
+        }
+        for buffer in freed_by:
+            del live[buffer]
+        return max([before, *(used for used, _ in simulate(problem, nodes, freed_by, before))])
 
     backward_of = {node: k for k, nodes in enumerate(backward_steps) for node in nodes}
     forward_of = {node: k for k, nodes in enumerate(forward_steps) for node in nodes}
@@ -210,7 +221,7 @@ def rotor_plans(graph: Graph, sweep: Sweep, most: int) -> list[Plan]:
         for held, b in zip(states, blocks, strict=False)
     )
     plans: list[Plan] = []
-    top = int(plenty * 1.25) + 1  # each size is rounded up to a whole slot
+    top = int(plenty * _ROUNDING) + 1
     for _ in range(2):  # the second time with finer slots, where a slot matters most
         rotor = Rotor(blocks, top)
         times = rotor.times.tolist()

@@ -1,0 +1,58 @@
+"""The order in which onnxruntime runs a model, its peak, and the best order that a search finds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from graphcut.analysis.footprint import Footprint, footprint
+from graphcut.ir.facts import Facts
+from graphcut.ir.index import Index
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.values import ValueFacts
+from graphcut.plan.dag import stable_order
+from graphcut.plan.liveness import peak
+from graphcut.plan.order.schedule import Schedule, schedule
+from graphcut.plan.order.steer import DepthFirstOrder
+
+#: The element types that onnxruntime's `Size` takes.
+PINNABLE = frozenset(range(pb.TensorProto.FLOAT, pb.TensorProto.UINT64 + 1))
+
+
+def pinned_nodes(model: Model) -> list[int]:
+    nodes = (model.index.dag.producer[model.index.ids[name]] for name in model.pins)
+    return [node for node in nodes if node >= 0]
+
+
+def pin_for(index: Index, node: int, facts: Mapping[str, ValueFacts]) -> str | None:
+    """Return an output of `node` that a pin can read."""
+    names = (index.names[value] for value in index.dag.writes[node])
+    return next((name for name in names if facts.get(name, ValueFacts()).element in PINNABLE), None)
+
+
+def default_order(model: Model) -> list[int]:
+    """Return the order in which onnxruntime runs the graph as written."""
+    return DepthFirstOrder(model.index.dag).order(pinned_nodes(model))
+
+
+def valid_default_order(model: Model) -> list[int]:
+    """Return the order nearest to that one which also obeys the control edges."""
+    return stable_order(model.index.dag.preds, default_order(model))
+
+
+def default_peak(model: Model, facts: Facts, order: Sequence[int] | None = None) -> int:
+    """Return the estimated peak of `order`, or else of onnxruntime's."""
+    order = default_order(model) if order is None else order
+    return peak(footprint(model, facts).problem(), order)
+
+
+def best_order(model: Model, buffers: Footprint, effort: float) -> Schedule:
+    """Return the best schedule found for the graph as written."""
+    best = schedule(buffers.problem(), [model.index.order, valid_default_order(model)], effort)
+    # The search's own bound takes guessed sizes, and the order within bodies, as given.
+    return (
+        replace(best, bound=buffers.bound(best.order))
+        if buffers.unknown or buffers.bodies
+        else best
+    )

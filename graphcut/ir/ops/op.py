@@ -1,0 +1,49 @@
+"""What an entry of the op table can say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from graphcut.ir.proto import pb
+
+#: The multiply-adds for one element of a node's first output, from the shapes of its inputs.
+CostRule = Callable[[pb.NodeProto, Sequence[tuple[int, ...]]], int]
+
+
+@dataclass(frozen=True)
+class Op:
+    """The traits of an op. The defaults claim nothing."""
+
+    #: In onnxruntime its output is a view of its first input, and takes no buffer.
+    view: bool = False
+    #: The input whose buffer onnxruntime overwrites, if this is its last reader.
+    in_place: int | None = None
+    #: It draws random numbers.
+    random: bool = False
+    #: A dropout draws only in training mode, which is the input at this position.
+    training_flag: int | None = None
+    #: It reads its input's shape, and none of its elements.
+    reads_shape: bool = False
+    #: It is a weight in the form of a node.
+    constant: bool = False
+    #: It converts to or from a quantised type. onnxruntime never folds a dequantisation.
+    quantisation: Literal["quantise", "dequantise"] | None = None
+    #: It reads only the elements that it returns, however large its input.
+    lookup: bool = False
+    #: The rule for an op that is bound by arithmetic; others cost what they read and write.
+    cost: CostRule | None = None
+    #: It takes about one pass over its operands, so it is cheap to recompute.
+    cheap: bool = False
+    #: Its inputs are broadcast against each other.
+    broadcasts: bool = False
+    #: The inputs whose elements it only moves. Inference follows symbolic sizes through those.
+    moves: slice | None = None
+    #: Inference evaluates it on small constants, as models use it in shape arithmetic.
+    evaluates: bool = False
+    #: The input, a shape or a list of axes, whose length decides the output's rank.
+    rank_operand: int | None = None
+
+
+OPAQUE = Op()
