@@ -1,9 +1,11 @@
 """Whatever goes wrong in a write, the old result or the new one is whole."""
 
 import errno
+import functools
 import itertools
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +65,11 @@ def interrupt():
 
 def fails_at(step, fault, action):
     """Run `action` in a fork with `fault` before its n-th file operation; say if it got there."""
+    ended, held = os.pipe()
     if pid := os.fork():
+        os.close(held)
+        with open(ended) as pipe:
+            pipe.read()  # until the fork and its watchdog are gone
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         assert code in (0, 1, 9)
         return bool(code)
@@ -73,6 +79,7 @@ def fails_at(step, fault, action):
         return lambda *args, **kwargs: fault() if next(calls) == step else real(*args, **kwargs)
 
     try:
+        subprocess.Popen = functools.partial(subprocess.Popen, pass_fds=[held])
         for owner, name in STEPS:
             setattr(owner, name, wrapped(getattr(owner, name)))
         action()

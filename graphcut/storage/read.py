@@ -16,11 +16,14 @@ from graphcut.ir.pins import take_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, packed_bytes
 from graphcut.plan.dag import CycleError, stable_order
-from graphcut.storage import wire
+from graphcut.storage import textual, wire
 
 #: The most that one protobuf holds.
 MAX_FILE = 2**31 - 1
+#: Real models nest a few calls deep, and onnxruntime inlines them by recursion.
 MAX_CALL_DEPTH = 32
+#: The tag of ir_version, which writers put first. No text starts with it.
+_BINARY_START = b"\x08"
 _LFS = b"version https://git-lfs"
 
 
@@ -30,9 +33,10 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     progress.step(f"reading {path.name}")
     try:
         proto, data = read_proto(path)
+        loadable = None if _is_text(path) else path  # onnxruntime reads only binary files
         if b"location" in data or b"\x70\x01" in data:  # a key, or data_location = EXTERNAL
             _find_external_data(proto, path)
-        model = Model(proto, take_pins(proto) if b"graphcut.pin." in data else [], path)
+        model = Model(proto, take_pins(proto) if b"graphcut.pin." in data else [], loadable)
         del data
         _check_calls(proto)
         owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
@@ -45,6 +49,25 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None
     return model
+
+
+def _is_text(path: Path) -> bool:
+    """Go by the suffix, as onnx does, unless the file is plainly a binary model."""
+    if not textual.text_format(path):
+        return False
+    with open(path, "rb") as stream:
+        return stream.read(1) != _BINARY_START
+
+
+def _text_as_binary(path: Path, size: int) -> bytes:
+    """Return a text model in the wire format, so that the same checks and limits apply."""
+    if size > textual.MAX_TEXT_MODEL:
+        raise InputError(f"{textual.TOO_LARGE}\nsave it as .onnx, or with external data")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("the text is not UTF-8\nsave it as UTF-8") from None
+    return textual.parse(text, textual.FORMATS[path.suffix.lower()]).SerializeToString()
 
 
 def read_proto(path: Path) -> tuple[pb.ModelProto, bytes]:
@@ -62,7 +85,10 @@ def read_proto(path: Path) -> tuple[pb.ModelProto, bytes]:
                 raise InputError(
                     "an ONNX file holds at most 2 GiB; larger models need external data"
                 )
-            data = wire.skeleton(stream, size, os.path.realpath(path))
+            if _is_text(path):
+                data = _text_as_binary(path, size)
+            else:
+                data = wire.skeleton(stream, size, os.path.realpath(path))
         try:
             proto = pb.ModelProto.FromString(data)
         except DecodeError:
@@ -72,8 +98,9 @@ def read_proto(path: Path) -> tuple[pb.ModelProto, bytes]:
     except wire.TooDeepError:
         raise InputError("its bodies are nested too deep: the limit is 31 levels") from None
     except (wire.WireError, DecodeError) as error:
-        if head[0] != 0x08:  # writers start with ir_version
-            raise InputError("this is not an ONNX model") from None
+        if not head.startswith(_BINARY_START):
+            hint = "\na model in text needs the suffix .onnxtxt, .textproto or .json"
+            raise InputError("this is not an ONNX model" + hint * (b"ir_version" in head)) from None
         cut = isinstance(error, wire.TruncatedError)
         raise InputError(
             f"the file is {'truncated or ' if cut else ''}damaged ({size:,} bytes)\n"
@@ -130,6 +157,13 @@ def data_entries(tensor: pb.TensorProto) -> dict[str, str]:
     return {walk.text(entry.key): walk.text(entry.value) for entry in tensor.external_data}
 
 
+def data_location(tensor: pb.TensorProto) -> str:
+    """Return the name of a tensor's data file. A location's bytes are the name in any locale."""
+    values = [entry.value for entry in tensor.external_data if entry.key == "location"]
+    name: str | bytes = values[-1] if values else ""  # protobuf gives bytes if it is not UTF-8
+    return os.fsdecode(name.encode() if isinstance(name, str) else name)
+
+
 def _find_external_data(proto: pb.ModelProto, path: Path) -> None:
     """Give each external tensor a handle, once its file is known to hold it."""
     files: dict[str, tuple[str, int]] = {}
@@ -137,7 +171,7 @@ def _find_external_data(proto: pb.ModelProto, path: Path) -> None:
         if not is_external(tensor):
             continue
         entries = data_entries(tensor)
-        location = entries.get("location", "")
+        location = data_location(tensor)
         if location not in files:
             files[location] = _data_file(path, location)
         file, size = files[location]

@@ -19,8 +19,13 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.stored import is_external
 from graphcut.storage.manifest import MANIFEST, Manifest, read_manifest
-from graphcut.storage.read import data_entries, read_proto
-from graphcut.storage.write import DATA_MARK, Storage, write_model
+from graphcut.storage.read import data_location, read_proto
+from graphcut.storage.temporary import Watchdog
+from graphcut.storage.textual import MAX_TEXT_MODEL, text_format
+from graphcut.storage.write import DATA_MARK, Storage, data_stem, write_model
+
+#: How much of a target's name its hidden folder repeats: at 4 bytes each, a name still fits in 255.
+_NAME_CHARACTERS = 50
 
 
 @contextmanager
@@ -40,7 +45,7 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Give a path to write to, and put that file in place of `path`, whole or not at all."""
-    with _scratch(path.parent, path) as folder:
+    with _scratch(path.parent, path) as (folder, _):
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write {path}: it is a folder or a device")
         yield folder / "new"
@@ -54,20 +59,22 @@ def put_model(model: Model, path: Path) -> None:
 
 
 @contextmanager
-def _scratch(where: Path, target: Path) -> Iterator[Path]:
-    """Give a hidden folder in `where`, and clear away those that killed runs left there."""
-    prefix = f".graphcut-{target.resolve().name[:100]}-"
+def _scratch(where: Path, target: Path) -> Iterator[tuple[Path, Watchdog]]:
+    """Give a hidden folder in `where`, and remove any that earlier runs left there."""
+    prefix = f".graphcut-{target.resolve().name[:_NAME_CHARACTERS]}-"
     with writing(target):
         where.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(".tmp", prefix, where))
+        watchdog = Watchdog(folder)
         try:
-            yield folder
+            yield folder, watchdog
             for stale in where.glob(f"{glob.escape(prefix)}{'?' * 8}.tmp"):
                 if not _in_use(stale):
                     shutil.rmtree(stale, ignore_errors=True)
         finally:
             if not _in_use(folder):
                 shutil.rmtree(folder, ignore_errors=True)
+            watchdog.stop()
 
 
 def _in_use(scratch: Path) -> bool:
@@ -95,9 +102,14 @@ def data_files(model: Path) -> set[Path]:
         tensors = walk.all_tensors(read_proto(model)[0])
     except InputError:
         return set()
-    return {
-        model.parent / data_entries(t).get("location", "") for t, _ in tensors if is_external(t)
-    }
+    return {model.parent / data_location(t) for t, _ in tensors if is_external(t)}
+
+
+def _may_read_data(file: Path) -> bool:
+    """Say whether a file may be a model with external data, without importing a text parser."""
+    if text_format(file) and file.is_file() and file.stat().st_size <= MAX_TEXT_MODEL:
+        return b"location" in file.read_bytes()
+    return file.suffix.lower() == ".onnx"
 
 
 def _is_ours(data: Path) -> bool:
@@ -125,12 +137,15 @@ class StagedModel:
     def __init__(self, model: Model, target: Path, storage: Storage, folder: Path) -> None:
         self._target = target
         self.path = folder / target.name
-        self._family = re.compile(rf"{re.escape(target.name)}(\.\d+)?\.data")
-        numbered = (f"{target.name}.{number}.data" for number in itertools.count(1))
-        names = itertools.chain([f"{target.name}.data"], numbered)
+        #: What the target's format leaves out of the model.
+        self.warnings: list[str] = []
+        stem = data_stem(target)
+        self._family = re.compile(rf"{re.escape(stem)}(\.\d+)?\.data")
+        numbered = (f"{stem}.{number}.data" for number in itertools.count(1))
+        names = itertools.chain([f"{stem}.data"], numbered)
         free = next(name for name in names if not os.path.lexists(target.with_name(name)))
-        self._data = write_model(model, self.path, storage, free)[:-1]
-        # The same weights again keep their file, so that the same command gives the same bytes.
+        self._data = write_model(model, self.path, storage, free, warn=self.warnings.append)[:-1]
+        # Reuse an identical data file, so that repeating a command gives the same bytes.
         for new, old in itertools.product(self._data, self._own_data()):
             if filecmp.cmp(new, old, shallow=False):
                 new.rename(folder / old.name)
@@ -154,8 +169,9 @@ class StagedModel:
                 for data in new:
                     path.with_name(data.name).unlink(missing_ok=True)
         with suppress(OSError):  # the result is in place; what is left is only tidying
-            if stale := set(self._own_data()) - data_files(path) - data_files(self._target):
-                for sibling in path.parent.glob("*.[oO][nN][nN][xX]"):
+            own = set(self._own_data())
+            if stale := own and own - data_files(path) - data_files(self._target):
+                for sibling in filter(_may_read_data, path.parent.iterdir()):
                     stale -= data_files(sibling)
                 for data in stale:
                     data.unlink()
@@ -164,7 +180,7 @@ class StagedModel:
 @contextmanager
 def staged_model(model: Model, target: Path, storage: Storage) -> Iterator[StagedModel]:
     check_target(target)
-    with _scratch(target.parent, target) as folder:
+    with _scratch(target.parent, target) as (folder, _):
         yield StagedModel(model, target, storage, folder)
 
 
@@ -185,8 +201,15 @@ class StagedFolder:
     """A split folder written inside or beside its target, and not yet in place."""
 
     def __init__(
-        self, manifest: Manifest, models: list[Model], target: Path, storage: Storage, folder: Path
+        self,
+        manifest: Manifest,
+        models: list[Model],
+        target: Path,
+        storage: Storage,
+        folder: Path,
+        watchdog: Watchdog,
     ) -> None:
+        self._watchdog = watchdog
         self._target, self.path = target, folder / "new"
         self.path.mkdir()
         self._old = owned_files(target)
@@ -219,23 +242,24 @@ class StagedFolder:
             parts=[replace(part, file=inner + part.file) for part in new.parts],
             files=list(dict.fromkeys(self._old + new.files)),
         ).dump(spare)
-        twins = [self.path.with_name(f"twin{number}") for number in range(len(new.files))]
-        for name, twin in zip(new.files, twins, strict=True):
+        links = [self.path.with_name(f"link{number}") for number in range(len(new.files))]
+        for name, link in zip(new.files, links, strict=True):
             try:
-                os.link(self.path / name, twin)
+                os.link(self.path / name, link)
             except OSError:  # a file system without hard links
-                shutil.copyfile(self.path / name, twin)
+                shutil.copyfile(self.path / name, link)
+        self._watchdog.stop()  # from here on, a kill must leave the staged files in place
         _put(spare, target / MANIFEST)
         try:
-            self._settle(twins)
-        except BaseException:  # past the point of no return, so try to finish even after Ctrl-C
-            self._settle(twins)
+            self._settle(links)
+        except BaseException:  # the old result is gone, so try to finish even after Ctrl-C
+            self._settle(links)
             raise
 
-    def _settle(self, twins: list[Path]) -> None:
+    def _settle(self, links: list[Path]) -> None:
         for name in set(self._old) - set(self._manifest.files):
             (self._target / name).unlink(missing_ok=True)
-        staged = [*twins, self.path / MANIFEST]
+        staged = [*links, self.path / MANIFEST]
         for name, file in zip([*self._manifest.files, MANIFEST], staged, strict=True):
             if file.exists():
                 _put(file, self._target / name)
@@ -245,5 +269,5 @@ class StagedFolder:
 def staged_folder(
     manifest: Manifest, models: list[Model], target: Path, storage: Storage
 ) -> Iterator[StagedFolder]:
-    with _scratch(target if target.is_dir() else target.parent, target) as folder:
-        yield StagedFolder(manifest, models, target, storage, folder)
+    with _scratch(target if target.is_dir() else target.parent, target) as scratch:
+        yield StagedFolder(manifest, models, target, storage, *scratch)

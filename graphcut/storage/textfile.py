@@ -9,6 +9,7 @@ from typing import Any
 
 from graphcut.errors import InputError
 
+#: Far more than any real one, and little enough to parse in seconds.
 MAX_TEXT = 64 << 20
 
 

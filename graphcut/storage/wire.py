@@ -88,7 +88,7 @@ def _fields(stream: BinaryIO, at: int, end: int, least: int) -> Iterator[tuple[i
             yield tag >> 3, start, start + used, at
 
 
-def _header(number: int, length: int) -> bytes:
+def header(number: int, length: int) -> bytes:
     return varint(number << 3 | _BYTES) + varint(length)
 
 
@@ -109,7 +109,7 @@ def skeleton(stream: BinaryIO, size: int, file: str) -> bytes:
                 rest = before + after
                 # Unpacked numbers beside the packed ones would lose their place in the list.
                 if number == RAW_DATA or not _has_numbers(rest):
-                    return [before, _header(RAW_DATA, len(handle)), handle, after]
+                    return [before, header(RAW_DATA, len(handle)), handle, after]
         return [span(start, end)]
 
     def message(descriptor: Any, start: int, end: int, depth: int) -> list[bytes]:
@@ -122,7 +122,7 @@ def skeleton(stream: BinaryIO, size: int, file: str) -> bytes:
             field = descriptor.fields_by_number.get(number)
             if field is not None and field.message_type is not None:
                 inner = message(field.message_type, payload, last, depth + 1)
-                out += [span(start, first), _header(number, sum(map(len, inner))), *inner]
+                out += [span(start, first), header(number, sum(map(len, inner))), *inner]
                 start = last
         return [*out, span(start, end)]
 
@@ -166,7 +166,7 @@ def fragments(data: bytes) -> list[Fragment]:
                 number, inner = where.field, [where]
             else:
                 inner = message(payload, last)
-            out += [view[start:first], _header(number, total(inner)), *inner]
+            out += [view[start:first], header(number, total(inner)), *inner]
             start = last
             following = bisect.bisect_left(marks, last)
             if following == len(marks) or marks[following] >= end:

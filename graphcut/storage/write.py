@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import struct
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -13,7 +15,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, make_inline, stored
-from graphcut.storage import wire
+from graphcut.storage import textual, wire
 from graphcut.storage.read import MAX_FILE, data_entries
 
 Storage = Literal["keep", "external", "inline"]
@@ -22,19 +24,30 @@ Storage = Literal["keep", "external", "inline"]
 MAX_INLINE = 2**31 - 2**24
 #: The last bytes of each data file that graphcut writes. Only such a file is ever deleted.
 DATA_MARK = b"graphcut data 1\n"
+#: Weights start on a cache line, and large ones on a page, so that they can be memory-mapped.
 _SMALL_ALIGN, _PAGE = 64, 4096
 
 
 def write_model(
-    model: Model, path: Path, storage: Storage = "keep", data: str = "", data_exists: bool = False
+    model: Model,
+    path: Path,
+    storage: Storage = "keep",
+    data: str = "",
+    data_exists: bool = False,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> list[Path]:
-    """Write `path` and, if needed, a data file called `data` beside it; return both."""
-    data_path = path.with_name(data or f"{path.name}.data")
+    """Write `path` and, if needed, a data file called `data` beside it; return both.
+
+    The suffix of `path` picks the format. `warn` is told what a text format leaves out.
+    """
+    data_path = path.with_name(data or f"{data_stem(path)}.data")
     proto = model.as_written()
     blocks = _lay_out(proto, storage, data_path.name)
     fragments = wire.fragments(proto.SerializeToString())
     size = wire.total(fragments)
-    if storage == "keep" and size > MAX_INLINE:
+    if textual.text_format(path):
+        fragments = [_as_text(fragments, path, warn)]
+    elif storage == "keep" and size > MAX_INLINE:
         return write_model(model, path, "external", data, data_exists)
     if size > MAX_FILE:
         hint = "\nleave out --inline" if storage == "inline" else ""
@@ -43,6 +56,17 @@ def write_model(
         _write(data_path, blocks)
     _write(path, fragments)
     return [data_path, path] if blocks else [path]
+
+
+def data_stem(model: Path) -> str:
+    """Return how the names of a model's data files start. onnx needs them to be UTF-8."""
+    return os.fsdecode(os.fsencode(model.name).decode(errors="replace").encode())
+
+
+def _as_text(fragments: list[wire.Fragment], path: Path, warn: Callable[[str], None]) -> bytes:
+    textual.check_size(wire.total(fragments), path)
+    data = b"".join(part.read() if isinstance(part, Stored) else part for part in fragments)
+    return textual.serialise(pb.ModelProto.FromString(data), path, warn)
 
 
 def write_view(proto: pb.ModelProto, path: Path) -> str:
@@ -72,7 +96,7 @@ def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire
         if storage == "inline" and is_external(tensor):
             make_inline(tensor)
         elif is_external(tensor) or (storage == "external" and movable):
-            content = stored(tensor) or tensor.raw_data
+            content = stored(tensor) or tensor.raw_data or _packed_floats(tensor)
             length = wire.total([content])
             if not is_external(tensor) and length < wire.LARGE:
                 continue
@@ -85,15 +109,24 @@ def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire
     return [*blocks, DATA_MARK] if offsets else []
 
 
+def _packed_floats(tensor: pb.TensorProto) -> bytes:
+    """Return float_data or double_data as raw bytes. Only a text model has large ones in memory."""
+    code, numbers = ("f", tensor.float_data) if tensor.float_data else ("d", tensor.double_data)
+    return struct.pack(f"<{len(numbers)}{code}", *numbers)
+
+
 def _point(tensor: pb.TensorProto, location: str, offset: int, length: int) -> None:
-    entries = data_entries(tensor) | {"location": location, "offset": offset, "length": length}
-    entries.pop("checksum", None)  # it is of the whole old file
+    entries = data_entries(tensor) | {"location": "", "offset": offset, "length": length}
+    entries.pop("checksum", None)  # it covers the whole old file
     entries.pop("basepath", None)
-    tensor.ClearField("raw_data")
-    tensor.ClearField("external_data")
+    for field in ("raw_data", "float_data", "double_data", "external_data"):
+        tensor.ClearField(field)
     tensor.data_location = pb.TensorProto.EXTERNAL
     for key, value in entries.items():
-        tensor.external_data.add(key=key, value=str(value))
+        entry = tensor.external_data.add(key=key, value=str(value))
+        if key == "location":  # a file name is bytes, and the setter takes only UTF-8
+            name = os.fsencode(location)
+            entry.MergeFromString(wire.header(entry.VALUE_FIELD_NUMBER, len(name)) + name)
 
 
 def _write(path: Path, fragments: list[wire.Fragment]) -> None:
