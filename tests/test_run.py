@@ -1,13 +1,16 @@
 import os
 import signal
 import socket
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from cases import CASES, NONDETERMINISTIC, write_case
-from helpers import DEMO, DEMO_FEEDS, X, assert_same, run, save
+from helpers import DEMO, DEMO_FEEDS, ROOT, X, assert_same, run, save
 
 import graphcut
+from graphcut.execute import cluster
 
 FEEDS = dict(np.load(DEMO_FEEDS))
 
@@ -67,6 +70,107 @@ def test_mistakes_are_named(cli, no_cuda):
     assert ran.code == 3 and "part 'embed' does not run" in ran.err
 
 
+def split_negation(folder="negation"):
+    text = 'g (float[N] x) => (float[N] y) { ["/a/h"] h = Abs(x)  ["/b/y"] y = Neg(h) }'
+    return graphcut.split(save(text, "negation.onnx"), folder, validate=False).output
+
+
+def assert_threads_get_their_own_results(runner, calls):
+    def work(thread):
+        # Large values go through shared memory, and small ones through the pipe.
+        feeds = [
+            {"x": np.full(300_000 if n % 3 else 4, thread * 100 + n, "f")} for n in range(calls)
+        ]
+        results = runner.run_many(feeds) if thread % 2 else map(runner.run, feeds)
+        for given, result in zip(feeds, results, strict=True):
+            assert np.array_equal(result["y"], -given["x"])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def assert_closing_ends_all_use(runner):
+    begun = runner.run_many([X] * 9)
+    next(begun)
+    runner.close()
+    runner.close()
+    for use in (
+        lambda: runner.run(X),
+        lambda: runner.run_many([X]),
+        begun.__next__,
+        runner.__enter__,
+    ):
+        with pytest.raises(graphcut.InputError, match="closed"):
+            use()
+
+
+def test_threads_share_a_runner():
+    with graphcut.Runner(split_negation(), provider="cpu") as runner:
+        assert_threads_get_their_own_results(runner, 30)
+        assert_threads_get_their_own_results(runner, 2)  # the thread that started the child is gone
+        assert_closing_ends_all_use(runner)
+        assert not runner._parts._worker.running
+
+
+def test_closing_while_other_threads_run():
+    def work():
+        with pytest.raises(graphcut.InputError, match="closed"):
+            while True:
+                assert np.array_equal(runner.run(X)["y"], -abs(X["x"]))
+
+    with ThreadPoolExecutor(3) as pool, graphcut.Runner(split_negation(), provider="cpu") as runner:
+        working = [pool.submit(work) for _ in range(3)]
+        list(runner.run_many([X] * 20))
+    assert [future.result() for future in working] == [None] * 3
+    assert not runner._parts._worker.running
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_does_not_disturb_its_parents_runner():
+    with graphcut.Runner(split_negation(), provider="cpu") as runner:
+        runner.run(X)
+        if not (pid := os.fork()):
+            try:
+                assert_threads_get_their_own_results(runner, 10)
+                runner.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert_threads_get_their_own_results(runner, 10)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert runner.run(X)
+
+
+@pytest.mark.parametrize(("kept", "reads"), [(1 << 20, 2), (16, 3)])
+def test_feeds_are_read_once_if_they_fit_in_memory(monkeypatch, kept, reads):
+    folder, opened, load = split_negation(), [], np.load
+    for name, value in (("a", 1), ("b", 2)):
+        np.savez(name, x=np.full(4, value, "f"))
+    monkeypatch.setattr("graphcut.api.run._KEPT_FEED_BYTES", kept)
+    monkeypatch.setattr(np, "load", lambda *a, **k: opened.append(a) or load(*a, **k))
+    files = graphcut.run(folder, ["a.npz", "b.npz"], provider="cpu").files
+    assert len(opened) == reads and [load(file)["y"][0] for file in files] == [-1, -2]
+
+
+@pytest.mark.parametrize("missing", [*cluster._PATCHES, None])
+def test_an_untested_ray_is_refused_before_it_starts(monkeypatch, missing):
+    import ray
+
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    if missing:
+        monkeypatch.delattr(missing)
+    else:
+        monkeypatch.setattr(ray, "__version__", "2.610.0")
+    with pytest.raises(graphcut.CheckError, match=missing or "not tested on Ray 2.610.0"):
+        graphcut.Runner(split_negation(), ray=True)
+
+
+def test_the_ray_extra_is_the_tested_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["ray"] == [f"ray=={cluster.TESTED_RAY}.*"]
+
+
 def test_a_cluster_that_does_not_answer(cli):
     graphcut.split(DEMO, "out", validate=False)
     with socket.socket() as closed:
@@ -76,8 +180,15 @@ def test_a_cluster_that_does_not_answer(cli):
     assert ran.code == 3 and f"cannot reach Ray at {address}" in ran.err
 
 
-def test_on_ray_with_a_killed_actor_and_a_part_that_fails():
+def test_on_ray_with_a_killed_actor_and_a_part_that_fails(monkeypatch):
     import ray
+
+    def checked_init(*arguments, init=ray.init, **options):
+        """Ray calls `init` by itself when it is used after a shutdown, without the patches."""
+        assert ray._private.ray_constants.ENABLE_RAY_CLUSTER is False
+        return init(*arguments, **options)
+
+    monkeypatch.setattr(ray, "init", checked_init)
 
     edge = "/head/debug/Relu", "/head/MatMul"
     graphcut.split(
@@ -118,5 +229,11 @@ def test_on_ray_with_a_killed_actor_and_a_part_that_fails():
         ray.kill(runner._parts.actors[0])
         with pytest.raises(graphcut.CheckError, match="actor died"):
             runner.run(FEEDS)
+        last = graphcut.Runner(split_negation(), ray=True)
+    with last:  # the instance lives until its last runner closes
+        assert ray.is_initialized()
+        assert_threads_get_their_own_results(last, 6)
+        assert_closing_ends_all_use(last)
+    assert not ray.is_initialized()
     for want, got in zip(expected, actual, strict=True):
         assert_same(want, got)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -16,8 +15,14 @@ from graphcut.api.options import Feed, PathLike
 from graphcut.errors import InputError
 from graphcut.execute.cluster import LOCAL, Cluster
 from graphcut.execute.folder import Folder, LocalParts
+from graphcut.execute.gate import Gate
 from graphcut.inputs.feeds import save_npz
 from graphcut.ort.sessions import Runtime
+from graphcut.storage.temporary import temporary_folder
+
+#: `run` checks all feeds before it runs any. It keeps this many bytes of them in memory, and reads
+#: the rest again.
+_KEPT_FEED_BYTES = 256 << 20
 
 
 class Runner:
@@ -25,6 +30,7 @@ class Runner:
 
     `on` gives a provider for a part or for all parts of a device, and `provider` for the rest.
     `ray` is True for a local Ray instance, or a cluster's address. `seed` seeds random ops.
+    Threads may share a runner. Their calls take turns, or on Ray overlap.
     """
 
     def __init__(
@@ -36,13 +42,15 @@ class Runner:
         seed: int | None = None,
         ray: bool | str = False,
     ) -> None:
-        self._folder = Folder(Path(folder))
+        self._folder = folder if isinstance(folder, Folder) else Folder(Path(folder))
+        self._gate = gate = Gate()
         wanted = self._folder.providers(on or {}, provider)
         self._parts: LocalParts | Cluster
         with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="graphcut-")))
+            scratch = stack.enter_context(temporary_folder())
             if ray:
-                self._parts = stack.enter_context(closing(Cluster(LOCAL if ray is True else ray)))
+                address = LOCAL if ray is True else ray
+                self._parts = stack.enter_context(closing(Cluster(address, gate)))
                 #: The provider that each part runs on.
                 self.providers = self._parts.providers(wanted)
                 self._parts.start(
@@ -56,7 +64,7 @@ class Runner:
                         working[name] = runtime.provider
                 self.providers = {part: working[name] for part, name in wanted.items()}
                 loadable = self._folder.loadable(self.providers, seed, scratch)
-                self._parts = stack.enter_context(closing(LocalParts(self._folder, loadable)))
+                self._parts = stack.enter_context(closing(LocalParts(self._folder, loadable, gate)))
             self._open = stack.pop_all()
 
     def run(self, feeds: Feed) -> dict[str, Any]:
@@ -68,12 +76,16 @@ class Runner:
 
     def run_many(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
         """Yield the outputs for each set of inputs. On Ray, several are in flight at once."""
+        self._gate.check()
         return self._parts.run(values for feed in feeds for values in self._folder.feeds(feed))
 
     def close(self) -> None:
-        self._open.close()
+        """Wait for the runs that other threads have begun, and free the parts."""
+        self._gate.close()
+        self._open.pop_all().close()
 
     def __enter__(self) -> Self:
+        self._gate.check()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,7 +115,18 @@ def run(
     """Run a split folder and write its outputs: OUT.npz, or OUT.0.npz and so on for several."""
     sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds)
     opened = Folder(Path(folder))
-    count = sum(len(opened.feeds(source)) for source in sources)  # mistakes show before any run
+    checked: list[Feed] = []
+    count = size = 0
+    for source in sources:
+        samples = opened.feeds(source)
+        count += len(samples)
+        size += sum(
+            array.nbytes
+            for values in samples
+            for name, value in values.items()
+            for _, array in _arrays(name, value)
+        )
+        checked += samples if size <= _KEPT_FEED_BYTES else [source]
     target = Path(f"{Path(folder).resolve().name}.out.npz" if output is None else output)
     files = (
         [target] if count == 1 else [target.with_stem(f"{target.stem}.{n}") for n in range(count)]
@@ -113,8 +136,8 @@ def run(
         if file.resolve() in inputs or (file.exists() and file.suffix.lower() != ".npz"):
             raise InputError(f"{file} is an input, or exists and is no .npz; choose another -o")
     described: dict[str, str] = {}
-    with Runner(folder, on=on, provider=provider, seed=seed, ray=ray) as runner:
-        for file, results in zip(files, runner.run_many(sources), strict=True):
+    with Runner(opened, on=on, provider=provider, seed=seed, ray=ray) as runner:
+        for file, results in zip(files, runner.run_many(checked), strict=True):
             arrays = dict(pair for name, value in results.items() for pair in _arrays(name, value))
             save_npz(file, arrays)
             described = described or {

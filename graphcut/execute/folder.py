@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from graphcut import progress
 from graphcut.errors import CheckError, InputError, nearest, some
 from graphcut.execute import parts as running
+from graphcut.execute.gate import Gate
 from graphcut.inputs.feeds import Feed, load_feeds
 from graphcut.ir.proto import pb
 from graphcut.ort import child
@@ -38,6 +40,9 @@ class Folder:
         self._feedable = self._required + [
             declared.get(n) or pb.ValueInfoProto(name=n) for n in names
         ]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def feeds(self, feeds: Feed | Sequence[Feed]) -> list[Values]:
         return load_feeds(feeds, self._required, self._feedable)
@@ -85,18 +90,23 @@ class Folder:
 class LocalParts:
     """The parts in one child process, in the manifest's order, which obeys control edges."""
 
-    def __init__(self, folder: Folder, loadable: list[running.LoadablePart]) -> None:
-        self._worker = Worker()
+    def __init__(self, folder: Folder, loadable: list[running.LoadablePart], gate: Gate) -> None:
+        self._worker, self._gate = Worker(), gate
+        self._turn = threading.Lock()
         self._plan = loadable, folder.manifest.outputs, not folder.manifest.max_memory
 
     def run(self, samples: Iterable[Values]) -> Iterator[Values]:
         for values in samples:
+            yield self._run_one(values)
+
+    def _run_one(self, values: Values) -> Values:
+        with self._gate.call(), self._turn:
             try:
                 if not self._worker.running:
                     progress.step("loading the parts")
                     self._load()
                 progress.step("running the parts")
-                yield self._worker.call(running.run, values)
+                return self._worker.call(running.run, values)
             except RunError as error:
                 raise CheckError(str(error)) from None
 

@@ -20,7 +20,7 @@ _SATURATING = (_T.FLOAT8E5M2, _T.FLOAT8E5M2FNUZ, _T.FLOAT8E4M3FN, _T.FLOAT8E4M3F
 
 @dataclass(frozen=True)
 class Seeds:
-    """Random ops are seeded by the name of their output, as that outlasts a rewrite."""
+    """Random ops are seeded by the name of their output, which a rewrite preserves."""
 
     seed: int
     #: Names that the two sides of a comparison do not share; those ops all get one seed.
@@ -50,7 +50,7 @@ def adapted(
 ) -> pb.ModelProto | None:
     """Return the model as it must be run, or None if its file will do as it is.
 
-    `expose` become further outputs. Each output in `widen` gets a float32 twin, `wide_name`.
+    `expose` become further outputs. Each output in `widen` gets a float32 copy, named by `wide_name`.
     """
     returned = set(model.output_names)
     extra = [name for name in dict.fromkeys(expose) if name not in returned]

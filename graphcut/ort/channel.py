@@ -6,6 +6,7 @@ import itertools
 import mmap
 import os
 import pickle
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -13,14 +14,16 @@ import numpy as np
 
 #: A message whose arrays are at least this large goes through shared memory, where there is any:
 #: a pipe takes a tenth of a second for the logits of a small language model.
-_LARGE = 1 << 20
-#: Beyond this the pipe is used again, or the arrays would stay in memory a third time.
-_MOST = 1 << 28
+_MIN_SHARED = 1 << 20
+#: Larger messages use the pipe, as shared memory is a third copy that stays allocated.
+_MAX_SHARED = 1 << 28
 
 
 def shared_memory() -> int:
-    """Return a descriptor of memory that a child can inherit, or -1 where Linux's is missing."""
-    return os.memfd_create("graphcut") if hasattr(os, "memfd_create") else -1
+    """Return a descriptor of memory that a child can inherit, or -1 without memfd_create."""
+    with suppress(AttributeError, OSError):
+        return os.memfd_create("graphcut")
+    return -1
 
 
 @dataclass
@@ -33,11 +36,11 @@ class Channel:
     _mapped: mmap.mmap | None = None
 
     def _places(self, sizes: list[int]) -> list[memoryview]:
-        """Return the shared memory for arrays of these sizes, or nothing if they go by pipe."""
-        if self.shared < 0 or not _LARGE <= (total := sum(sizes)) <= _MOST:
-            return []
+        """Return consecutive ranges of the shared memory with these sizes."""
+        total = sum(sizes)
         if self._mapped is None or len(self._mapped) < total:
-            os.ftruncate(self.shared, max(total, os.fstat(self.shared).st_size))
+            if os.fstat(self.shared).st_size < total:
+                os.ftruncate(self.shared, total)
             self._mapped = mmap.mmap(self.shared, total)
         ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
         return [memoryview(self._mapped)[start:end] for start, end in ends]
@@ -47,17 +50,22 @@ class Channel:
         head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         views = [buffer.raw() for buffer in buffers]
         sizes = [view.nbytes for view in views]
-        places = self._places(sizes)
+        places = []
+        if self.shared >= 0 and _MIN_SHARED <= sum(sizes) <= _MAX_SHARED:
+            with suppress(
+                OSError
+            ):  # shared memory counts as a file for `ulimit -f`; a pipe does not
+                places = self._places(sizes)
         for place, view in zip(places, views, strict=False):
             place[:] = view
-        pickle.dump((head, sizes), self.outgoing)
+        pickle.dump((head, sizes, bool(places)), self.outgoing)
         self.outgoing.writelines(() if places else views)
         self.outgoing.flush()
 
     def receive(self) -> Any:
-        head, sizes = pickle.load(self.incoming)
-        buffers = [np.array(place) for place in self._places(sizes)]
-        for size in () if buffers else sizes:
+        head, sizes, is_shared = pickle.load(self.incoming)
+        buffers = [np.array(place) for place in self._places(sizes)] if is_shared else []
+        for size in () if is_shared else sizes:
             buffers.append(np.empty(size, np.uint8))
             if self.incoming.readinto(buffers[-1]) < size:  # type: ignore[attr-defined]
                 raise EOFError

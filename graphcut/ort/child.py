@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import json
 import os
 import re
+import signal
 import sys
 import timeit
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,12 @@ from typing import Any
 from graphcut.ort.channel import Channel
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+#: onnxruntime's log level for fatal errors only. Other errors reach us as exceptions.
+_LOG_FATAL = 4
+#: A timing is the best of this many runs, as the first one warms up.
+_TIMED_RUNS = 3
+#: onnxruntime may quote a whole node in an error.
+_MESSAGE_CHARACTERS = 600
 
 
 @dataclass(frozen=True)
@@ -65,15 +73,30 @@ def device_id(provider: str) -> int:
     return int(provider.partition(":")[2] or 0)
 
 
+def _native(path: str) -> str | bytes:
+    """Return a path for onnxruntime, which would encode a str as UTF-8 whatever the locale."""
+    return path if os.name == "nt" else os.fsencode(path)
+
+
+@dataclass(frozen=True)
+class _ModelPath:
+    """A path in bytes. A session would take plain bytes for the model's content."""
+
+    path: str
+
+    def __fspath__(self) -> str | bytes:
+        return _native(self.path)
+
+
 def open_session(spec: Spec) -> Any:
     runtime = ort()
     options = runtime.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = _LOG_FATAL
     levels = runtime.GraphOptimizationLevel
     if spec.optimise != "default":
         level = levels.ORT_DISABLE_ALL if spec.optimise == "off" else levels.ORT_ENABLE_EXTENDED
         options.graph_optimization_level = level
-    # Arenas keep what they once held, and the pattern adds a block on the second run.
+    # The arena never frees, and the memory pattern allocates a further block on the second run.
     options.enable_mem_pattern = spec.use == "serve"
     options.enable_cpu_mem_arena = bool(spec.profile) or spec.use == "serve"
     # Each session has its own threads, which would otherwise spin while the next part runs.
@@ -82,16 +105,16 @@ def open_session(spec: Spec) -> Any:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if spec.profile:
         options.enable_profiling = True
-        options.profile_file_prefix = os.path.join(spec.profile, "profile")
+        options.profile_file_prefix = _native(os.path.join(spec.profile, "profile"))
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if spec.save:
-        options.optimized_model_filepath = spec.save
+        options.optimized_model_filepath = _native(spec.save)
         entry = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(entry, "optimised.data")
-    source: str | bytes = spec.path
+    source: _ModelPath | bytes = _ModelPath(spec.path)
     if spec.data_folder:
         entry = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(entry, spec.data_folder)
+        options.add_session_config_entry(entry, _native(spec.data_folder))
         source = Path(spec.path).read_bytes()
     providers: list[Any] = [CPU]
     if spec.provider != "cpu":
@@ -122,14 +145,16 @@ def run(key: int, feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
 
 
 def quickest_run(key: int, feeds: Mapping[str, Any]) -> float:
-    return min(timeit.repeat(lambda: _sessions[key].run(None, feeds), number=1, repeat=3))
+    return min(timeit.repeat(lambda: _sessions[key].run(None, feeds), number=1, repeat=_TIMED_RUNS))
 
 
 def profile(key: int) -> list[Step]:
     """Return the nodes that a profiled session has run, in order."""
-    events = json.loads(
-        Path(_sessions[key].end_profiling()).read_text(errors="replace"), strict=False
-    )
+    try:
+        file = _sessions[key].end_profiling()
+    except UnicodeDecodeError as error:  # the file is written, but its name is not UTF-8
+        file = os.fsdecode(error.object)
+    events = json.loads(Path(file).read_text("utf-8", errors="replace"), strict=False)
     steps = []
     for event in events:
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
@@ -176,27 +201,54 @@ def gpu_name(provider: str) -> str:
 
 def explain(error: BaseException) -> str:
     """Return onnxruntime's message without its codes and C++ locations."""
-    text = re.sub(
-        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", str(error)
-    )
+    text = str(error)
+    if isinstance(error, UnicodeDecodeError) and b"[ONNXRuntimeError]" in error.object:
+        text = error.object.decode(errors="backslashreplace")  # it quotes a path that is not UTF-8
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", text)
     text = re.sub(r"/\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with [^\]]*\])? )?", "", text)
-    return " ".join(text.split())[:600] or type(error).__name__
+    return " ".join(text.split())[:_MESSAGE_CHARACTERS] or type(error).__name__
 
 
-def serve(shared: int) -> None:
+def _die_with_parent(lifeline: int) -> None:
+    """Have Linux kill this process when the parent's end of the pipe `lifeline` closes.
+
+    A watching thread would need the GIL, and PR_SET_PDEATHSIG also fires when the thread that
+    started this process ends.
+    """
+    import fcntl
+    import select
+
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    poller = select.poll()
+    poller.register(lifeline)
+    if poller.poll(0):  # it has closed already
+        sys.exit()
+
+
+def serve(shared: int, lifeline: int) -> None:
     """Answer calls from the parent until it goes away."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    if lifeline >= 0:
+        _die_with_parent(lifeline)
     channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), shared)
-    os.dup2(2, 1)  # onnxruntime prints
+    os.dup2(2, 1)  # what onnxruntime prints must not reach the channel
     with suppress(OSError):  # out of memory, the kernel should pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
-    while True:
-        try:
-            function, arguments = channel.receive()
-        except EOFError:
-            return
-        try:
-            reply = True, function(*arguments)
-        except Exception as error:
-            reply = False, explain(error)
-        channel.send(reply)
-        del reply, arguments
+    try:
+        while True:
+            channel.send(_answer(*channel.receive()))
+    except EOFError:
+        return
+    except (MemoryError, OSError) as error:
+        sys.exit(getattr(error, "errno", errno.ENOMEM))
+
+
+def _answer(
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[bool, Any]:
+    try:
+        return True, function(*arguments, **keywords)
+    except Exception as error:
+        return False, explain(error)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import re
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from graphcut.ort import child
 from graphcut.ort.adapt import NARROW, Seeds, adapted, unseeded, wide_name
 from graphcut.ort.worker import RunError, Worker
 from graphcut.storage.staging import writing
+from graphcut.storage.temporary import temporary_folder
 from graphcut.storage.write import write_view
 
 Values = dict[str, Any]
@@ -63,7 +63,7 @@ class Session:
     _worker: Worker
     _key: int
     _inputs: set[str]
-    #: The float32 stand-ins of narrow outputs.
+    #: For each output of a type that numpy lacks, the name of its float32 copy.
     _wide: dict[str, str]
     #: What onnxruntime infers for each output: its type in words, and its shape.
     declared: dict[str, tuple[str, list[Any]]]
@@ -150,11 +150,11 @@ class Runtime:
         """
         provider = provider or self.provider
         key = next(self._keys)
-        with writing(Path(tempfile.gettempdir())):
-            scratch = tempfile.TemporaryDirectory(prefix="graphcut-", ignore_cleanup_errors=True)
+        cleanup = ExitStack()
+        scratch = cleanup.enter_context(temporary_folder())
 
         def load(proto: pb.ModelProto | None) -> dict[str, tuple[str, list[Any]]]:
-            path, data = os.path.join(scratch.name, "model.onnx"), ""
+            path, data = str(scratch / "model.onnx"), ""
             if proto is not None:
                 with writing(Path(path)):
                     data = write_view(proto, Path(path))
@@ -163,8 +163,8 @@ class Runtime:
                 provider,
                 optimise,
                 data,
-                profile=scratch.name if profile else "",
-                save=os.path.join(scratch.name, "optimised.onnx") if save else "",
+                profile=str(scratch) if profile else "",
+                save=str(scratch / "optimised.onnx") if save else "",
             )
             return self.worker.call(child.load, key, spec)
 
@@ -177,12 +177,11 @@ class Runtime:
                 self.worker.call(child.close, key)
                 load(adapted(model, seeds, expose, narrow))
             wide = {name: wide_name(name) for name in narrow}
-            yield Session(self.worker, key, inputs, wide, declared, Path(scratch.name))
+            yield Session(self.worker, key, inputs, wide, declared, scratch)
         finally:
-            if self.worker.running:
-                with suppress(RunError):
+            with cleanup, suppress(RunError):
+                if self.worker.running:
                     self.worker.call(child.close, key)
-            scratch.cleanup()
 
     def close(self) -> None:
         self.worker.close()

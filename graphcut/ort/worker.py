@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import re
@@ -9,15 +10,24 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import ParamSpec, TypeVar, cast
 
+from graphcut.errors import CheckError
 from graphcut.ort.channel import Channel, shared_memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _NO_MEMORY = re.compile(
-    r"bad_alloc|failed to allocate|unable to allocate|out of memory|MemoryError", re.I
+    r"bad_alloc|failed to allocate|unable to allocate|out of memory|cannot allocate|MemoryError",
+    re.I,
+)
+#: How long a child that has closed its pipe gets to exit, so that its own exit code is reported.
+_EXIT_SECONDS = 5
+#: The child must import this very package, and nothing from the user's working folder.
+_CHILD = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "import graphcut.ort.child as child; child.serve(*map(int, sys.argv[2:]))"
 )
 
 
@@ -35,62 +45,81 @@ class RunError(Exception):
 
 
 class Worker:
-    """One child process, started at the first call and again after a crash."""
+    """One child process, started at the first call and again after a crash. Not thread-safe."""
 
     _channel: Channel
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._owner = os.getpid()
+        self._descriptors = ExitStack()
 
     @property
     def running(self) -> bool:
-        return self._process is not None
+        """A fork needs a child of its own, or it would read its parent's replies."""
+        return self._process is not None and self._owner == os.getpid()
 
-    def call(self, function: Callable[P, R], *arguments: P.args, **_: P.kwargs) -> R:
-        """Return `function(*arguments)`, as computed in the child."""
-        process = self._process or self._start()
+    def call(self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        """Return `function(*arguments, **keywords)`, as computed in the child."""
+        if not self.running:
+            self._start()
         try:
-            self._channel.send((function, arguments))
+            self._channel.send((function, arguments, keywords))
             ok, result = self._channel.receive()
-        except (EOFError, OSError, pickle.UnpicklingError):
-            code = process.wait()
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            raise RunError(self._cause_of_death(), crashed=True) from None
+        except OSError as error:
             self.close()
-            if code == -9:
-                raise RunError("onnxruntime was killed, most likely out of memory", True) from None
-            cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            raise RunError(f"onnxruntime crashed ({cause})", True) from None
-        except BaseException:  # the reply is still on its way, so the pipe is of no more use
+            raise CheckError(f"cannot pass values to or from onnxruntime: {error}") from None
+        except BaseException:  # the unread reply would be taken for the next call's
             self.close()
             raise
         if not ok:
             raise RunError(result)
         return cast(R, result)
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        # The child must find this very package, and nothing in the user's working folder.
+    def _cause_of_death(self) -> str:
+        assert self._process
+        try:
+            code = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "onnxruntime's process stopped answering"
+        finally:
+            self.close()
+        if code in (-9, errno.ENOMEM):
+            return "onnxruntime was killed, most likely out of memory"
+        return (
+            f"onnxruntime crashed ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})"
+        )
+
+    def _start(self) -> None:
+        self.close()
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        start = (
-            "import sys; sys.path.append(sys.argv[1]); "
-            "import graphcut.ort.child as child; child.serve(int(sys.argv[2]))"
-        )
-        shared = shared_memory()
-        self._process = process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, home, str(shared)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[shared] if shared >= 0 else [],
-        )
+        try:
+            # Nothing is written to the lifeline. The child is killed when our end of it closes.
+            lifeline, ours = os.pipe() if sys.platform == "linux" else (-1, -1)
+            shared = shared_memory()
+            for descriptor in {lifeline, ours, shared} - {-1}:
+                self._descriptors.enter_context(open(descriptor, "rb", 0))  # noqa: SIM115
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _CHILD, home, str(shared), str(lifeline)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                pass_fds={shared, lifeline} - {-1},
+            )
+        except OSError as error:
+            self.close()
+            raise CheckError(f"cannot start a process for onnxruntime: {error.strerror}") from None
         assert process.stdin and process.stdout
-        self._channel = Channel(process.stdout, process.stdin, shared)
-        return process
+        self._channel, self._owner = Channel(process.stdout, process.stdin, shared), os.getpid()
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
-            process.kill()
-            if self._channel.shared >= 0:
-                os.close(self._channel.shared)
+            if self._owner == os.getpid():
+                process.kill()
             del self._channel
-            with suppress(OSError), process:
+            with suppress(OSError), process:  # closes the pipes, and waits
                 pass
+        self._descriptors.close()
