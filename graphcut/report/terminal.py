@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,16 +11,16 @@ from graphcut.report.text import safe
 
 #: The most rows of a table, or items of a list, that are printed; --json has them all.
 ROWS = 20
+#: The width of a table in a pipe or a file, where rows should not wrap.
+_UNWRAPPED_WIDTH = 1000
 
 
 def line(text: str = "") -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     click.echo(safe(text))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int | None = ROWS) -> None:
-    """Print a table. A header that starts with `>` is of a column set to the right."""
+    """Print a table. A header that starts with `>` marks a right-aligned column."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -36,7 +35,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int | N
     for row in rows[:most]:
         grid.add_row(*(Text(safe(cell)) for cell in row))
     terminal = sys.stdout.isatty()
-    console = Console(force_terminal=terminal, width=None if terminal else 1000, highlight=False)
+    console = Console(
+        force_terminal=terminal, width=None if terminal else _UNWRAPPED_WIDTH, highlight=False
+    )
     with console.capture() as captured:
         console.print(grid)
     for text in captured.get().splitlines():

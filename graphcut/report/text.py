@@ -1,4 +1,4 @@
-"""Plain lines and JSON. Text from a model or a user is never let loose on the terminal."""
+"""Plain lines and JSON. Control characters from a model or a user are escaped."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import click
 
 
 def safe(text: object) -> str:
-    """Return `text` with control characters spelt out."""
+    """Return `text` with control characters escaped."""
     text = str(text)
     return (
         text
@@ -23,7 +23,7 @@ def safe(text: object) -> str:
 
 
 def notice(kind: str, message: str) -> None:
-    """Print an error or a warning, with further lines set under the first."""
+    """Print an error or a warning, with further lines indented."""
     label = f"{kind}:"
     if not os.environ.get("NO_COLOR"):
         label = click.style(label, fg="red" if kind == "error" else "yellow", bold=True)
