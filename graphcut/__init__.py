@@ -7,9 +7,11 @@ the command line starts quickly.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # importing typing would delay the command line's handler for Ctrl-C
 if TYPE_CHECKING:
+    from typing import Any
+
     from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
     from graphcut.api.inspect import InspectResult, inspect

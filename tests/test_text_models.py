@@ -79,7 +79,13 @@ def test_names_that_onnx_prints_and_cannot_parse():
     )
     model.graph.node[0].attribute[0].t.name = "0/scale.w"
     result = graphcut.topo(save(model), "out.onnxtxt")
-    assert result.validation.exact
+    assert result.validation.exact and "names of bodies and constants" in result.warnings[0]
+
+
+def test_dropped_annotations_are_named(cli, tmp_path):
+    source = write_case("metadata-everywhere", tmp_path)
+    assert "doc_string" in cli("topo", source, "-o", "out.onnxtxt", "--no-validate").err
+    assert cli("topo", source, "-o", "out.json", "--no-validate").err == ""
 
 
 def test_a_data_file_that_a_text_model_reads_is_kept():

@@ -143,6 +143,7 @@ def rewrite(
     warn_if_unpinned(context, bool(model.control_edges))
     pictures = draw(context, model) if context.settings.pictures else None
     with staged_model(model, target, context.settings.storage) as staged:
+        context.warnings += staged.warnings
         validation = check(context, staged.path, is_subgraph)
         if validation.status == "unchecked" and is_input(context, target):
             taken = {path.stem for path in target.parent.iterdir()}
