@@ -67,6 +67,11 @@ def test_a_result_over_the_limit_on_file_size_is_refused():
     assert done.returncode == 2 and b"File too large" in done.stderr and not os.listdir()
 
 
+def test_a_scratch_file_over_the_limit_is_no_verdict_on_the_model():
+    done = shell('ulimit -f 8; exec "$@"', "bisect", DEMO)
+    assert done.returncode == 2 and b"cannot write" in done.stderr
+
+
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_kill_leaves_no_child_and_no_folder(kill):
     """The child is in a call that never returns and never releases the GIL."""

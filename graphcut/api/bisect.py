@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from graphcut.ir.model import Model
 from graphcut.ort.sessions import check_provider_name
 from graphcut.ort.worker import RunError
 from graphcut.storage.read import read_model
+from graphcut.storage.temporary import temporary_folder
 
 #: The table of modules opens them for as long as it stays within this many rows.
 _MODULES = 14
@@ -84,7 +84,7 @@ def bisect(
     """Find the nodes at which two models, two providers or two levels of optimisation differ."""
     with (
         open_context(reference, options, CheckOptions) as context,
-        tempfile.TemporaryDirectory() as scratch,
+        temporary_folder() as scratch,
     ):
         if reproducer is not None:
             check_folder(Path(reproducer))
@@ -94,7 +94,7 @@ def bisect(
         compared: Literal["models", "providers", "optimisations"] = (
             "models" if other else "providers" if providers else "optimisations"
         )
-        other = other or (model if providers else _optimised(context, Path(scratch)))
+        other = other or (model if providers else _optimised(context, scratch))
         feeds = context.samples.given or context.samples.run(runtime, model.output_names[:1])[0]
         bisection = Bisection(runtime, (model, other), pair, feeds, context.tolerance)
         findings = bisection.run(_in_scope(bisection, scope), accumulate)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 #: How soon an interrupt that could not be raised is tried again.
-_RETRY_SECONDS = 0.02
+_RETRY_SECONDS = 0.001
 
 
 def main() -> NoReturn:

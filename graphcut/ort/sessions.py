@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -166,7 +166,14 @@ class Runtime:
                 profile=str(scratch) if profile else "",
                 save=str(scratch / "optimised.onnx") if save else "",
             )
-            return self.worker.call(child.load, key, spec)
+            try:
+                return self.worker.call(child.load, key, spec)
+            except RunError as error:
+                if not save or error.crashed or error.out_of_memory:
+                    raise
+                # If it loads without saving, the fault is not the model's: the disk may be full.
+                self.worker.call(child.load, key, replace(spec, save=""))
+                raise InputError(f"cannot write the optimised model: {error}") from None
 
         try:
             inputs = {value.name for value in model.feedable}
