@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from cases import write_case
-from helpers import DEMO, DEMO_FEEDS, ROOT, X, names, real_names, run_order, save, session
+from helpers import DEMO, DEMO_FEEDS, ROOT, X, names, parse, real_names, run_order, save, session
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -133,3 +133,82 @@ def test_values_that_no_pin_can_read_are_left_alone():
     text = text.replace("r1 = ReduceMax(s1)", "r0 = ReduceMax(t)  r1 = Cast <to = 1> (r0)")
     assert graphcut.topo(save(text), "out.onnx", mem_efficient=True).validation.exact
     session("out.onnx", optimise=True)
+
+
+def test_convolutions_are_ordered_and_stay_fused():
+    """Each feature map has a small reader that onnxruntime runs last, as after calibration."""
+    lines = " ".join(
+        f"c{n} = Conv <pads = [1, 1, 1, 1]> (x{n}, w)  x{n + 1} = Relu(c{n})  m{n} = ReduceMax(x{n + 1})"
+        for n in range(8)
+    )
+    readers = ", ".join(f"float[1, 1, 1, 1] m{n}" for n in range(8))
+    model = parse(f"g (float[1, 16, 64, 64] x0) => ({readers}) {{ {lines} }}")
+    weight = np.random.default_rng(0).standard_normal((16, 16, 3, 3), np.float32) / 12
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    model.graph.node.sort(key=lambda node: node.op_type == "ReduceMax")
+    memory = graphcut.topo(save(model), "out.onnx", mem_efficient=True).memory
+    np.savez("x.npz", **(feeds := {"x0": np.ones((1, 16, 64, 64), "f")}))
+    before, after = peaks("x.npz", "model.onnx", "out.onnx")
+    assert after * 2 < before and memory.measured_after == pytest.approx(after, rel=0.05)
+    ran = [[n for n in run_order(p, feeds) if "pin" not in n] for p in ("model.onnx", "out.onnx")]
+    assert len(ran[1]) <= len(ran[0])
+
+
+BODY = "e = Expand(x, big)  s = Sin(e)  r = ReduceMax(s)"
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        f"""y = If(flag) <then_branch = a () => (float[1, 1] r) {{ {BODY} }},
+                          else_branch = b () => (float[1, 1] q) {{ q = Neg(x) }}> }}""",
+        f"""y = Loop(two, flag, x) <body = a (int64 i, bool go, float[1, 1] v) => (bool on, float[1, 1] r) {{
+                on = Identity(go)  {BODY.replace("(x", "(v")} }}> }}""",
+        f"""y = local.F(x, big) }} <domain: "local", opset_import: ["" : 21]>
+            F (x, big) => (r) {{ {BODY} }}""",
+    ],
+    ids=["If", "Loop", "function"],
+)
+def test_a_node_counts_the_peak_of_its_body(node):
+    head = "g (float[1, 1] x, bool flag) => (float[1, 1] y) <int64[2] big = {512, 512}, int64 two = {2}> {"
+    source = save(head + node, opsets='"" : 21, "local" : 1')
+    peak = graphcut.inspect(
+        source, feeds={"x": np.ones((1, 1), "f"), "flag": np.array(True)}
+    ).peak_bytes
+    assert peak.estimated == pytest.approx(2 * 2**20, rel=0.01) == peak.measured
+    assert 2**20 < peak.lower_bound <= peak.estimated
+
+
+def test_an_unknown_size_beside_an_input_is_guessed_from_that_input():
+    source = save("g (float[1024] x) => (float[n] y) { y = my.Op(x) }", opsets='"" : 21, "my" : 1')
+    result = graphcut.inspect(source, run=False)
+    assert result.unknown_sizes == 1 and result.peak_bytes.estimated == 4096
+
+
+def test_a_dequantised_weight_takes_memory_in_a_run_and_a_folded_one_does_not():
+    def peak(step, dtype):
+        model = parse(f"g (float[256, 256] x) => (float[1, 1] y) <float s = {{1}}> {{ {step} }}")
+        model.graph.node.extend(parse("g () => () { a = Sub(x, v)  y = ReduceMax(a) }").graph.node)
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.ones((256, 256), dtype), "w")
+        )
+        found = graphcut.inspect(save(model)).peak_bytes
+        (part,) = graphcut.split("model.onnx", parts=1, dry_run=True).parts
+        assert found.estimated == pytest.approx(found.measured, rel=0.01)
+        assert part.estimated_bytes == part.weight_bytes + 2**18 + found.estimated
+        return round(found.estimated / 2**18)
+
+    assert (peak("v = DequantizeLinear(w, s)", np.int8), peak("v = Transpose(w)", "f")) == (2, 1)
+
+
+def test_a_pin_on_float16_copies_nothing():
+    source = save("""g (float16[512, 512] x) => (float16[512, 512] y, float16[512, 1024] z) {
+        ["a"] a = Transpose(x)  ["y"] y = Transpose <perm = [1, 0]> (x)  ["z"] z = Concat <axis = 1> (x, a) }""")
+    result = graphcut.topo(source, "out.onnx", control_edges=[("a", "y")])
+    np.savez("x.npz", **(feeds := {"x": np.ones((512, 512), np.float16)}))
+    order = run_order("out.onnx", feeds)
+    assert result.pins and not any("Cast" in name for name in order)
+    assert peaks("x.npz", "out.onnx")[0] <= 2**21 + 4096
+    assert graphcut.topo("out.onnx", "again.onnx").nodes_after == 3
+    assert onnx.load("again.onnx") == onnx.load("out.onnx")
+    onnx.checker.check_model("out.onnx", full_check=True)

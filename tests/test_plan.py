@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcut.plan.dag import Dag, ranks, stable_order
-from graphcut.plan.liveness import build_problem, peak
+from graphcut.plan.liveness import build_problem, live_ranges, peak, timeline, timeline_with_reuse
 from graphcut.plan.order.bound import lower_bound
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import DepthFirstOrder, PinProblem, file_order, steer
@@ -90,6 +90,61 @@ def test_schedule_equals_brute_force(seed):
     assert all(rank[pred] < rank[node] for node in start for pred in problem.preds[node])
     assert found.peak == found.bound == peak(problem, found.order) == least
     assert lower_bound(problem, start, len(start)) <= least
+
+
+def naive_timeline(dag, size, aliases, in_place, order, scratch, pool):
+    """Give each value a buffer as onnxruntime does, then add up those that are held at each step."""
+    step = {node: at for at, node in enumerate(order)}
+    root = [-1]
+    for node in range(len(dag)):
+        root.append(
+            root[aliases[node]] if node in aliases and node + 1 not in dag.outputs else node + 1
+        )
+    last = dict.fromkeys(root, 0)
+    for value in range(dag.values):
+        readers = [step[reader] for reader in dag.readers[value]]
+        forever = value in dag.outputs or not readers
+        last[root[value]] = max(last[root[value]], len(order) if forever else max(readers))
+    buffers = []  # [first step, last step, the value that it holds]
+    for at, node in enumerate(order):
+        if root[value := node + 1] != value:
+            continue
+        source = root[in_place[node]] if node in in_place and value not in dag.outputs else -1
+        taken = [
+            b for b in buffers if b[2] == source and b[1] == at and size[source] == size[value]
+        ]
+        spare = [
+            b for b in buffers if b[1] < at and value in pool and pool.get(b[2]) == pool[value]
+        ]
+        if reused := taken or sorted(spare, key=lambda b: -b[1]):
+            reused[0][1:] = last[value], value
+        else:
+            buffers.append([at, last[value], value])
+    return [
+        scratch.get(node, 0)
+        + sum(size[value] for first, end, value in buffers if first <= at <= end)
+        for at, node in enumerate(order)
+    ]
+
+
+@settings(max_examples=300)
+@given(SEEDS)
+def test_liveness_equals_a_naive_validator(seed):
+    rng = random.Random(seed)
+    dag, size, aliases, in_place = parts = random_problem(rng, 14)
+    order = stable_order(dag.preds, rng.sample(range(14), 14))
+    scratch = {rng.randrange(14): rng.randint(1, 500) for _ in range(2)}
+    pool = {value: size[value] for value in range(dag.values) if size[value] in (8, 40)}
+    problem = build_problem(dag, size, aliases, in_place, (), scratch)
+    expected = naive_timeline(*parts, order, scratch, {})
+    assert timeline(problem, order) == expected
+    assert timeline_with_reuse(problem, order, pool) == naive_timeline(*parts, order, scratch, pool)
+    ranges = live_ranges(problem, order).items()
+    assert [
+        sum(problem.size[b] for b, (i, j) in ranges if i <= at <= j) for at in range(14)
+    ] == expected
+    found = schedule(problem, [order])
+    assert found.bound <= found.peak == max(naive_timeline(*parts, found.order, scratch, {}))
 
 
 @settings(max_examples=15)

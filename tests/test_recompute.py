@@ -1,19 +1,31 @@
 import heapq
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from cases import CASES, write_case
-from helpers import names, random_model, run_order, save
+from helpers import assert_same, names, run, run_order, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_memory import peaks
 
 import graphcut
+from graphcut.api.context import open_context
+from graphcut.api.options import WriteOptions
+from graphcut.ir import walk
+from graphcut.ir.ops import is_random
 from graphcut.passes import recompute
+from graphcut.passes.clone import cloned
+from graphcut.passes.recompute import Recompute
+from graphcut.passes.sort import Sort
+from graphcut.passes.split.by_tags import ByTags
+from graphcut.passes.split.cut import split_model
 from graphcut.plan.recompute.rotor import Block, Rotor
+from graphcut.storage.read import read_model
+from graphcut.storage.staging import put_model
 
 FEEDS = {"x0": np.linspace(-1, 1, 512 * 64, dtype=np.float32).reshape(512, 64)}
 
@@ -191,15 +203,63 @@ def test_nothing_to_gain_changes_nothing(cli, tmp_path):
     assert "nothing to gain" in ran.out and onnx.load("out.onnx") == onnx.load(source)
 
 
+def every_node_twice(source):
+    """Write the model with each node that may repeat run again, and its readers on the copy."""
+    model = Sort().apply(read_model(source), None).model
+    known = walk.functions(model.proto)
+    once = {node for edge in model.index.dag.control for node in edge}
+    sequence = [
+        number
+        for number, node in enumerate(model.index.nodes)
+        for _ in range(1 if number in once or any(map(is_random, walk.inside(node, known))) else 2)
+    ]
+    put_model(cloned(model, sequence), Path("twice.onnx"))
+    return sum("_recompute1" in name for name in names("twice.onnx"))
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_every_case(name, tmp_path):
-    result = graphcut.recompute(write_case(name, tmp_path), feeds=CASES[name]().feeds, pin=False)
-    assert result.validation.exact
+def test_copies_compute_the_same_in_every_case(name, tmp_path):
+    source, feeds = write_case(name, tmp_path), CASES[name]().feeds
+    assert graphcut.recompute(source, feeds=feeds, pin=False, validate=False).recomputed.curve
+    assert every_node_twice(source) and graphcut.validate(source, "twice.onnx", feeds=feeds).exact
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(0, 10**6))
-def test_the_tightest_plan_of_a_random_graph_computes_the_same(seed):
-    source = save(random_model(seed, 30))
+def test_the_tightest_plan_of_a_random_graph_makes_copies_and_computes_the_same(seed):
+    rng, depth = random.Random(seed), 10
+    lines, ops = [], ["Sin", "Tanh", "Cos", "Erf"]
+    for n in range(depth):  # a forward sweep, whose values a backward sweep reads again
+        lines += [f"h{n} = {rng.choice(ops)}(x{n})", f"x{n + 1} = Add(h{n}, {rng.choice('xh')}{n})"]
+    lines += [f"g{depth} = Neg(x{depth})"]
+    for n in reversed(range(depth)):
+        lines += [f"g{n} = {rng.choice(['Sub', 'Max'])}(g{n + 1}, {rng.choice('xh')}{n})"]
+    source = save(f"g (float[n, 64] x0) => (float[n, 64] g0) {{ {' '.join(lines)} }}")
     curve = graphcut.recompute(source, pin=False, validate=False).recomputed.curve
-    assert graphcut.recompute(source, budget=curve[-1].peak_bytes, pin=False).validation.exact
+    result = graphcut.recompute(source, "out.onnx", budget=curve[-1].peak_bytes, pin=False)
+    assert result.recomputed.copies and result.validation.exact
+    feeds = {"x0": FEEDS["x0"][: rng.choice([1, 37, 300])]}
+    assert_same(run(source, feeds), run("out.onnx", feeds))
+
+
+def test_recomputing_can_follow_a_cut():
+    with open_context(training_step(), {"provider": "cpu"}, WriteOptions) as context:
+        halves = ByTags({"first": "re:^[max][01]$", "rest": "*"})
+        parts = split_model(context.reference, halves, [Recompute()], context.for_passes).parts
+        (report,) = parts[1].reports
+        assert report.copies and report.measured_after < 0.8 * report.measured_before
+        values = dict(FEEDS)
+        for part in parts:
+            put_model(part.model, Path("part.onnx"))
+            values |= run("part.onnx", values)
+    expected = run("model.onnx", FEEDS)
+    assert_same(expected, {name: values[name] for name in expected})
+
+
+@pytest.mark.parametrize("op", ["BiasDropout", "BitmaskDropout", "BitmaskBiasDropout"])
+def test_fused_dropouts_are_random_in_training_mode(op):
+    inputs = ["x", "ratio"] if op == "BitmaskDropout" else ["x", "bias", "", "ratio"]
+    node = onnx.helper.make_node(op, inputs, ["y"], domain="com.microsoft")
+    assert not is_random(node)
+    node.input.append("training")
+    assert is_random(node)

@@ -9,6 +9,7 @@ from graphcut.analysis.footprint import Footprint, footprint
 from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
+from graphcut.ir.pins import SlicePin
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
 from graphcut.plan.dag import stable_order
@@ -28,7 +29,14 @@ def pinned_nodes(model: Model) -> list[int]:
 def pin_for(index: Index, node: int, facts: Mapping[str, ValueFacts]) -> str | None:
     """Return an output of `node` that a pin can read."""
     names = (index.names[value] for value in index.dag.writes[node])
-    return next((name for name in names if facts.get(name, ValueFacts()).element in PINNABLE), None)
+    return next(filter(None, (pin_on(name, facts.get(name, ValueFacts())) for name in names)), None)
+
+
+def pin_on(name: str, fact: ValueFacts) -> str | None:
+    """Return the pin for a value, if it can have one. The CPU has no `Size` of float16."""
+    if fact.element == pb.TensorProto.FLOAT16 and fact.dims:
+        return SlicePin(name)
+    return name if fact.element in PINNABLE else None
 
 
 def default_order(model: Model) -> list[int]:

@@ -94,7 +94,8 @@ class Carver:
                 graph.input.append(self._inputs[name])
         used = walk.called(graph.node, self._functions)
         proto.functions.extend(f for key, f in self._functions.items() if key in used)
-        pins = sorted(self._pin_rank.keys() & written, key=self._pin_rank.__getitem__)
+        ranks = sorted(self._pin_rank[name] for name in written if name in self._pin_rank)
+        pins = [self._model.pins[rank] for rank in ranks]
         inside = set(nodes)
         edges = (e for node in nodes for before, e in self._waits.get(node, ()) if before in inside)
         store_control_edges(proto, edges)

@@ -1,4 +1,4 @@
-"""Pins as a file holds them: unread `Size` nodes that decide the order in which onnxruntime runs.
+"""Pins as a file holds them: unread nodes that decide the order in which onnxruntime runs.
 
 In memory a model has no pin nodes, only the list of pinned tensors, so that no pass has to step
 around them. onnxruntime starts from the unread node that is last in the file.
@@ -14,6 +14,14 @@ from graphcut.ir.proto import pb
 
 _NAME = re.compile(r"graphcut\.pin\.\d+")
 _DOMAIN = "graphcut.pins"
+#: The constant that the bounds of an empty slice are read from.
+_ZERO = "graphcut.pin.zero"
+#: The first opset in which `Slice` takes its bounds as inputs.
+_SLICE_INPUTS = 10
+
+
+class SlicePin(str):
+    """The name of a tensor whose pin is an empty `Slice`, as a `Size` would make a copy of it."""
 
 
 def take_pins(proto: pb.ModelProto) -> list[str]:
@@ -27,12 +35,19 @@ def take_pins(proto: pb.ModelProto) -> list[str]:
     pins = [
         node
         for node in named
-        if (walk.is_op(node, "Size") or node.domain == _DOMAIN) and read.isdisjoint(node.output)
+        if (walk.is_op(node, "Size", "Slice") or node.domain == _DOMAIN)
+        and read.isdisjoint(node.output)
     ]
-    tensors = [name for node in reversed(pins) for name in node.input]
+    inner = (
+        node for function in proto.functions if function.domain == _DOMAIN for node in function.node
+    )
+    sliced = {node.input[0] for node in (*pins, *inner) if node.op_type == "Slice" and node.input}
+    read_by_pins = (name for node in reversed(pins) for name in node.input if name != _ZERO)
+    tensors = [SlicePin(name) if name in sliced else name for name in read_by_pins]
     results = {name for node in pins for name in node.output}
     gone = {id(node) for node in pins}
-    walk.drop(graph.node, lambda node: id(node) in gone)
+    walk.drop(graph.node, lambda node: id(node) in gone or node.name == _ZERO)
+    walk.drop(graph.initializer, lambda tensor: tensor.name == _ZERO)  # in an optimised model
     walk.drop(graph.value_info, lambda value: value.name in results)
     if any(node.domain == _DOMAIN for node in pins):
         walk.drop(proto.functions, lambda function: function.domain == _DOMAIN)
@@ -47,13 +62,16 @@ def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:
     taken = {name for node in walk.nested(proto.graph.node) for name in (node.name, *node.output)}
     numbers = (n for n in range(len(taken) + len(tensors)) if f"graphcut.pin.{n}" not in taken)
     names = [f"graphcut.pin.{next(numbers)}" for _ in tensors]
+    opsets = [opset for opset in proto.opset_import if opset.domain in walk.ONNX_DOMAINS]
     nodes = [
-        pb.NodeProto(op_type="Size", name=name, input=[tensor], output=[name])
-        for name, tensor in zip(names[::-1], tensors[::-1], strict=True)
+        _pin(*pair, opsets[0].version) for pair in zip(names[::-1], tensors[::-1], strict=True)
     ]
+    if any(_ZERO in node.input for node in nodes):
+        nodes.insert(0, pb.NodeProto(op_type="Constant", name=_ZERO, output=[_ZERO]))
+        zero = pb.TensorProto(data_type=pb.TensorProto.INT64, dims=[1], int64_data=[0])
+        nodes[0].attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=zero)
     # onnxruntime numbers inlined nodes after all others, level by level. Unread ones would
     # outrank the pins, so the pins go as many calls deep as any of them.
-    opsets = [opset for opset in proto.opset_import if opset.domain in walk.ONNX_DOMAINS]
     for level in range(_depth_of_unread(proto, set(tensors))):
         if level == 0:
             opsets.append(proto.opset_import.add(domain=_DOMAIN, version=1))
@@ -65,6 +83,16 @@ def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:
             pb.NodeProto(op_type=name, domain=_DOMAIN, name=names[0], input=tensors, output=names)
         ]
     proto.graph.node.extend(nodes)
+
+
+def _pin(name: str, tensor: str, opset: int) -> pb.NodeProto:
+    node = pb.NodeProto(op_type="Size", name=name, input=[tensor], output=[name])
+    if isinstance(tensor, SlicePin):
+        node.op_type = "Slice"
+        node.input.extend([_ZERO, _ZERO] if opset >= _SLICE_INPUTS else [])
+        for bound in () if opset >= _SLICE_INPUTS else ("starts", "ends"):
+            node.attribute.add(name=bound, type=pb.AttributeProto.INTS, ints=[0])
+    return node
 
 
 def _depth_of_unread(proto: pb.ModelProto, pinned: set[str]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphcut.analysis.order import pin_for, pinned_nodes, valid_default_order
+from graphcut.analysis.order import pin_for, pin_on, pinned_nodes, valid_default_order
 from graphcut.errors import some
 from graphcut.ir.model import Model
 from graphcut.passes.pipeline import Outcome, PassContext
@@ -76,7 +76,9 @@ def made_loadable(model: Model, context: PassContext) -> tuple[Model, Model | No
     seen = context.probe.observe(model)
     if not seen and (plain := context.probe.observe(model.with_pins(()), "extended")):
         moved = (_survivor(model, node, plain.ran.index.ids) for node in pinned_nodes(model))
-        model = model.with_pins(dict.fromkeys(filter(None, list(moved))))
+        names = list(dict.fromkeys(filter(None, moved)))
+        facts = context.probe.types.typed(model, names)
+        model = model.with_pins(filter(None, (pin_on(name, facts[name]) for name in names)))
         seen = context.probe.observe(model)
     return model, seen.ran if seen else None
 

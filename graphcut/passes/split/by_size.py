@@ -22,6 +22,8 @@ Balance = Literal["memory", "time"]
 MAX_PARTS = 512
 #: How often a plan is tightened. Each round loads and runs every part.
 _TIGHTENINGS = 10
+#: A shorter part rarely sheds its full share of the excess. Charging more saves rounds.
+_OVERCHARGE = 1.25
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _within(
 
     if max(alone) > budget:
         raise refuse(alone.index(max(alone)), max(alone), "estimated")
-    limits = [budget] * len(alone)
+    extra = [0.0] * len(alone)
 
     def tighter(history: History[_Tried]) -> Iterator[list[int]]:
         for _ in range(_TIGHTENINGS):
@@ -92,11 +94,13 @@ def _within(
             if not any(end - start > 1 for start, end, _ in over):
                 return
             for start, end, needed in over:
-                limit = balancer.load(start, end) - (needed - budget)
-                limits[start:end] = [min(limit, old) for old in limits[start:end]]
-            yield balancer.by_budget(limits)
+                # Which nodes cause the excess is not known, so each is charged its share.
+                excess = needed - balancer.load(start, end) - sum(extra[start:end])
+                share = max(excess, 0) * _OVERCHARGE / (end - start)
+                extra[start:end] = [old + share for old in extra[start:end]]
+            yield balancer.by_budget(budget, extra)
 
-    first = measure(balancer.by_budget(limits))
+    first = measure(balancer.by_budget(budget, extra))
     best = keep_best(first, tighter, measure, lambda new, old: max(new.needs) < max(old.needs))
     if (needed := max(best.needs)) <= budget:
         return best.split

@@ -89,23 +89,21 @@ class Balancer:
         """Return the weights, inputs and peak of one part."""
         return next(itertools.islice(self.memory(start), end - start - 1, None))
 
-    def _fitting(self, start: int, limits: Sequence[float]) -> Iterator[int]:
-        """Yield the memory of the parts from `start` that keep the limit at each of their places.
-
-        A single node always counts as fitting, as no cut makes it smaller.
-        """
-        limit = math.inf
+    def _fitting(self, start: int, budget: float, extra: Sequence[float]) -> Iterator[int]:
+        """Yield the memory of the parts from `start` that fit. A single node always counts."""
         for place, memory in enumerate(self.memory(start), start):
-            limit = min(limit, limits[place])
-            if memory > limit and place > start:
+            budget -= extra[place] if extra else 0
+            if memory > budget and place > start:
                 return
             yield memory
 
-    def _options(self, places: list[int], limits: Sequence[float], most: float) -> Options:
+    def _options(
+        self, places: list[int], budget: float, most: float, extra: Sequence[float] = ()
+    ) -> Options:
         ends = set(places)
         options: Options = {place: [] for place in places}
         for start in places:
-            for end, memory in enumerate(self._fitting(start, limits), start + 1):
+            for end, memory in enumerate(self._fitting(start, budget, extra), start + 1):
                 if (load := self._load(start, end, memory)) > most:
                     break
                 if end in ends:
@@ -125,7 +123,7 @@ class Balancer:
         size = len(self._chain.order)
         levels = [places for places in self._levels(parts) if len(places) > parts]
         found = [
-            self._evened(self._options(places, [math.inf] * size, self._even(places, parts)), parts)
+            self._evened(self._options(places, math.inf, self._even(places, parts)), parts)
             for places in levels or [list(range(size + 1))]
         ]
         least = min(max(loads) for loads, _ in found)
@@ -163,14 +161,17 @@ class Balancer:
         cuts = [*(places[pick] for pick in picks), places[-1]]
         return max(self._load(a, b, self.load(a, b)) for a, b in itertools.pairwise(cuts))
 
-    def by_budget(self, limits: Sequence[float]) -> list[int]:
-        """Return the places that make the fewest parts within the limit at each of their nodes."""
+    def by_budget(self, budget: int, extra: Sequence[float] = ()) -> list[int]:
+        """Return the places that make the fewest parts within `budget`.
+
+        `extra` gives the bytes that the node at each place adds to a part, beyond the estimate.
+        """
         size, greedy = len(self._chain.order), [0]
         while greedy[-1] < size:
-            greedy.append(greedy[-1] + sum(1 for _ in self._fitting(greedy[-1], limits)))
+            greedy.append(greedy[-1] + sum(1 for _ in self._fitting(greedy[-1], budget, extra)))
         levels = self._levels(len(greedy))
         levels.append(sorted({*levels[-1], *greedy}))
-        tried = [self._options(places, limits, math.inf) for places in levels]
+        tried = [self._options(places, budget, math.inf, extra) for places in levels]
         counts = [_fewest(options)[0] for options in tried]
         return self._best(tried[counts.index(min(counts))], int(min(counts)))
 
