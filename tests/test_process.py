@@ -123,7 +123,7 @@ def test_closed_standard_streams():
     assert shell('"$@" <&- >&- 2>&-', "topo", DEMO, "--json").returncode == 0
 
 
-@pytest.mark.parametrize("module", ["click", "graphcut.storage.read", "numpy"])
+@pytest.mark.parametrize("module", ["graphcut.cli.group", "graphcut.storage.read", "numpy"])
 def test_ctrl_c_during_an_import(module):
     program = f"""if True:
         import signal, sys

@@ -6,7 +6,6 @@ This module imports next to nothing, so that `main` handles Ctrl-C from the star
 from __future__ import annotations
 
 import gc
-import signal
 import sys
 
 TYPE_CHECKING = False
@@ -42,6 +41,8 @@ def _handle_interrupts() -> None:
     In an import, extension modules turn it into other errors or crash. In a finaliser, Python
     prints it and carries on.
     """
+    import signal  # not at the top, as it takes milliseconds
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.platform == "win32":  # it has no interval timer
         return
@@ -68,6 +69,8 @@ def _handle_interrupts() -> None:
 
 def _ignore_interrupts() -> None:
     """The outcome is settled, and an interrupt at exit would only print a traceback."""
+    import signal
+
     for name in ("SIGINT", "SIGTERM", "SIGALRM"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
