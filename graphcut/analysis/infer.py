@@ -1,57 +1,49 @@
-"""Types and shapes of a model's values, from onnx's inference applied node by node.
+"""Types and shapes of a model's values, inferred node by node. See docs/shapes.md.
 
-The same walk gives named dimensions from the declared inputs, and sizes from concrete ones.
+The same walk proves symbolic shapes from the declared inputs, and finds sizes from concrete ones.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import onnx
-from onnx import numpy_helper
-
 from graphcut import progress
 from graphcut.analysis import shape_math
+from graphcut.analysis.control_flow import Iteration, either
+from graphcut.analysis.node_facts import (
+    Opsets,
+    by_onnx,
+    constant_facts,
+    node_facts,
+    schema_of,
+    tensor_facts,
+    without_shape,
+)
 from graphcut.ir import walk
+from graphcut.ir.dims import unexplained, unknown
 from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index, build_index
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import loaded
-from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of, unexplained
+from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of
 
-_T = pb.TensorProto
 _UNKNOWN = ValueFacts()
-#: Numbers for made-up dimensions. They are never reused, as facts pass from model to model.
-_UNEXPLAINED = itertools.count()
 #: Calls stop being followed after this many nodes, as nested calls can multiply without end.
 _CALL_BUDGET = 2_000_000
+#: Likewise for walking the bodies of nested loops again in search of an invariant.
+_LOOP_BUDGET = 50_000
+#: The key under which a model keeps the facts that `assume` was given.
+_ASSUMED = "assumed"
+#: Exporters give these names to any dynamic dimension, so two that share one may differ.
+_ANONYMOUS = ("-1", "*", "None", "none", "dynamic", "unk")
 
-Opsets = tuple[tuple[str, int], ...]
-
-
-def tensor_facts(tensor: pb.TensorProto) -> ValueFacts:
-    fact = ValueFacts(tensor.data_type, tuple(tensor.dims))
-    if tensor.data_type in shape_math.FOLLOWED and math.prod(tensor.dims) <= shape_math.SMALL:
-        with suppress(ValueError):
-            return fact._replace(
-                content=tuple(numpy_helper.to_array(loaded(tensor)).ravel().tolist())
-            )
-    return fact
-
-
-@functools.cache
-def _schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
-    with suppress(onnx.defs.SchemaError, TypeError):
-        return onnx.defs.get_schema(op_type, version, domain)
-    return None
+#: Walks a body with these inputs and inherited facts; returns its facts and its outputs'.
+_BodyWalk = Callable[[Index, Sequence[ValueFacts], Facts | None], tuple[Facts, list[ValueFacts]]]
 
 
 def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
@@ -61,8 +53,8 @@ def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
 class _Inference:
     def __init__(self, model: Model, concrete: bool) -> None:
         self._functions = model.callees
-        self._memo: dict[object, list[ValueFacts]] = {}
-        self._budget = _CALL_BUDGET
+        self._memo: dict[object, tuple[list[ValueFacts], bool]] = {}
+        self._budget, self._loop_budget = _CALL_BUDGET, _LOOP_BUDGET
         self._concrete = concrete
         #: The sizes of named dimensions, as far as the concrete inputs give them.
         self._sizes: dict[Dim, Dim] = {}
@@ -72,6 +64,7 @@ class _Inference:
     def run(self, model: Model, inputs: Mapping[str, ValueFacts], old: Facts | None) -> Facts:
         facts: dict[str, ValueFacts] = {}
         self._weights(model.graph, facts, old)
+        taken = {str(dim) for value in model.feedable for dim in facts_of(value.type).dims or ()}
         for value in model.feedable:
             declared = facts_of(value.type)
             if value.name in inputs:
@@ -80,12 +73,12 @@ class _Inference:
             elif old and value.name in old:
                 facts[value.name] = old[value.name]
             elif not self._concrete or value.name not in facts:
-                varies = bool(declared.element) and declared.dims is None
-                dims = declared.dims and tuple(
-                    axis_name(value.name, axis) if dim is None else dim
-                    for axis, dim in enumerate(declared.dims)
-                )
-                facts[value.name] = declared._replace(dims=dims, rank_varies=varies)
+                dims = list(declared.dims or ())
+                for axis, dim in enumerate(dims):
+                    if dim is None or dim in _ANONYMOUS:
+                        dims[axis] = name = walk.fresh(axis_name(value.name, axis), taken)
+                        taken.add(name)
+                facts[value.name] = declared._replace(dims=declared.dims and tuple(dims))
         found = self._walk(model.index, facts, _opsets(model.proto.opset_import), old, top=True)
         traced = bool(old and old.traced and not self._open)
         return replace(found, conflict=self._conflict, traced=traced)
@@ -137,102 +130,46 @@ class _Inference:
                 )
             else:
                 results = self._plain(node, given, opsets)
-            varies = any(fact.rank_varies for fact in given)
             for name, fact in zip(
                 outputs, itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
             ):
                 if name in declared and fact.shape is None:
                     fact = self._with_declared(fact, facts_of(declared[name].type))
-                if fact.dims is None and varies:
-                    fact = fact._replace(rank_varies=True)
                 if name in inherited:
                     facts[name] = inherited[name]
                 elif name:
-                    facts[name] = self._named(fact)
+                    facts[name] = _named(fact)
                     self._open |= bool(old) and fact.shape is None and not fact.other
         return Facts(facts, inner)
 
-    def _named(self, fact: ValueFacts) -> ValueFacts:
-        """Make up a name for each unknown, so that where it reappears is known."""
-
-        def named(items: tuple[Dim, ...]) -> tuple[Dim, ...]:
-            return tuple(f"?{next(_UNEXPLAINED)}" if item is None else item for item in items)
-
-        if fact.dims and None in fact.dims:
-            fact = fact._replace(dims=named(fact.dims))
-        if fact.content and None in fact.content:
-            fact = fact._replace(content=named(fact.content))
-        return fact
-
     def _with_declared(self, fact: ValueFacts, declared: ValueFacts) -> ValueFacts:
-        """Fill gaps from value_info, which may be stale and so never overrules inference."""
-        if self._concrete and declared.dims:
+        """Fill gaps from value_info. Its shapes may be stale, so they serve only for planning."""
+        if not self._concrete:
+            return fact if fact.typed else without_shape(declared)._replace(dims=fact.dims)
+        if declared.dims:
             dims = (
                 dim if isinstance(dim, int) else self._sizes.get(dim) if dim else None
                 for dim in declared.dims
             )
             declared = declared._replace(dims=tuple(dims))
-        return fill(fact, declared)
+        return _fill(fact, declared)
 
     def _plain(
         self, node: pb.NodeProto, given: list[ValueFacts], opsets: Opsets
     ) -> list[ValueFacts]:
         if walk.is_op(node, "Constant") and node.attribute:
-            return [_constant(node.attribute[0])]
+            return [constant_facts(node.attribute[0])]
         attributes = tuple([attribute.SerializeToString() for attribute in node.attribute[:]])
-        slots = tuple(map(bool, node.output[:]))
+        slots = tuple(map(bool, node.input[:])), tuple(map(bool, node.output[:]))
         key = (node.domain, node.op_type, attributes, tuple(given), slots, opsets)
-        if key not in self._memo:
-            schema = self._schema(node, opsets)
+        if (found := self._memo.get(key)) is None:
+            schema = None if op_of(node).shape else schema_of(node, opsets)
             if schema and not schema.has_type_and_shape_inference_function and schema.has_function:  # type: ignore[attr-defined]
                 body = schema.function_body
                 return self._call(build_index(body), node, given, opsets)[0]
-            results = self._by_onnx(node, given, opsets, {})
-            if node.domain in walk.ONNX_DOMAINS and results and results[0].element:
-                with suppress(IndexError, ValueError, TypeError):  # operands that make no sense
-                    results = _refine(node, given, results, dict(opsets))
-            self._memo[key] = results
-        return self._memo[key]
-
-    @staticmethod
-    def _schema(node: pb.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
-        domain = "" if node.domain in walk.ONNX_DOMAINS else node.domain
-        return _schema(node.op_type, dict(opsets).get(domain, 0), domain)
-
-    def _by_onnx(
-        self,
-        node: pb.NodeProto,
-        given: list[ValueFacts],
-        opsets: Opsets,
-        captured: dict[str, ValueFacts],
-    ) -> list[ValueFacts]:
-        schema = self._schema(node, opsets)
-        known = {name: fact for name, fact in zip(node.input, given, strict=True) if name}
-        if schema is None:
-            return []
-        if not all(fact.typed for fact in known.values()):
-            return _from_untyped(node)
-        data = {
-            name: numpy_helper.from_array(shape_math.array(fact))
-            for name, fact in known.items()
-            if fact.exact
-        }
-        imports = [pb.OperatorSetIdProto(domain=domain, version=v) for domain, v in opsets]
-        for shapes in (True, False):  # where shapes do not fit, element types may still follow
-            types = {
-                name: (fact if shapes else fact._replace(dims=None)).type_proto()
-                for name, fact in (known | captured).items()
-            }
-            try:
-                found = onnx.shape_inference.infer_node_outputs(
-                    schema, node, types, data if shapes else {}, opset_imports=imports
-                )
-                return [
-                    facts_of(found[name]) if name in found else ValueFacts() for name in node.output
-                ]
-            except Exception:  # onnx's C++ errors arrive as many types
-                self._conflict |= not captured
-        return []
+            self._memo[key] = found = node_facts(node, given, opsets, self._concrete)
+        self._conflict |= found[1]
+        return found[0]
 
     def _call(
         self, function: Index, node: pb.NodeProto, given: list[ValueFacts], opsets: Opsets = ()
@@ -262,45 +199,82 @@ class _Inference:
     ) -> tuple[list[ValueFacts], list[Facts | None]]:
         """Return the outputs of a node with bodies, and the facts in each body that may run."""
         captured = {name: outer[name] for body in bodies for name in body.captured}
-        is_if = walk.is_op(node, "If") and bool(given)
-        found: list[Facts | None] = []
-        returned = []
-        for at, body in enumerate(bodies):
-            graph, old = body.owner, before[at] if at < len(before) else None
-            assert isinstance(graph, pb.GraphProto)
-            decided = is_if and given[0].exact and at < len(node.attribute)
-            untaken = decided and any(given[0].content or ()) != (
-                node.attribute[at].name == "then_branch"
-            )
-            if untaken or (before and old is None):
-                found.append(None)
-                continue
-            facts = captured | self._body_inputs(node, given, graph)
-            self._weights(graph, facts, old)
-            conflict = self._conflict
-            found.append(self._walk(body, facts, opsets, old, bound))
-            self._conflict = conflict  # these inputs may never run the body
-            returned.append([facts[value.name] for value in graph.output])
-        if is_if:
-            return [_either(sides[0], sides[-1]) for sides in zip(*returned, strict=False)], found
-        return self._by_onnx(node, given, opsets, captured), found
 
-    def _body_inputs(
-        self, node: pb.NodeProto, given: list[ValueFacts], body: pb.GraphProto
-    ) -> dict[str, ValueFacts]:
-        """Return a body's inputs: as declared or, at concrete sizes, as in a loop's first trip."""
-        facts = [facts_of(value.type) for value in body.input]
-        if self._concrete and walk.is_op(node, "Loop") and len(given) == len(facts):
-            facts = [ValueFacts(_T.INT64, (), (0,)), ValueFacts(_T.BOOL, (), (True,)), *given[2:]]
-        elif self._concrete and walk.is_op(node, "Scan") and len(given) == len(facts):
-            states = len(given) - walk.attribute(node, "num_scan_inputs", 0)
-            axes = walk.attribute(node, "scan_input_axes") or [0] * len(given)
-            facts[:states] = given[:states]
-            for at, axis in zip(range(states, len(given)), axes, strict=False):
-                if dims := given[at].dims:
-                    rest = (dim for place, dim in enumerate(dims) if place != axis % len(dims))
-                    facts[at] = ValueFacts(given[at].element, tuple(rest))
-        return {value.name: fact for value, fact in zip(body.input, facts, strict=True)}
+        def enter(
+            body: Index, inputs: Sequence[ValueFacts], old: Facts | None
+        ) -> tuple[Facts, list[ValueFacts]]:
+            graph, facts, conflict = body.owner, dict(captured), self._conflict
+            assert isinstance(graph, pb.GraphProto)
+            self._weights(graph, facts, old)
+            for value, fact in zip(
+                graph.input, itertools.chain(inputs, itertools.repeat(_UNKNOWN)), strict=False
+            ):
+                if not fact.typed or (self._concrete and fact.dims is None):
+                    fact = self._with_declared(fact, facts_of(value.type))
+                facts[value.name] = (old and old.get(value.name)) or _named(fact)
+            found = self._walk(body, facts, opsets, old, bound)
+            self._conflict = conflict  # these inputs may never run the body
+            return found, [facts.get(value.name, _UNKNOWN) for value in graph.output]
+
+        olds = list(before) or [None] * len(bodies)
+        if walk.is_op(node, "If") and given and len(node.attribute) == len(bodies) == len(olds):
+            taken = any(given[0].content or ()) if given[0].exact else None
+            found: list[Facts | None] = []
+            returned = []
+            for body, attribute, old in zip(bodies, node.attribute, olds, strict=True):
+                skipped = taken == (attribute.name != "then_branch")
+                if (skipped and self._concrete) or (before and old is None):
+                    found.append(None)
+                    continue
+                inside, outputs = enter(body, (), old)
+                found.append(inside)
+                returned += [] if skipped else [outputs]
+            return [either(sides[0], sides[-1]) for sides in zip(*returned, strict=False)], found
+        graph = bodies[0].owner
+        assert isinstance(graph, pb.GraphProto)
+        # Opset 8's Scan, which has one input more than its body, is left to onnx.
+        if walk.is_op(node, "Loop", "Scan") and len(graph.input) == len(given) > (
+            node.op_type == "Loop"
+        ):
+            if before and olds[0] is None:
+                return [], [None]
+            return self._iterate(Iteration(node, given, graph), bodies[0], olds[0], enter)
+        known = {name: fact for name, fact in zip(node.input, given, strict=True) if name}
+        results = by_onnx(node, known | captured, opsets)[0]
+        inner = [enter(body, (), old)[0] for body, old in zip(bodies, olds, strict=False)]
+        return results if self._concrete else list(map(without_shape, results)), list(inner)
+
+    def _iterate(
+        self, loop: Iteration, body: Index, old: Facts | None, enter: _BodyWalk
+    ) -> tuple[list[ValueFacts], list[Facts | None]]:
+        """Widen the loop's state until a trip preserves it. At concrete sizes, the facts in the
+        body are those of the first trip."""
+        state = [fact._replace(content=None) for fact in loop.initial]
+        was_open = self._open
+        while True:
+            self._loop_budget -= len(body.nodes)
+            if spent := self._loop_budget < 0:
+                state = list(map(without_shape, state))
+            inputs = loop.first_trip() if spent and self._concrete else loop.any_trip(state)
+            inner, returned = enter(body, inputs, old if spent else None)
+            if spent or (wider := loop.widened(state, returned)) == state:
+                break
+            state = wider
+        if not spent and (old or self._concrete):
+            self._open = was_open
+            inputs = loop.first_trip() if self._concrete else inputs
+            inner = enter(body, inputs, old)[0]
+        return loop.outputs(state, returned) if returned else [], [inner]
+
+
+def _named(fact: ValueFacts) -> ValueFacts:
+    """Give each unknown a variable of its own, so that it is recognised where it reappears."""
+    if fact.dims and None in fact.dims:
+        fact = fact._replace(dims=tuple(unknown() if n is None else n for n in fact.dims))
+    if fact.content and None in fact.content:
+        items = (unknown(-math.inf) if item is None else item for item in fact.content)
+        fact = fact._replace(content=tuple(items))
+    return fact
 
 
 def symbolic_facts(model: Model) -> Facts:
@@ -308,6 +282,15 @@ def symbolic_facts(model: Model) -> Facts:
     store = model.facts
     if None not in store.own:
         store.own[None] = _Inference(model, False).run(model, {}, store.inherited(None))
+    return store.own[None]
+
+
+def assume(model: Model, given: Mapping[str, ValueFacts]) -> Facts:
+    """Infer the model's symbolic facts again, with those of some values taken as given."""
+    store = model.facts
+    before = store.own.get(_ASSUMED) or store.inherited(_ASSUMED) or Facts({})
+    store.own[_ASSUMED] = assumed = Facts({**before, **{n: _named(f) for n, f in given.items()}})
+    store.own[None] = _Inference(model, False).run(model, {}, assumed)
     return store.own[None]
 
 
@@ -332,13 +315,11 @@ def concrete_facts(model: Model, values: Mapping[str, Any], key: Hashable = None
     return facts
 
 
-def fill(fact: ValueFacts, more: ValueFacts) -> ValueFacts:
-    """Return `kind`, with what it leaves unknown taken from `more`."""
+def _fill(fact: ValueFacts, more: ValueFacts) -> ValueFacts:
+    """Return `fact`, with what it leaves unknown taken from `more`."""
     if not fact.typed:
-        return more._replace(
-            rank_varies=fact.rank_varies, dims=None if fact.rank_varies else more.dims
-        )
-    if more.dims is None or fact.other or fact.rank_varies:
+        fact = fact._replace(element=more.element, other=more.other)
+    if more.dims is None or fact.other:
         return fact
     if fact.dims is None:
         return fact._replace(dims=more.dims)
@@ -346,23 +327,6 @@ def fill(fact: ValueFacts, more: ValueFacts) -> ValueFacts:
         return fact
     pairs = zip(fact.dims, more.dims, strict=True)
     return fact._replace(dims=tuple(b if unexplained(a) and b is not None else a for a, b in pairs))
-
-
-def _either(one: ValueFacts, other: ValueFacts) -> ValueFacts:
-    if one == other:
-        return one
-    if one.dims is not None and other.dims is not None and len(one.dims) == len(other.dims):
-        pairs = zip(one.dims, other.dims, strict=True)
-        return ValueFacts(one.element, tuple(a if a == b else None for a, b in pairs))
-    if one.other:  # the shapes inside may differ between the branches
-        proto = inner = one.type_proto()
-        while (which := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            inner = getattr(inner, which).elem_type
-        if which == "tensor_type":
-            inner.tensor_type.ClearField("shape")
-        return facts_of(proto)
-    varies = None not in (one.dims, other.dims) or one.rank_varies or other.rank_varies
-    return ValueFacts(one.element or other.element, other=other.other, rank_varies=varies)
 
 
 def _bind(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> pb.NodeProto:
@@ -378,60 +342,3 @@ def _bind(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> pb.Node
             attribute.CopyFrom(bound[attribute.ref_attr_name])
             attribute.name = name
     return result
-
-
-def _constant(attribute: pb.AttributeProto) -> ValueFacts:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, pb.TensorProto):
-        return tensor_facts(value)
-    if isinstance(value, pb.SparseTensorProto):
-        return ValueFacts(value.values.data_type, tuple(value.dims))
-    element = (
-        _T.INT64
-        if "int" in attribute.name
-        else _T.FLOAT
-        if "float" in attribute.name
-        else _T.STRING
-    )
-    dims, content = ((len(value),), tuple(value)) if isinstance(value, list) else ((), (value,))
-    followed = element != _T.STRING and len(content) <= shape_math.SMALL
-    return ValueFacts(element, dims, content if followed else None)
-
-
-def _from_untyped(node: pb.NodeProto) -> list[ValueFacts]:
-    """Return what an op gives whatever it reads."""
-    if walk.is_op(node, "Shape"):
-        return [ValueFacts(_T.INT64, (None,))]
-    return [ValueFacts(a.i) for a in node.attribute if a.name == "to" and walk.is_op(node, "Cast")]
-
-
-def _refine(
-    node: pb.NodeProto, given: list[ValueFacts], results: list[ValueFacts], opsets: dict[str, int]
-) -> list[ValueFacts]:
-    first = results[0]
-    if first.shape is None:
-        first = first._replace(dims=shape_math.better_dims(node, given, first))
-    if first.dims is None:
-        first = first._replace(rank_varies=_rank_varies(node, given))
-    results = [first, *results[1:]]
-    if contents := shape_math.contents(node, given, results, opsets):
-        return [
-            fact._replace(content=content)
-            if fact.shape is not None and math.prod(fact.shape) == len(content)
-            else fact
-            for fact, content in zip(results, contents, strict=True)
-        ]
-    return results
-
-
-def _rank_varies(node: pb.NodeProto, given: list[ValueFacts]) -> bool:
-    """Say whether the op's rank follows a size that the model's inputs decide."""
-    operand = op_of(node).rank_operand
-    if operand is None:
-        return False
-    if operand < len(given) and node.input[operand]:
-        # An unexplained length is no evidence: it may be the rank of a tensor after a contrib op.
-        return any(
-            isinstance(dim, str) and not unexplained(dim) for dim in given[operand].dims or ()
-        )
-    return node.op_type == "Squeeze" and not node.attribute and given[0].dims is not None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy.typing as npt
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from graphcut.ir import walk
+from graphcut.ir import dims, walk
 from graphcut.ir.ops import op_of
+from graphcut.ir.ops.shapes.rule import elements
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, ValueFacts, quotient, unexplained
+from graphcut.ir.values import Dim, ValueFacts
 
 #: The content of tensors of up to this many elements is followed.
 SMALL = 128
@@ -29,58 +31,44 @@ def array(fact: ValueFacts) -> npt.NDArray[Any]:
     return np.array(fact.content, helper.tensor_dtype_to_np_dtype(fact.element)).reshape(fact.shape)
 
 
-def broadcast(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
-    """Broadcast shapes. An unexplained dimension is taken to equal a named one that it meets."""
-    dims: list[Dim] = []
-    for axis in range(-max(map(len, shapes)), 0):
-        met = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        best: Sequence[Dim] = (
-            [dim for dim in met if isinstance(dim, int)]
-            or [dim for dim in met if not unexplained(dim)]
-            or list(met)
-            or [1]
-        )
-        dims.append(best[0] if len(best) == 1 else None)
-    return tuple(dims)
+def _compared(test: Callable[[float, float], bool | None]) -> Callable[[Dim, Dim], bool | None]:
+    """Make a comparison of dims from a test of the bounds of their difference."""
+    return lambda left, right: test(*dims.bounds(dims.subtract(left, right)))
 
 
-def better_dims(
-    node: pb.NodeProto, given: Sequence[ValueFacts], inferred: ValueFacts
-) -> tuple[Dim, ...] | None:
-    """Return the first output's dimensions, where a partly known shape operand tells more."""
-    op, shapes = node.op_type, [fact.dims for fact in given]
-    contents = [fact.content for fact in given] + [None] * 5
-    if op_of(node).broadcasts and None not in shapes and not node.attribute:
-        return broadcast([shape for shape in shapes if shape is not None])
-    if op == "Reshape" and (target := contents[1]) is not None:
-        return _reshape(shapes[0], target, walk.attribute(node, "allowzero", 0))
-    if op == "Expand" and shapes[0] is not None and contents[1] is not None:
-        return broadcast([shapes[0], contents[1]])
-    if op == "ConstantOfShape" and contents[0] is not None:
-        return contents[0]
-    if op == "Range" and contents[0] == (0,) and contents[2] == (1,) and contents[1]:
-        return contents[1] if isinstance(contents[1][0], str) else inferred.dims
-    if (source := shapes[0] if shapes else None) and inferred.dims is not None:
-        rank = len(source)
-        if op == "Slice" and len(given) > 3 and given[3].exact:
-            touched = {axis % rank for axis in contents[3] or ()}
-        elif op == "Pad" and (pads := contents[1]) and len(pads) == 2 * rank and len(given) < 4:
-            touched = {axis for axis in range(rank) if (pads[axis], pads[axis + rank]) != (0, 0)}
-        else:
-            return inferred.dims
-        return tuple(dim if i in touched else source[i] for i, dim in enumerate(inferred.dims))
-    return inferred.dims
+def _remainder(dim: Dim, divisor: Dim) -> Dim:
+    if not (isinstance(divisor, int) and divisor > 0 and dims.at_least(dim, 0)):
+        return None
+    return dims.subtract(dim, dims.multiply(divisor, dims.floor_divide(dim, divisor)))
 
 
-def _reshape(source: Sequence[Dim] | None, target: Sequence[Dim], zero: int) -> tuple[Dim, ...]:
-    dims = list(target)
-    for axis, dim in enumerate(dims):
-        if dim == 0 and not zero:
-            dims[axis] = source[axis] if source and axis < len(source) else None
-    if -1 in dims:
-        others = [dim for dim in dims if dim != -1]
-        dims[dims.index(-1)] = None if source is None else quotient(source, others)
-    return tuple(dims)
+def _choose(condition: Any, one: Any, other: Any) -> Any:
+    if isinstance(condition, bool):
+        return one if condition else other
+    return one if one == other else None
+
+
+_less = _compared(lambda low, high: True if high < 0 else False if low >= 0 else None)
+_at_most = _compared(lambda low, high: True if high <= 0 else False if low > 0 else None)
+
+#: Elementwise ops on integers that may be symbolic. None is a result that is not proved.
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Add": dims.add,
+    "Sub": dims.subtract,
+    "Mul": dims.multiply,
+    "Div": dims.divide,
+    "Mod": _remainder,
+    "Neg": lambda dim: dims.multiply(-1, dim),
+    "Abs": lambda dim: dims.maximum(dim, dims.multiply(-1, dim)),
+    "Min": lambda *items: functools.reduce(dims.minimum, items),
+    "Max": lambda *items: functools.reduce(dims.maximum, items),
+    "Equal": _compared(lambda low, high: None if low <= 0 <= high and low < high else low == 0),
+    "Less": _less,
+    "LessOrEqual": _at_most,
+    "Greater": lambda left, right: _less(right, left),
+    "GreaterOrEqual": lambda left, right: _at_most(right, left),
+    "Where": _choose,
+}
 
 
 def contents(
@@ -91,38 +79,36 @@ def contents(
 ) -> list[tuple[Any, ...]] | None:
     """Return the elements of the node's outputs, if they are few and follow from its inputs."""
     op = node.op_type
-    if op in ("Shape", "Size") and (dims := given[0].dims) is not None:
+    if op in ("Shape", "Size") and (shape := given[0].dims) is not None:
         span = slice(walk.attribute(node, "start", 0), walk.attribute(node, "end"))
-        return [dims[span] if op == "Shape" else (quotient(dims),)]
+        return [shape[span] if op == "Shape" else (dims.multiply(*shape),)]
     present = [fact for name, fact in zip(node.input, given, strict=True) if name]
-    if any(fact.content is None for fact in present) or any(
+    if any(
         fact.shape is None or math.prod(fact.shape) > SMALL or fact.element not in FOLLOWED
         for fact in results
-    ):
+    ) or all(fact.content is None for fact in present):
         return None
+    if op == "Concat" and results[0].element in _INTEGERS:  # one unknown size hides no other
+        given = present = [fact._replace(content=elements(fact)) for fact in given]
+    if any(fact.content is None for fact in present):
+        return None
+    exact, integers = all(fact.exact for fact in present), given[-1].element in _INTEGERS
+    # Some releases of the reference evaluator round an integer quotient down.
+    if op in _ELEMENTWISE and integers and (op == "Div" or not exact):
+        operands = [np.array(fact.content, object).reshape(fact.shape) for fact in given]
+        return [tuple(_ELEMENTWISE[op](*items) for items in np.broadcast(*operands))]
     if op_of(node).moves:
         return _move(node, given, opsets)
-    if op_of(node).evaluates and all(fact.exact for fact in present):
+    if op_of(node).evaluates and exact:
         outputs = _evaluate(node, [array(k) if k.exact else None for k in given], opsets)
         return [tuple(output.ravel().tolist()) for output in outputs]
-    if op == "Cast" and results[0].element in _INTEGERS:
-        return [given[0].content or ()]
-    if op in ("Add", "Sub", "Mul", "Div", "Equal") and given[0].element in _INTEGERS:
-        left, right = (np.array(k.content, object).reshape(k.shape) for k in given)
-        return [tuple(_combine(op, a, b) for a, b in np.broadcast(left, right))]
+    if given[0].element in _INTEGERS and results[0].element in _INTEGERS:
+        items = given[0].content or ()
+        if op == "Cast" and all(abs(item) < 2**31 for item in items if isinstance(item, int)):
+            return [items]
+        if op == "ReduceProd" and results[0].shape in ((), (1,)):
+            return [(dims.multiply(*items),)]
     return None
-
-
-def _combine(op: str, left: Any, right: Any) -> Any:
-    numbers = isinstance(left, int) and isinstance(right, int)
-    if op == "Equal":
-        negative = any(isinstance(side, int) and side < 0 for side in (left, right))
-        return left == right if numbers or negative or left == right else None
-    if op in ("Add", "Sub"):
-        if numbers:
-            return left + right if op == "Add" else left - right
-        return left if right == 0 else None
-    return quotient([left, right]) if op == "Mul" else quotient([left], [right])
 
 
 def _move(

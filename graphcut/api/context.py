@@ -90,7 +90,7 @@ class CommandContext:
 
         inputs, types = (
             PlanningInputs(self.samples),
-            Describer(self.runtime, self.samples, self.warn),
+            Describer(self.runtime, self.warn),
         )
         return Probe(self.runtime, inputs, types, self.warn, self._may_run, self.settings.validate)
 

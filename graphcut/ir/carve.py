@@ -100,3 +100,14 @@ class Carver:
         edges = (e for node in nodes for before, e in self._waits.get(node, ()) if before in inside)
         store_control_edges(proto, edges)
         return Model(proto, pins, facts=FactStore(self._model.facts))
+
+
+def drop_declared_shapes(proto: pb.ModelProto) -> None:
+    """Clear the shapes that a model declares for anything but its inputs. Types stay."""
+    graphs = [body for node in walk.all_nodes(proto) for body in walk.bodies(node.attribute)]
+    values = [value for body in graphs for value in body.input]
+    values += [v for graph in (proto.graph, *graphs) for v in (*graph.value_info, *graph.output)]
+    values += [value for function in proto.functions for value in function.value_info]
+    for value in values:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")

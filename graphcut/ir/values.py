@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from graphcut.ir.dims import Dim as Dim
+from graphcut.ir.dims import Symbolic
+from graphcut.ir.dims import quotient as quotient
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import packed_bytes
 
-#: A number, a name or a product of them such as `12*batch`. `?7` is a name that inference made
-#: up for a dimension that it cannot explain; None is such a dimension before it gets its name.
-Dim = int | str | None
 _PLACEHOLDER = re.compile(r"unk__\d+|\?|")
-_MOST_FACTORS = 8
 
 
 class ValueFacts(NamedTuple):
@@ -26,8 +23,6 @@ class ValueFacts(NamedTuple):
     content: tuple[Any, ...] | None = None
     #: The serialised type of a sequence, map, optional or sparse tensor.
     other: bytes = b""
-    #: The rank is not just unknown: it can differ from run to run.
-    rank_varies: bool = False
 
     @property
     def typed(self) -> bool:
@@ -51,7 +46,7 @@ class ValueFacts(NamedTuple):
     def exact(self) -> bool:
         """Whether every element is a known number."""
         return self.content is not None and not any(
-            item is None or isinstance(item, str) for item in self.content
+            item is None or isinstance(item, str | Symbolic) for item in self.content
         )
 
     def type_proto(self) -> pb.TypeProto:
@@ -65,7 +60,7 @@ class ValueFacts(NamedTuple):
                     if isinstance(dim, int):
                         shape.dim.add(dim_value=dim)
                     else:
-                        shape.dim.add(dim_param=dim)
+                        shape.dim.add(dim_param=dim if isinstance(dim, str) else None)
         return proto
 
 
@@ -89,36 +84,6 @@ def _dim(dim: pb.TensorShapeProto.Dimension) -> Dim:
 def axis_name(tensor: str, axis: int) -> str:
     """Return a readable name for a dimension that the model does not name."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', tensor).strip('_')}_dim{axis}"
-
-
-def unexplained(dim: Dim) -> bool:
-    return dim is None or (isinstance(dim, str) and "?" in dim)
-
-
-def _factors(dims: Iterable[Dim]) -> tuple[int, Counter[str]] | None:
-    number, names = 1, Counter[str]()
-    for dim in dims:
-        if dim is None or (isinstance(dim, str) and re.search(r"[-+/(]", dim)):
-            return None
-        for factor in str(dim).split("*"):
-            if isinstance(dim, int) or factor.isdecimal():
-                number *= int(factor)
-            else:
-                names[factor] += 1
-    return number, names
-
-
-def quotient(above: Iterable[Dim], below: Iterable[Dim] = ()) -> Dim:
-    """Return the product of `above` over that of `below`, where it divides exactly."""
-    top, bottom = _factors(above), _factors(below)
-    if top is None or bottom is None or not bottom[0] or top[0] % bottom[0] or bottom[1] - top[1]:
-        return None
-    number, names = top[0] // bottom[0], sorted((top[1] - bottom[1]).elements())
-    if not names or not number:
-        return number
-    if number < 0 or len(names) > _MOST_FACTORS:
-        return None
-    return "*".join([str(number)] * (number != 1) + names)
 
 
 def type_name(element: int) -> str:

@@ -1,22 +1,20 @@
-"""The types of values that become inputs or outputs: by inference, by loading, or by a run."""
+"""The types of values that become inputs or outputs. They state only what is proved."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
 
-import numpy as np
-
-from graphcut.analysis.infer import fill, symbolic_facts
-from graphcut.errors import CheckError, InputError, some
-from graphcut.inputs.generate import dims_of
-from graphcut.inputs.samples import Samples
+from graphcut.analysis.infer import assume, symbolic_facts
+from graphcut.errors import InputError, some
 from graphcut.ir import walk
+from graphcut.ir.carve import drop_declared_shapes
+from graphcut.ir.dims import unexplained
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of, unexplained
+from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of
 from graphcut.ort.sessions import Runtime, parse_type
 from graphcut.ort.worker import RunError
 
@@ -26,30 +24,43 @@ ValueInfos = dict[str, pb.ValueInfoProto]
 class Describer:
     """Answers that hold for any inputs."""
 
-    def __init__(self, runtime: Runtime, samples: Samples, warn: Callable[[str], None]) -> None:
-        self._runtime, self._samples, self._warn = runtime, samples, warn
-        self._readable: dict[object, str] = {}
+    def __init__(self, runtime: Runtime, warn: Callable[[str], None]) -> None:
+        self._runtime, self._warn = runtime, warn
+        self._readable: dict[Dim, str] = {}
         self._taken: set[str] = set()
 
     def typed(self, model: Model, names: Collection[str]) -> Facts:
         """Return what is known of the model's values, with the types of `names` if at all possible."""
         facts = symbolic_facts(model)
-        if unknown := [name for name in names if name in facts and not facts[name].typed]:
-            return self._ask_runtime(model, unknown)
+        if any(name in facts and not facts[name].typed for name in names):
+            return self._ask_runtime(model)
         return facts
 
-    def _ask_runtime(self, model: Model, names: list[str]) -> Facts:
-        """onnxruntime infers past its own contrib ops when it loads a model."""
+    def _ask_runtime(self, model: Model) -> Facts:
+        """Learn types and ranks from onnxruntime, which infers them for its own ops on loading."""
         facts, learnt = symbolic_facts(model), {}
-        own = {dim for value in model.inputs for dim in facts_of(value.type).dims or ()}
-        with suppress(RunError), self._runtime.open(model, expose=names, provider="cpu") as session:
+        names = [
+            name
+            for node in model.graph.node
+            for name in filter(None, node.output)
+            if not facts[name].typed or (_rankless(facts[name]) and _is_foreign(node))
+        ]
+        if not names:
+            return facts
+        bare = Model(walk.copied(model.proto))
+        drop_declared_shapes(bare.proto)
+        with suppress(RunError), self._runtime.open(bare, expose=names, provider="cpu") as session:
             for name in names:
                 words, shape = session.declared[name]
                 fact = facts_of(parse_type(words))
-                dims = tuple(dim if isinstance(dim, int) or dim in own else None for dim in shape)
-                found = fact._replace(dims=dims) if dims and fact.element else fact
-                learnt[name] = fill(facts[name], found)
-        return _learn(model, learnt)
+                # A session reports a scalar and an unknown rank alike.
+                dims = (None,) * len(shape) if shape and fact.element else None
+                learnt[name] = fact._replace(dims=dims)
+        # What follows from the outputs of other domains' ops is better inferred than asked for.
+        foreign = {name for node in model.graph.node if _is_foreign(node) for name in node.output}
+        facts = assume(model, {name: learnt[name] for name in learnt if name in foreign})
+        rest = {name: learnt[name] for name in learnt if not facts[name].typed}
+        return assume(model, rest) if rest else facts
 
     def interface(
         self, model: Model, inputs: Collection[str], outputs: Collection[str]
@@ -62,24 +73,13 @@ class Describer:
 
     def _describe(self, model: Model, names: Collection[str]) -> ValueInfos:
         facts, graph = symbolic_facts(model), model.graph
-
-        def rankless() -> list[str]:
-            wanted = ((name, facts[name]) for name in names)
-            return [
-                n
-                for n, k in wanted
-                if k.dims is None and not k.other and not (k.typed and k.rank_varies)
-            ]
-
-        if missing := rankless():
-            facts = self._ask_runtime(model, missing)
+        if any(_rankless(facts[name]) for name in names):
+            facts = self._ask_runtime(model)
         if untyped := [f"'{name}'" for name in names if not facts[name].typed]:
             raise InputError(
                 f"the type of {some(untyped)} cannot be inferred, and the cut needs it\n"
                 "add value_info for it to the model, or cut elsewhere"
             )
-        if missing := [name for name in rankless() if not facts[name].rank_varies]:
-            facts = _learn(model, self._traced_ranks(facts, missing))
         if open_rank := [f"'{n}'" for n in names if facts[n].element and facts[n].dims is None]:
             self._warn(
                 f"the rank of {some(open_rank)} is left open, as it can vary or is unknown; "
@@ -87,33 +87,17 @@ class Describer:
             )
         declared = {value.name: value for value in (*graph.value_info, *graph.output)}
         inputs = {value.name: value for value in graph.input}
+        self._taken.update(str(dim) for name in inputs for dim in facts[name].dims or ())
         return {
             name: inputs.get(name) or self._value_info(name, facts[name], declared.get(name))
             for name in names
         }
 
-    def _traced_ranks(self, facts: Facts, names: list[str]) -> dict[str, ValueFacts]:
-        try:
-            feeds, results = self._samples.run(self._runtime, names, "cpu")
-        except CheckError:
-            return {}
-        sizes = [dims_of(self._samples.model, values) for values in feeds]
-        courses = {dim: tuple(sample.get(dim) for sample in sizes) for dim in reversed(sizes[0])}
-        followed = {course: dim for dim, course in courses.items() if len(set(course)) > 1}
-        found = {}
-        for name in names:
-            shapes = [np.shape(values[name]) for values in results]
-            if len(set(map(len, shapes))) == 1:
-                # A run never fixes a dimension. It only shows one that follows an input's.
-                dims = tuple(followed.get(seen) for seen in zip(*shapes, strict=True))
-                found[name] = facts[name]._replace(dims=dims)
-        return found
-
     def _value_info(
         self, name: str, fact: ValueFacts, declared: pb.ValueInfoProto | None
     ) -> pb.ValueInfoProto:
         dims = fact.dims and tuple(
-            self._dim_name(dim, name, axis) if unexplained(dim) else dim
+            dim if isinstance(dim, int | str) else self._dim_name(dim, name, axis)
             for axis, dim in enumerate(fact.dims)
         )
         info = pb.ValueInfoProto(name=name)
@@ -129,15 +113,18 @@ class Describer:
         return info
 
     def _dim_name(self, dim: Dim, tensor: str, axis: int) -> str:
-        key = dim or (tensor, axis)
-        if key not in self._readable:
-            # Dimensions of one name are equal to onnxruntime, so two unknowns may not share one.
-            self._readable[key] = walk.fresh(axis_name(tensor, axis), self._taken)
-            self._taken.add(self._readable[key])
-        return self._readable[key]
+        """Name an expression. onnxruntime takes dims of one name to be equal, so each has its own."""
+        if dim not in self._readable:
+            name = axis_name(tensor, axis) if unexplained(dim) else str(dim)
+            self._readable[dim] = walk.fresh(name, self._taken)
+            self._taken.add(self._readable[dim])
+        return self._readable[dim]
 
 
-def _learn(model: Model, more: Mapping[str, ValueFacts]) -> Facts:
-    facts = symbolic_facts(model)
-    model.facts.own[None] = facts = replace(facts, by_name={**facts.by_name, **more})
-    return facts
+def _rankless(fact: ValueFacts) -> bool:
+    return fact.dims is None and not fact.other
+
+
+def _is_foreign(node: pb.NodeProto) -> bool:
+    """Say whether a node's op is neither ONNX's nor one with a shape rule."""
+    return node.domain not in walk.ONNX_DOMAINS and not op_of(node).shape

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphcut.ir.proto import pb
+from graphcut.ir.values import ValueFacts
 
 #: The multiply-adds for one element of a node's first output, from the shapes of its inputs.
 CostRule = Callable[[pb.NodeProto, Sequence[tuple[int, ...]]], int]
+#: The facts of a node's first outputs, from those of its inputs. Element types may be left at 0.
+ShapeRule = Callable[[pb.NodeProto, Sequence[ValueFacts]], Sequence[ValueFacts]]
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Op:
     moves: slice | None = None
     #: Inference evaluates it on small constants, as models use it in shape arithmetic.
     evaluates: bool = False
-    #: The input, a shape or a list of axes, whose length decides the output's rank.
-    rank_operand: int | None = None
+    #: The rule for its outputs' shapes, from `shapes/`. With none, onnx's inference is used.
+    shape: ShapeRule | None = None
 
 
 OPAQUE = Op()

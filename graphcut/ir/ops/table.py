@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphcut.ir.ops import costs
+from graphcut.ir.ops import costs, shapes
 from graphcut.ir.ops.op import Op
 from graphcut.ir.walk import ONNX_DOMAINS
 
@@ -53,14 +53,14 @@ _MOVER = Op(cheap=True, moves=_FIRST)
 _enter("Constant", Op(constant=True, cheap=True))
 _enter("Shape Size", Op(reads_shape=True, cheap=True))
 _enter("Identity Flatten", _VIEW)
-_enter("Reshape Squeeze Unsqueeze", replace(_VIEW, rank_operand=1))
+_enter("Reshape Squeeze Unsqueeze", _VIEW)
 _enter("Slice Split Transpose", _MOVER)
-_enter("Expand", replace(_MOVER, rank_operand=1))
+_enter("Expand", _MOVER)
 _enter("Concat", replace(_MOVER, moves=_ALL))
 _enter("Gather", replace(_MOVER, lookup=True))
 _enter("GatherElements GatherND", Op(cheap=True, lookup=True))
 _enter("GatherBlockQuantized", Op(cheap=True, lookup=True), _CONTRIB)
-_enter("ConstantOfShape", Op(cheap=True, evaluates=True, rank_operand=0))
+_enter("ConstantOfShape", Op(cheap=True, evaluates=True))
 _enter("Range Tile", Op(cheap=True, evaluates=True))
 _enter(
     """CumSum DepthToSpace EyeLike OneHot Pad Resize ScatterElements ScatterND SpaceToDepth Trilu
@@ -69,7 +69,7 @@ _enter(
 )
 
 # Reductions and normalisations
-_REDUCTION = Op(cheap=True, rank_operand=1)
+_REDUCTION = Op(cheap=True)
 _enter("ReduceMax ReduceMin ReduceProd ReduceSum", replace(_REDUCTION, evaluates=True))
 _enter("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSumSquare", _REDUCTION)
 _enter("Softmax", Op(cheap=True, in_place=0))
@@ -103,3 +103,6 @@ _enter(
 _enter("Dropout", Op(cheap=True, training_flag=2))
 _enter("BitmaskDropout", Op(cheap=True, training_flag=2), _CONTRIB)
 _enter("BiasDropout BitmaskBiasDropout", Op(cheap=True, training_flag=4), _CONTRIB)
+
+# Shape rules name their ops where they are defined.
+TABLE |= {key: replace(TABLE.get(key, Op()), shape=rule) for key, rule in shapes.RULES.items()}

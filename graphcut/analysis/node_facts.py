@@ -1,0 +1,156 @@
+"""The facts of one node's outputs: types from onnx, shapes from the op's rule if it has one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import onnx
+from onnx import numpy_helper
+
+from graphcut.analysis import shape_math
+from graphcut.ir import walk
+from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import loaded
+from graphcut.ir.values import Dim, ValueFacts, facts_of
+
+_T = pb.TensorProto
+#: What rules and shape arithmetic raise on operands that make no sense.
+_NONSENSE = (ArithmeticError, AttributeError, IndexError, TypeError, ValueError)
+
+Opsets = tuple[tuple[str, int], ...]
+
+
+def tensor_facts(tensor: pb.TensorProto) -> ValueFacts:
+    fact = ValueFacts(tensor.data_type, tuple(tensor.dims))
+    if tensor.data_type in shape_math.FOLLOWED and math.prod(tensor.dims) <= shape_math.SMALL:
+        with suppress(ValueError):
+            return fact._replace(
+                content=tuple(numpy_helper.to_array(loaded(tensor)).ravel().tolist())
+            )
+    return fact
+
+
+@functools.cache
+def _schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    with suppress(onnx.defs.SchemaError, TypeError):
+        return onnx.defs.get_schema(op_type, version, domain)
+    return None
+
+
+def constant_facts(attribute: pb.AttributeProto) -> ValueFacts:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, pb.TensorProto):
+        return tensor_facts(value)
+    if isinstance(value, pb.SparseTensorProto):
+        return ValueFacts(value.values.data_type, tuple(value.dims))
+    element = (
+        _T.INT64
+        if "int" in attribute.name
+        else _T.FLOAT
+        if "float" in attribute.name
+        else _T.STRING
+    )
+    dims, content = ((len(value),), tuple(value)) if isinstance(value, list) else ((), (value,))
+    followed = element != _T.STRING and len(content) <= shape_math.SMALL
+    return ValueFacts(element, dims, content if followed else None)
+
+
+def schema_of(node: pb.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
+    domain = "" if node.domain in walk.ONNX_DOMAINS else node.domain
+    return _schema(node.op_type, dict(opsets).get(domain, 0), domain)
+
+
+def by_onnx(
+    node: pb.NodeProto, known: Mapping[str, ValueFacts], opsets: Opsets
+) -> tuple[list[ValueFacts], bool]:
+    """Return what onnx infers from the values that a node reads, and whether their shapes clash."""
+    schema, results = schema_of(node, opsets), [ValueFacts()] * len(node.output)
+    if schema is None or not all(fact.typed for fact in known.values()):
+        return results, False
+    data = {n: numpy_helper.from_array(shape_math.array(f)) for n, f in known.items() if f.exact}
+    imports = [pb.OperatorSetIdProto(domain=domain, version=v) for domain, v in opsets]
+    symbols = {
+        dim for fact in known.values() for dim in fact.dims or () if not isinstance(dim, int)
+    }
+    tokens: dict[Dim, Dim] = {dim: f"graphcut#{n}" for n, dim in enumerate(symbols - {None})}
+    back = {token: dim for dim, token in tokens.items()}
+    for shapes in (True, False):  # where shapes clash, element types may still follow
+        types = {
+            name: (_renamed(fact, tokens) if shapes else without_shape(fact)).type_proto()
+            for name, fact in known.items()
+        }
+        with suppress(Exception):  # onnx's C++ errors arrive as many types
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, node, types, data if shapes else {}, opset_imports=imports
+            )
+            protos = (found.get(name, pb.TypeProto()) for name in node.output)
+            return [_renamed(facts_of(proto), back) for proto in protos], not shapes
+    return results, True
+
+
+def _renamed(fact: ValueFacts, names: Mapping[Dim, Dim]) -> ValueFacts:
+    """Replace symbolic dims by `names`. Those inside a sequence or optional become unknown."""
+    if fact.other:
+        proto = fact.type_proto()
+        for dim in _innermost(proto).tensor_type.shape.dim:
+            dim.ClearField("dim_param")
+        return facts_of(proto)
+    dims = fact.dims and tuple(dim if isinstance(dim, int) else names.get(dim) for dim in fact.dims)
+    return fact._replace(dims=dims)
+
+
+def _innermost(proto: pb.TypeProto) -> pb.TypeProto:
+    while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        proto = getattr(proto, which).elem_type
+    return proto
+
+
+def without_shape(fact: ValueFacts) -> ValueFacts:
+    """Return only the type, also of the tensors inside a sequence or optional."""
+    if not fact.other:
+        return ValueFacts(fact.element)
+    proto = fact.type_proto()
+    if (inner := _innermost(proto)).HasField("tensor_type"):
+        inner.tensor_type.ClearField("shape")
+    return facts_of(proto)
+
+
+def node_facts(
+    node: pb.NodeProto, given: Sequence[ValueFacts], opsets: Opsets, concrete: bool
+) -> tuple[list[ValueFacts], bool]:
+    """Return the facts of a node that has no body, and whether its operands' shapes clash."""
+    known = {name: fact for name, fact in zip(node.input, given, strict=True) if name}
+    results, conflict = by_onnx(node, known, opsets)
+    if rule := op_of(node).shape:
+        try:
+            ruled = rule(node, given)
+        except _NONSENSE:
+            ruled = [ValueFacts()] * len(results)
+        for at, (inferred, fact) in enumerate(zip(results, ruled, strict=False)):
+            dims = fact.dims if concrete else _undisputed(fact.dims, inferred.dims)
+            results[at] = ValueFacts(inferred.element or fact.element, dims)
+    if node.domain in walk.ONNX_DOMAINS and results and results[0].element:
+        with suppress(*_NONSENSE):
+            found = shape_math.contents(node, given, results, dict(opsets)) or ()
+            for at, content in enumerate(found):
+                if (shape := results[at].shape) is not None and math.prod(shape) == len(content):
+                    results[at] = results[at]._replace(content=content)
+    return results, conflict
+
+
+def _undisputed(
+    dims: tuple[Dim, ...] | None, inferred: tuple[Dim, ...] | None
+) -> tuple[Dim, ...] | None:
+    """Forget sizes on which onnx and onnxruntime's CPU kernel differ: a runtime may use either."""
+    if dims is None or inferred is None:
+        return dims
+    if len(dims) != len(inferred):
+        return None
+    return tuple(
+        None if isinstance(ours, int) and isinstance(theirs, int) and ours != theirs else ours
+        for ours, theirs in zip(dims, inferred, strict=True)
+    )
