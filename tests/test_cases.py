@@ -70,4 +70,4 @@ def test_validate_with_generated_inputs(name, tmp_path):
     if name == "non-utf8-attributes":  # onnxruntime cannot return the string that 2 maps to
         assert result.status == "unchecked" or result.samples < 3
     else:
-        assert result.ok and result.exact and result.samples == 3
+        assert result.ok and result.exact and result.samples >= 3

@@ -173,7 +173,7 @@ def test_where_the_whole_cannot_run_each_part_still_does(cli, monkeypatch):
     def too_large(*_):
         raise TooLargeError("the reference does not run: out of memory")
 
-    monkeypatch.setattr(Samples, "run", too_large)
+    monkeypatch.setattr(Samples, "baseline", too_large)
     ran = cli("split", DEMO, "--parts", 2, "-o", "out")
     assert ran.code == 3 and "each part loads and runs, but nothing was compared" in ran.err
     assert len(manifest("out")["parts"]) == 2

@@ -28,9 +28,11 @@ def test_a_match(cli):
     ran = cli("validate", DEMO, DEMO, "--provider", "cpu", "--json")
     report = ran.json
     assert (ran.code, report["ok"], report["provider"], report["exact"]) == (0, True, "cpu", True)
-    assert report["elements"] == (2 + 3 + 4) * 4 + 3 * 8
-    assert len({tuple(dims.values()) for dims in report["dims"]}) == 3
-    assert all(1 < dims["batch"] != dims["sequence"] > 1 for dims in report["dims"])
+    assert report["elements"] == sum(dims["batch"] * 4 + 8 for dims in report["dims"])
+    assert len(report["coverage"]["samples"]) == len(report["dims"]) == report["samples"]
+    assert len({tuple(dims.values()) for dims in report["dims"][:3]}) == 3
+    assert all(1 < dims["batch"] != dims["sequence"] > 1 for dims in report["dims"][:3])
+    assert {"batch": 1, "sequence": 1} in report["dims"]
 
 
 def test_a_mismatch_says_how_large_and_where(cli):
@@ -106,17 +108,17 @@ def test_a_changed_signature_is_named(cli, signature, message):
 
 
 @pytest.mark.parametrize(
-    ("body", "word"),
+    ("body", "word", "code"),
     [
-        ("y = Sub(x, x)", "constant"),
-        ("z = Sub(x, x)  y = Div(z, z)", "all NaN"),
-        ("b = Less(x, x)  y = Compress(x, b)", "empty"),
+        ("y = Sub(x, x)", "constant", 0),
+        ("z = Sub(x, x)  y = Div(z, z)", "all NaN", 3),
+        ("b = Less(x, x)  y = Compress(x, b)", "empty", 3),
     ],
 )
-def test_a_pass_that_means_little_is_warned_of(cli, body, word):
+def test_a_pass_that_means_little_is_warned_of(cli, body, word, code):
     source = save(f"g (float[4] x) => (float[N] y) {{ {body} }}")
     ran = cli("validate", source, source)
-    assert ran.code == 0 and f"'y' is {word}" in ran.err
+    assert ran.code == code and f"'y' is {word}" in ran.err
 
 
 def test_exit_codes_tell_the_causes_apart(cli):
@@ -180,7 +182,7 @@ def test_a_folder_whose_manifest_is_out_of_order_fails(cli):
 def test_generated_inputs_are_valid(text):
     source = save(f"g {text}")
     result = graphcut.validate(source, source)
-    assert result.ok and result.samples == 3 and not result.warnings
+    assert result.ok and result.samples >= 3 and not result.warnings
 
 
 def test_both_branches_of_an_if_are_taken():
@@ -211,7 +213,7 @@ def test_feeds_from_a_test_data_set_and_several_files(cli):
     [
         ({"xx": np.ones((1, 4), np.float32)}, "no input 'xx'\n       nearest: x"),
         ({}, "no value for the input 'x'"),
-        ({"x": np.ones((1, 4))}, "has type float64, and the model takes float32"),
+        ({"x": np.full((1, 4), 1e99)}, "has type float64, and the model takes float32"),
         ({"x": X["x"]}, "has shape [4], and the model takes float32[N, 4]"),
         ({"x": np.array([None], object)}, "Python objects"),
     ],

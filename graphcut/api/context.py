@@ -62,8 +62,8 @@ class CommandContext:
 
     @cached_property
     def samples(self) -> Samples:
-        from graphcut.inputs.generate import dims_of
         from graphcut.inputs.samples import Samples
+        from graphcut.inputs.sizes import dims_of
 
         model, feeds, dims = self.reference.unindexed(), self.settings.feeds, self.settings.dims
         if feeds and self.folder:  # they may hold inputs that no part reads
@@ -73,6 +73,8 @@ class CommandContext:
                 for values in self.folder.feeds(feeds)
             ]
         samples = Samples(model, feeds, dims, self.settings.seed)
+        for warning in samples.warnings:
+            self.warn(warning)
         for values in samples.given if dims else ():
             for name, size in dims_of(model, values).items():
                 if dims.get(name, size) != size:
@@ -89,7 +91,9 @@ class CommandContext:
         from graphcut.measure.probe import Probe
 
         inputs, types = (
-            PlanningInputs(self.samples),
+            PlanningInputs(
+                self.samples, self.runtime if self._may_run and self.settings.validate else None
+            ),
             Describer(self.runtime, self.warn),
         )
         return Probe(self.runtime, inputs, types, self.warn, self._may_run, self.settings.validate)

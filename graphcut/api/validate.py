@@ -11,15 +11,23 @@ from graphcut.check import validate as checking
 from graphcut.check.candidate import Candidate, open_candidate
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
+from graphcut.inputs.feeds import save_npz
 
 
 def validate(
-    reference: PathLike, candidate: PathLike | None = None, **options: Unpack[CheckOptions]
+    reference: PathLike,
+    candidate: PathLike | None = None,
+    *,
+    save_sample: PathLike | None = None,
+    **options: Unpack[CheckOptions],
 ) -> Validation:
     """Compare a model with another or with a split folder; alone, on the CPU and on CUDA.
 
-    A mismatch is a result, not an exception: look at `ok` or `status`.
+    A mismatch is a result, not an exception: look at `ok` or `status`. The first sample that
+    shows it is written to `save_sample`, as an `.npz`.
     """
+    if save_sample is not None and Path(save_sample).suffix != ".npz":
+        raise InputError(f"--save-sample takes the name of an .npz file, not {save_sample}")
     with open_context(reference, options, CheckOptions) as context:
         model, runtime = context.reference, context.runtime
         if candidate is not None:
@@ -29,4 +37,11 @@ def validate(
         else:
             gpu = "cuda" if runtime.requested == "auto" else runtime.requested
             other, runtime.requested = Candidate([[("model", model)]], provider=gpu), "cpu"
-        return checking.validate(runtime, context.samples, other, context.tolerance)
+        result = checking.validate(runtime, context.samples, other, context.tolerance)
+    if save_sample is not None and (failing := result.failing_sample):
+        try:
+            save_npz(Path(save_sample), failing.feeds)
+            failing.file = Path(save_sample)
+        except InputError as error:  # the verdict stands
+            result.warnings.append(f"the sample was not saved: {error}")
+    return result

@@ -17,7 +17,7 @@ from onnx import helper
 from graphcut import progress
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts
-from graphcut.check.compare import Difference, Tolerance, compare, default_rtol
+from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol
 from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError
 from graphcut.ir.model import Model
@@ -213,7 +213,7 @@ class Bisection:
                 _as(got[name], element) if converts else got[name],
                 element,
                 self._tolerance,
-                least_rtol=default_rtol(theirs),
+                Allowance(least_rtol=default_rtol(theirs)),
             )
             for want, got in zip(expected, actual, strict=True)
         ]

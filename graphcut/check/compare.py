@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
-import numpy.typing as npt
 
+from graphcut.inputs.flow import Array
+from graphcut.inputs.reference import leaves
 from graphcut.ir.stored import BITS
 from graphcut.ir.values import type_name
 
@@ -27,9 +28,9 @@ _STEP = {"float8e4m3": 0.125, "float8e5m2": 0.25}
 #: The default absolute tolerance is the relative one times the tensor's root mean square, so
 #: that tiny outputs are still checked; the cap keeps a mask's -1e9 from hiding everything else.
 _LARGEST_SCALE = 10.0
+#: The scale of zeros, which have none of their own.
+ZERO_SCALE = 1e-2
 _CHUNK = 1 << 20
-
-Array = npt.NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,24 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     min_cosine: float | None = None
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What a check knows of a value beyond its two versions."""
+
+    #: Added to the absolute tolerance.
+    slack: float = 0.0
+    #: The least default relative tolerance, where a coarser type is on the way.
+    least_rtol: float = 0.0
+    #: The least scale of the default absolute tolerance: the output's in ordinary samples.
+    least_scale: float = 0.0
+    #: How many times larger than ordinary ones the inputs were.
+    gain: float = 1.0
+    #: Expected elements that give no verdict: `nan`, or all that are `not finite`.
+    ignore: Literal["", "nan", "not finite"] = ""
+    #: For some axes, a lower default absolute tolerance at each index; see `columns.py`.
+    columns: Mapping[int, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,10 +100,9 @@ def compare(
     actual: Any,
     element: int,
     tolerance: Tolerance,
-    slack: float = 0.0,
-    least_rtol: float = 0.0,
+    allowance: Allowance | None = None,
 ) -> Difference:
-    """Compare two values of any ONNX type; `slack` is added to the absolute tolerance."""
+    """Compare two values of any ONNX type."""
     if isinstance(expected, list | dict) and type(expected) is type(actual):
         keys = list(expected) if isinstance(expected, dict) else range(len(expected))
         if len(expected) != len(actual):
@@ -93,7 +111,7 @@ def compare(
             return Difference(False, problem="the map's keys differ")
         total = Difference()
         for key in keys:
-            item = compare(expected[key], actual[key], element, tolerance, slack, least_rtol)
+            item = compare(expected[key], actual[key], element, tolerance, allowance)
             total = total.merge(
                 item if item.where is None else replace(item, where=(key, *item.where))
             )
@@ -115,7 +133,7 @@ def compare(
         where = tuple(wrong[0].tolist()) if len(wrong) else None
         return Difference(where is None, expected.size, len(wrong), where=where)
     with np.errstate(all="ignore"):
-        return _numbers(expected, actual, element, tolerance, slack, least_rtol)
+        return _numbers(expected, actual, element, tolerance, allowance or Allowance())
 
 
 def _what(value: Any) -> str:
@@ -131,42 +149,67 @@ def _wide(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _scale(array: Array) -> float:
+def root_mean_square(value: Any) -> float:
+    """Return the root mean square of a value's finite floats."""
     squares = count = 0.0
-    for chunk in _chunks(array):
+    for chunk in _float_chunks(value):
         finite = np.abs(_wide(chunk[np.isfinite(chunk)]))
-        squares, count = squares + float(np.square(finite).sum()), count + finite.size
-    # An output of zeros has no scale of its own.
-    return min(math.sqrt(squares / count), _LARGEST_SCALE) if squares else 1e-2
+        with np.errstate(over="ignore"):
+            squares, count = squares + float(np.square(finite).sum()), count + finite.size
+    return math.sqrt(squares / count) if squares else 0.0
+
+
+def _float_chunks(value: Any) -> Iterator[Array]:
+    return (
+        chunk for array in leaves(value) if array.dtype.kind in "fc" for chunk in _chunks(array)
+    )
+
+
+def _absolute_tolerances(
+    expected: Array, atol: float, columns: Mapping[int, Array]
+) -> Iterator[Array | float]:
+    """Yield the absolute tolerance for each chunk."""
+    for start in range(0, expected.size, _CHUNK):
+        least: Array | float = atol
+        for axis, limits in columns.items():
+            flat = np.arange(start, min(start + _CHUNK, expected.size))
+            stride = math.prod(expected.shape[axis + 1 :])
+            least = np.minimum(least, limits[flat // stride % len(limits)])
+        yield least
 
 
 def _numbers(
-    expected: Array,
-    actual: Array,
-    element: int,
-    tolerance: Tolerance,
-    slack: float,
-    least_rtol: float,
+    expected: Array, actual: Array, element: int, tolerance: Tolerance, allowance: Allowance
 ) -> Difference:
     name = type_name(element) if element else expected.dtype.name
     floats = "float" in name or "complex" in name
     if np.array_equal(expected, actual):
         return Difference(elements=expected.size, cosine=1.0 if expected.size else None)
-    default = max(_RTOL.get(name, 0.0), least_rtol) if floats else 0.0
+    default = max(_RTOL.get(name, 0.0), allowance.least_rtol) if floats else 0.0
     rtol = (
         tolerance.rtol if tolerance.rtol is not None and floats else _STEP.get(name[:10], default)
     )
-    atol = slack + (default * _scale(expected) if tolerance.atol is None else tolerance.atol)
+    slack, columns = allowance.slack, allowance.columns
+    if name == "bool":
+        atol = slack = 0.0
+    elif tolerance.atol is not None:
+        atol, columns = tolerance.atol * (allowance.gain if floats else 1), {}
+    else:
+        scale = max(root_mean_square(expected), allowance.least_scale) or ZERO_SCALE
+        atol = default * min(scale, _LARGEST_SCALE * allowance.gain)
+    atols = _absolute_tolerances(expected, atol, columns)
 
     total, start = Difference(), 0
     products = np.zeros(4)
-    for want, got in zip(_chunks(expected), _chunks(actual), strict=True):
+    for want, got, limit in zip(_chunks(expected), _chunks(actual), atols, strict=True):
         a, b = _wide(want), _wide(got)
         same = (want == got) | (np.isnan(a) & np.isnan(b))
+        if allowance.ignore:
+            same |= np.isnan(a) if allowance.ignore == "nan" else ~np.isfinite(a)
         finite = np.isfinite(a) & np.isfinite(b)
         # Large integers can differ by less than a float64 resolves.
         error = np.where(same, 0, np.where(finite, np.maximum(np.abs(a - b), not floats), np.inf))
-        wrong = ~same & (~finite | (error > atol + rtol * np.abs(a)))
+        wrong = ~same & (~finite | (error > slack + limit + rtol * np.abs(a)))
         relative = np.where(finite & (a != 0), error / np.abs(a), 0)
         worst = int(error.argmax())
         where = (
@@ -195,18 +238,9 @@ def _numbers(
     return replace(total, ok=ok, cosine=min(cosine, 1.0), norm_error=norm_error)
 
 
-def leaves(value: Any) -> Iterator[Array]:
-    """Yield the tensors in a value."""
-    if isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    elif value is not None:
-        yield np.asarray(value)
-
-
 def magnitude(value: Any) -> float:
     """Return the largest finite absolute number in a value."""
-    chunks = (c for array in leaves(value) if array.dtype.kind in "fc" for c in _chunks(array))
+    chunks = _float_chunks(value)
     return max((float(np.abs(c[np.isfinite(c)]).max(initial=0)) for c in chunks), default=0.0)
 
 
@@ -217,6 +251,8 @@ def weakness(samples: list[Any]) -> str | None:
         return "empty"
     if all(array.dtype.kind == "f" and np.isnan(array).all() for array in arrays):
         return "all NaN"
+    if all(array.dtype.kind == "f" and not np.isfinite(array).any() for array in arrays):
+        return "never finite"
     first = arrays[0].flat[0]
     if sum(array.size for array in arrays) > 1 and all((array == first).all() for array in arrays):
         return "constant"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 Status = Literal["match", "mismatch", "unchecked", "skipped"]
 EXIT_CODES: dict[Status, int] = {"match": 0, "skipped": 0, "mismatch": 1, "unchecked": 3}
@@ -28,6 +29,8 @@ class OutputCheck:
     cosine: float | None
     #: Why the values could not be compared element by element.
     problem: str | None
+    #: The name of the first sample in which it differs.
+    sample: str | None = None
 
     def failure(self) -> str:
         how = self.problem or (
@@ -35,7 +38,44 @@ class OutputCheck:
             f"largest error {self.max_abs_error:.3g} at {self.where}"
         )
         level = " with default optimisations" * self.optimised
-        return f"'{self.name}' of {self.subject} differs{level}: {how}"
+        sample = f", first in the sample '{self.sample}'" if self.sample else ""
+        return f"'{self.name}' of {self.subject} differs{level}{sample}: {how}"
+
+
+@dataclass
+class Coverage:
+    """What the samples tried, and what they did not."""
+
+    #: The name of each sample that was compared, in the order of `Validation.dims`.
+    samples: list[str] = field(default_factory=list)
+    #: How many of them were compared with default optimisations too.
+    optimised_samples: int = 0
+    #: Samples that give no verdict, as the reference rejects them or overflows on them.
+    rejected: list[str] = field(default_factory=list)
+    overflowed: list[str] = field(default_factory=list)
+    #: Samples that would have taken too long, or too much memory.
+    unaffordable: list[str] = field(default_factory=list)
+    #: The rows of the reference's position table, if it has one.
+    length_limit: int | None = None
+    #: The branches of `If` nodes in both models, and those that no sample is known to have run.
+    branches: int = 0
+    branches_not_run: list[str] = field(default_factory=list)
+
+
+@dataclass
+class FailingSample:
+    """The first sample in which the models differ."""
+
+    name: str
+    dims: dict[str, int]
+    #: The `.npz` that it was saved to, if that was asked for.
+    file: Path | None = None
+    _feeds: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def feeds(self) -> dict[str, Any]:
+        """Its inputs by name, as the argument `feeds` takes them."""
+        return self._feeds
 
 
 @dataclass
@@ -61,6 +101,8 @@ class Validation:
     #: After a mismatch, the largest error between two sessions of the reference itself.
     reference_self_error: float | None = None
     warnings: list[str] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    failing_sample: FailingSample | None = None
 
     @property
     def ok(self) -> bool:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
+from typing import Any
 
+from graphcut import progress
+from graphcut.check import coverage
 from graphcut.check.candidate import Candidate
-from graphcut.check.compare import (
-    Difference,
-    Tolerance,
-    compare,
-    default_rtol,
-    magnitude,
-    weakness,
-)
-from graphcut.check.results import OutputCheck, Validation
+from graphcut.check.compare import Difference, Tolerance, default_rtol
+from graphcut.check.drift import Drift, largest_error
+from graphcut.check.judge import Doubt, Judge
+from graphcut.check.results import FailingSample, OutputCheck, Validation
 from graphcut.errors import CheckError, some
-from graphcut.inputs.generate import SAMPLES, dims_of
+from graphcut.inputs.branches import COUNTS, Branches
+from graphcut.inputs.reference import Sample, TrackedSession, leaves
 from graphcut.inputs.samples import Samples, TooLargeError, run_all
+from graphcut.inputs.sizes import dims_of
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import element_of
@@ -26,9 +27,12 @@ from graphcut.ort import child
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
 
-#: With optimisations on, a candidate may be this many times as far from the unoptimised
-#: reference as the optimised reference is.
-DRIFT = 4.0
+#: A looser tolerance means a candidate of lower precision, which may have a smaller range too.
+_LOSSY_GAIN = 10.0
+
+Pipeline = list[tuple[str, Model]]
+#: A subject, the name of its value, and whether the sessions were optimised.
+Key = tuple[str, str, bool]
 
 
 def validate(
@@ -40,9 +44,10 @@ def validate(
 ) -> Validation:
     """Compare `candidate` with the samples' model. `may_shrink` allows smaller inputs."""
     check = _Check(runtime, samples, candidate, tolerance)
-    result = check.result
     try:
-        check.run()
+        if more := check.run(may_search=True):
+            check = _Check(runtime, samples.including(more), candidate, tolerance)
+            check.run(may_search=False)
     except CheckError as error:
         if isinstance(error, TooLargeError) and may_shrink and samples.chosen_by_user:
             result = validate(runtime, samples.small(), candidate, tolerance)
@@ -51,25 +56,28 @@ def validate(
                 "so it was checked at smaller dimensions"
             )
             return result
-        result.status = "mismatch" if result.problems else "unchecked"
+        result = check.result
+        result.status = "mismatch" if result.failures() else "unchecked"
         result.problems.append(str(error))
         if isinstance(error, TooLargeError):
             check.run_parts_alone()
         return result
-    result.status = "mismatch" if result.failures() else "match"
-    return result
+    check.result.status = "mismatch" if check.result.failures() else "match"
+    return check.result
 
 
 class _Check:
     def __init__(
         self, runtime: Runtime, samples: Samples, candidate: Candidate, tolerance: Tolerance
     ) -> None:
-        self._runtime, self._samples = runtime, samples
+        self._runtime, self._source = runtime, samples
         self._candidate, self._tolerance = candidate, tolerance
         self._reference = reference = samples.model
-        self.result = Validation("unchecked", problems=list(candidate.problems))
+        self.result = Validation(
+            "unchecked", problems=list(candidate.problems), warnings=list(samples.warnings)
+        )
         models = [model for pipeline in candidate.pipelines for _, model in pipeline]
-        self._finals = candidate.outputs or reference.output_names
+        self._finals = list(dict.fromkeys(candidate.outputs or reference.output_names))
         self._elements = {
             value.name: element_of(value.type)
             for model in (*models, reference)
@@ -77,186 +85,309 @@ class _Check:
         }
         known, finals = reference.index.ids, set(self._finals)
         parts = [
-            m
+            model
             for pipeline in candidate.pipelines
-            for name, m in pipeline
+            for name, model in pipeline
             if name.startswith("part ")
         ]
-        self._cuts = [n for m in parts for n in m.output_names if n in known and n not in finals]
+        cuts = [n for m in parts for n in m.output_names if n in known and n not in finals]
+        self._inner = [*candidate.borrowed, *cuts]
         runtime.pair(reference, models)
-        self._feeds: list[Values] = []
+        self._samples: list[Sample] = []
+        #: The difference in each sample, by the sample's number.
+        self._differences: dict[Key, dict[int, Difference]] = {}
+        self._doubts: dict[int, list[tuple[Key, Doubt]]] = {}
+        self._their_branches: list[Branches] = []
+        #: The numbers of the samples on which the candidate failed to run.
+        self._refused: list[int] = []
 
-    def run(self) -> None:
-        runtime, result, candidate = self._runtime, self.result, self._candidate
-        provider = candidate.provider or runtime.provider
-        device = runtime.device(provider)
+    @property
+    def _provider(self) -> str:
+        return self._candidate.provider or self._runtime.provider
+
+    def run(self, may_search: bool) -> list[Sample]:
+        """Make the check; or return samples that reach more of the candidate, to start anew."""
+        result, candidate = self.result, self._candidate
+        device = self._runtime.device(self._provider)
         if not candidate.pipelines:
-            return
+            return []
         if not self._finals:
             raise CheckError("the reference has no outputs, so it cannot run")
-        names = [*self._finals, *candidate.borrowed, *self._cuts]
-        inputs, plain = self._samples.run(runtime, names)
-        result.provider, result.device, result.samples = provider, device, len(inputs)
-        result.dims = [dims_of(self._reference, values) for values in inputs]
-        self._feeds = [
-            values | {name: known[name] for name in candidate.borrowed}
-            for values, known in zip(inputs, plain, strict=True)
-        ]
-        self._warn_if_weak(plain)
+        self._run_reference()
+        found = self._baseline.found
+        result.provider, result.device = self._provider, device
+        weak = coverage.weaknesses(found, self._finals)
+        result.warnings += coverage.sample_warnings(found, weak, result.dims)
+        try:
+            for pipeline in candidate.pipelines:
+                self._run_pipeline(pipeline, range(len(self._samples)), self._compare_unoptimised)
+        finally:
+            self._settle_doubts()
+            self._record(optimised=False)
+        coverage.note_branches(result.coverage, self._baseline.branches, self._their_branches)
+        if not all(output.ok for output in result.outputs):
+            self._compare_with_itself()
+        if result.failures():
+            return []
+        if may_search and (more := self._reach_their_branches()):
+            return more
+        result.warnings += coverage.branch_warnings(result.coverage)
+        if reason := coverage.nothing_to_compare(weak):
+            raise CheckError(reason)
+        self._check_optimised()
+        return []
 
+    def _run_reference(self) -> None:
+        result, tolerance = self.result, self._tolerance
+        # A quantised model is calibrated on ordinary inputs, and clips the rest by design.
+        most_gain = math.inf if tolerance == Tolerance() else _LOSSY_GAIN
+        self._baseline = self._source.baseline(
+            self._runtime,
+            self._finals,
+            self._inner,
+            [model for _, model in self._candidate.pipelines[0]],
+            most_gain if tolerance.min_cosine is None else 1,
+        )
+        self._samples = self._baseline.found.samples
+        result.samples, result.coverage = (
+            len(self._samples),
+            coverage.coverage_of(self._baseline.found),
+        )
+        result.dims = [dims_of(self._reference, sample.feeds) for sample in self._samples]
         # onnxruntime keeps float16 as float32 between ops on the CPU, and a cut rounds it.
         coarse = pb.TensorProto.FLOAT16
-        rounds = any(self._elements[name] == coarse for name in (*self._cuts, *candidate.borrowed))
+        rounds = any(self._elements[name] == coarse for name in self._inner)
         least = default_rtol(coarse) if rounds else 0.0
-        for pipeline in candidate.pipelines:
-            self._compare_pipeline(pipeline, plain, None, {}, least)
-        result.elements = sum(output.elements for output in result.outputs)
-        result.exact = bool(result.outputs) and all(
-            output.ok and output.where is None for output in result.outputs
-        )
-        if not all(output.ok for output in result.outputs):
-            self._compare_with_itself(inputs, plain)
-        if result.failures():
+        self._judge = Judge(self._samples, self._elements, tolerance, least)
+
+    def _compare_unoptimised(self, subject: str, number: int, name: str, actual: Any) -> None:
+        if name in (sample := self._samples[number]).results:
+            key = subject, name, False
+            difference, doubt = self._judge.unoptimised(name, sample, actual)
+            self._differences.setdefault(key, {})[number] = difference
+            if doubt:
+                self._doubts.setdefault(number, []).append((key, doubt))
+
+    def _settle_doubts(self) -> None:
+        """Excuse the differences that the reference makes itself when its inputs are nudged."""
+        if not self._doubts:
             return
+        generator = self._baseline.hunt.generator if self._baseline.hunt else self._source.generator
+        floats = {
+            name: [*role.categories, *role.thresholds]
+            for name, role in generator.roles.items()
+            if generator.kinds[name] == "float"
+        }
+        session = TrackedSession(self._runtime, self._reference, [*self._finals, *self._inner])
+
+        def run(feeds: Values) -> Values | None:
+            try:
+                return session.run(feeds)[0]
+            except RunError:
+                return None
+
         try:
-            with runtime.open(self._reference, "default", expose=self._finals) as session:
-                optimised = run_all(session, inputs, self._finals, "the reference, optimised")
+            for number, doubts in self._doubts.items():
+                progress.step("measuring the reference's rounding")
+                if not self._baseline.random:  # or a new run would draw other numbers
+                    self._judge.measure_noise([doubt for _, doubt in doubts], run, floats)
+                for key, doubt in doubts:
+                    self._differences[key][number] = self._judge.again(doubt)
+        finally:
+            session.close()
+        self._doubts.clear()
+
+    def _reach_their_branches(self) -> list[Sample]:
+        """Return samples that run branches which only the candidate has, and none has reached."""
+        hunt, (pipeline, *_) = self._baseline.hunt, self._candidate.pipelines
+        if not hunt or len(pipeline) > 1 or self._candidate.borrowed:
+            return []
+        branches, model = self._their_branches[0], pipeline[0][1]
+        if not branches.outputs or set(branches.unseen()) <= set(self._baseline.branches.unseen()):
+            return []
+        more: list[Sample] = []
+        seen = set(branches.seen)
+        session = TrackedSession(self._runtime, model, [], self._provider)
+        try:
+            for sample in hunt.spare_samples():
+                try:
+                    reached = session.run(sample.feeds)[1]
+                except RunError:  # a branch that fails is a fault too, if the reference runs
+                    reached = {-1 - len(more)} if len(more) < len(branches.labels) else set()
+                if reached - seen:
+                    more.append(sample)
+                    seen |= reached
+                if seen.issuperset(range(len(branches.labels))):
+                    break
+        finally:
+            session.close()
+        return more
+
+    def _check_optimised(self) -> None:
+        result, samples = self.result, self._samples
+        for sample in samples:  # what is not needed again makes room for the optimised results
+            kept = [*self._finals, *self._candidate.borrowed] if sample.optimise else []
+            sample.results = {name: sample.results[name] for name in kept}
+        elements = {name: self._elements[name] for name in self._finals}
+        try:
+            drift = Drift(self._runtime, self._reference, samples, elements)
         except RunError as error:
             result.warnings.append(
                 f"checked only with optimisations off: with them the reference fails: {error}"
             )
             return
-        drift = {name: self._errors(name, plain, optimised) for name in self._finals}
-        if unstable := [name for name, errors in drift.items() if math.inf in errors]:
+        if drift.unstable:
             result.warnings.append(
-                f"{some(map(repr, unstable))} checked only with optimisations off: they change "
-                "the shape or the NaNs of the reference's own result"
+                f"{some(map(repr, drift.unstable))} checked only with optimisations off: they "
+                "change the shape or the NaNs of the reference's own result"
             )
-        slack = {}
-        for name in drift.keys() - unstable:
-            # Rounding flips by chance, so each sample is allowed the worst one's share of error.
-            scales = [magnitude(values[name]) or 1.0 for values in plain]
-            worst = max(error / scale for error, scale in zip(drift[name], scales, strict=True))
-            slack[name] = [DRIFT * worst * scale for scale in scales]
-        result.optimisation_error = max((max(drift[name]) for name in slack), default=None)
-        for pipeline in candidate.pipelines:
-            self._compare_pipeline(pipeline, plain, optimised, slack, least)
+        result.coverage.optimised_samples = len(drift.results)
+        failed: dict[tuple[str, int, str], Any] = {}
 
-    def _errors(self, name: str, one: list[Values], other: list[Values]) -> list[float]:
-        found = [
-            compare(a[name], b[name], self._elements[name], Tolerance())
-            for a, b in zip(one, other, strict=True)
-        ]
-        return [math.inf if each.problem else each.max_abs for each in found]
+        def judge(subject: str, number: int, name: str, actual: Any) -> None:
+            if (name, number) in drift.errors:
+                nearest, slack = drift.results[number][name], drift.slack(name, number)
+                found = self._judge.optimised(name, samples[number], nearest, actual, slack)
+                self._differences.setdefault((subject, name, True), {})[number] = found
+                if not found.ok and not found.problem:
+                    failed[subject, number, name] = actual
 
-    def _compare_with_itself(self, inputs: list[Values], plain: list[Values]) -> None:
         try:
-            with self._runtime.open(self._reference, expose=list(plain[0])) as session:
-                again = run_all(session, inputs, self._finals, "the reference again")
-        except RunError as error:
-            self.result.warnings.append(f"the reference did not run a second time: {error}")
-        else:
-            self.result.reference_self_error = max(
-                max(self._errors(n, plain, again)) for n in self._finals
-            )
+            for pipeline in self._candidate.pipelines:
+                self._run_pipeline(pipeline, list(drift.results), judge, optimise=True)
+            if failed:
+                number = min(number for _, number, _ in failed)
+                size = sum(array.size for array in leaves(drift.results[number]))
+                drift.measure_more(self._source.generator, result.dims[number], size)
+                for key, actual in list(failed.items()):
+                    judge(*key, actual)
+        finally:
+            result.optimisation_error = drift.largest
+            self._record(optimised=True)
 
-    def _compare_pipeline(
+    def _compare_with_itself(self) -> None:
+        error, names = 0.0, [*self._finals, *self._inner]
+        try:
+            with self._runtime.open(self._reference, expose=names) as session:
+                for sample in self._samples:
+                    if sample.usual or self._baseline.random:
+                        (again,) = run_all(session, [sample.feeds], self._finals, "the reference")
+                        errors = (
+                            largest_error(sample.results[n], again[n], self._elements[n])
+                            for n in again
+                        )
+                        error = max(error, *errors)
+        except RunError as failure:
+            self.result.warnings.append(f"the reference did not run a second time: {failure}")
+        else:
+            self.result.reference_self_error = error
+
+    def _run_pipeline(
         self,
-        pipeline: list[tuple[str, Model]],
-        plain: list[Values],
-        optimised: list[Values] | None,
-        slack: Mapping[str, list[float]],
-        least_rtol: float,
+        pipeline: Pipeline,
+        numbers: Sequence[int],
+        judge: Callable[[str, int, str, Any], None],
+        optimise: bool = False,
     ) -> None:
-        values = [dict(feeds) for feeds in self._feeds]
+        """Run each model on the samples, and keep only the values that a later model reads."""
+        values = {}
+        for number in numbers:
+            sample = self._samples[number]
+            values[number] = sample.feeds | {n: sample.results[n] for n in self._candidate.borrowed}
         last_read = {v.name: at for at, (_, model) in enumerate(pipeline) for v in model.feedable}
         for at, (subject, model) in enumerate(pipeline):
-            results = self._run_model(subject, model, values, optimised is not None)
-            if results is None:
-                return
-            for name in results[0]:
-                if name not in (plain[0] if optimised is None else slack):
-                    continue
-                found = []
-                for number, result in enumerate(results):
-                    rules = self._elements[name], self._tolerance
-                    nearest = (optimised or plain)[number][name]
-                    difference = compare(nearest, result[name], *rules, 0, least_rtol)
-                    if optimised and not difference.ok:
-                        expected = plain[number][name]
-                        difference = compare(
-                            expected, result[name], *rules, slack[name][number], least_rtol
+            what = "the candidate" if subject == "model" else subject
+            running = None
+            try:
+                with self._opened(model, optimise) as run:
+                    for done, number in enumerate(numbers):
+                        running = number
+                        progress.step(
+                            f"running {what}{', optimised' * optimise}", done, len(numbers)
                         )
-                    found.append(difference)
-                total = reduce(Difference.merge, found)
-                self.result.outputs.append(_record(name, subject, optimised is not None, total))
-            values = [
-                {
-                    name: value
-                    for name, value in (known | new).items()
-                    if last_read.get(name, -1) > at
-                }
-                for known, new in zip(values, results, strict=True)
-            ]
+                        results = run(values[number])
+                        for name in results:
+                            judge(subject, number, name, results[name])
+                        values[number] = {
+                            name: value
+                            for name, value in (values[number] | results).items()
+                            if last_read.get(name, -1) > at
+                        }
+                        del results
+            except RunError as error:
+                doing = "load" if running is None else "run"
+                doing += " with default optimisations" * optimise
+                if running is not None:
+                    doing += f" on the sample '{self._samples[running].name}'"
+                if error.out_of_memory:  # that says nothing of what it computes
+                    raise CheckError(f"{what} has too little memory to {doing}: {error}") from None
+                self.result.problems.append(f"{what} does not {doing}: {error}")
+                self._refused += [] if running is None else [running]
+                return
 
-    def _run_model(
-        self, subject: str, model: Model, values: list[Values], optimise: bool
-    ) -> list[Values] | None:
-        provider = self._candidate.provider or self._runtime.provider
-        watch = provider != "cpu" and not optimise
-        what = "the candidate" if subject == "model" else subject
-        doing = "load"
-        try:
-            level = "default" if optimise else "off"
-            with self._runtime.open(model, level, provider=provider, profile=watch) as session:
-                doing = "run"
-                results = run_all(
-                    session, values, model.output_names, what + ", optimised" * optimise
-                )
-                if watch:
-                    stayed = [step.name for step in session.profile() if step.provider == child.CPU]
-                    self.result.cpu_nodes = list(dict.fromkeys(self.result.cpu_nodes + stayed))
+    @contextmanager
+    def _opened(self, model: Model, optimise: bool) -> Iterator[Callable[[Values], Values]]:
+        runtime, provider, names = self._runtime, self._provider, model.output_names
+        if optimise:
+            with runtime.open(model, "default", provider=provider) as session:
+                yield lambda feeds: session.run(feeds, names)
+            return
+        watch = provider != "cpu"
+        with TrackedSession(runtime, model, names, provider, watch) as tracked:
+            self._their_branches.append(branches := tracked.branches)
+
+            def run(feeds: Values) -> Values:
+                results, reached = tracked.run(feeds)
+                branches.seen |= reached
                 return results
-        except RunError as error:
-            how = " with default optimisations" * optimise
-            self.result.problems.append(f"{what} does not {doing}{how}: {error}")
-            return None
+
+            yield run
+            if watch:
+                steps = tracked.session.profile()
+                stayed = [s.name for s in steps if s.provider == child.CPU and COUNTS not in s.name]
+                self.result.cpu_nodes = list(dict.fromkeys(self.result.cpu_nodes + stayed))
+
+    def _record(self, optimised: bool) -> None:
+        """Add the totals of one level of optimisation to the result."""
+        result, failing = self.result, list(self._refused)
+        for (subject, name, level), found in self._differences.items():
+            if level == optimised:
+                wrong = [number for number, difference in found.items() if not difference.ok]
+                failing += wrong[:1]
+                sample = self._samples[wrong[0]].name if wrong else None
+                total = reduce(Difference.merge, found.values())
+                result.outputs.append(_output_check(name, subject, optimised, total, sample))
+        if not optimised:
+            result.elements = sum(output.elements for output in result.outputs)
+            result.exact = bool(result.outputs) and all(
+                output.ok and output.where is None for output in result.outputs
+            )
+        if failing:
+            first = self._samples[min(failing)]
+            dims = result.dims[min(failing)]
+            result.failing_sample = FailingSample(first.name, dims, None, first.feeds)
 
     def run_parts_alone(self) -> None:
         """Where the whole is too large, show at least that each part loads and runs."""
         pipeline = self._candidate.pipelines[0]
         if len(pipeline) < 2:
             return
-        generator = self._samples.generator
-        self._feeds = self._samples.given or [generator.values(next(generator.candidates(0))[1], 0)]
+        generator = self._source.generator
+        feeds = self._source.given or [generator.values(next(generator.candidates(0))[1], 0)]
+        self._samples = [Sample(str(n), values, "given") for n, values in enumerate(feeds, 1)]
         before = len(self.result.problems)
-        self._compare_pipeline(pipeline, [{}], None, {}, 0)
+        try:
+            self._run_pipeline(pipeline, range(len(feeds)), lambda *_: None)
+        except CheckError as error:
+            self.result.problems.append(str(error))
         self.result.provider = self._runtime.provider
         if len(self.result.problems) == before:
             self.result.problems.append("each part loads and runs, but nothing was compared")
 
-    def _warn_if_weak(self, plain: list[Values]) -> None:
-        weak: dict[str, list[str]] = {}
-        for name in dict.fromkeys(self._finals):
-            if reason := weakness([values[name] for values in plain]):
-                weak.setdefault(reason, []).append(f"'{name}'")
-        warnings = self.result.warnings
-        for reason, names in weak.items():
-            verb = "is" if len(names) == 1 else "are"
-            warnings.append(f"{some(names, 2)} {verb} {reason}, so agreement there means little")
-        if not self._samples.given:
-            if len(plain) < SAMPLES:
-                warnings.append(
-                    f"the reference ran on only {len(plain)} of {SAMPLES} generated samples"
-                )
-            sizes: Collection[int] = {size for dims in self.result.dims for size in dims.values()}
-            if sizes == {1}:
-                warnings.append(
-                    "every dynamic dimension was 1, which hides many faults; try --feeds"
-                )
 
-
-def _record(name: str, subject: str, optimised: bool, found: Difference) -> OutputCheck:
+def _output_check(
+    name: str, subject: str, optimised: bool, found: Difference, sample: str | None
+) -> OutputCheck:
     share = found.out_of_tolerance / found.elements if found.elements else 0.0
     where = None if found.where is None else list(found.where)
     return OutputCheck(
@@ -271,4 +402,5 @@ def _record(name: str, subject: str, optimised: bool, found: Difference) -> Outp
         where,
         found.cosine,
         found.problem,
+        sample,
     )

@@ -19,6 +19,12 @@ from graphcut.errors import GraphcutError
 @click.argument("reference", type=common.PATH)
 @click.argument("candidate", type=common.PATH, required=False)
 @click.option("--junit", type=common.PATH, metavar="FILE", help="Also write a JUnit report.")
+@click.option(
+    "--save-sample",
+    type=common.PATH,
+    metavar="FILE",
+    help="On a mismatch, write the inputs that show it, as an .npz for --feeds.",
+)
 @common.check_options
 @common.json_option
 def command(reference: str, candidate: str | None, junit: str | None, **options: Any) -> int:

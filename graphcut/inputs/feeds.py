@@ -145,23 +145,25 @@ def _checked(
 
 
 def _tensor(name: str, value: Any, declared: pb.TypeProto) -> Any:
-    fact, array = facts_of(declared), np.asarray(value)
+    fact = facts_of(declared)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"the input '{name}' has rows of different lengths") from None
     dtype = helper.tensor_dtype_to_np_dtype(fact.element)
     if fact.element == pb.TensorProto.STRING and array.dtype.kind in "USO":
         array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
     elif fact.element in NARROW and array.dtype in (dtype, f"V{dtype.itemsize}", np.float32):
         # An .npz forgets the name of a narrow type, and keeps its bytes.
-        array = (
-            (array if array.dtype == np.float32 else array.view(dtype))
-            .astype(dtype)
-            .astype(np.float32)
-        )
+        array = (array if array.dtype == np.float32 else array.view(dtype)).astype(dtype)
     elif array.dtype.newbyteorder("=") == dtype:
         array = array.astype(dtype, copy=False)
     else:
-        raise InputError(
-            f"the input '{name}' has type {array.dtype}, and the model takes {type_name(fact.element)}"
-        )
+        array = _cast(name, array, dtype, type_name(fact.element))
+    if fact.element in NARROW:
+        array = array.astype(np.float32)
+    if not array.ndim and fact.dims and set(fact.dims) == {1}:  # a number for a `float[1]`
+        array = array.reshape(fact.shape or ())
     if fact.dims is not None and (
         len(fact.dims) != array.ndim
         or any(
@@ -173,3 +175,20 @@ def _tensor(name: str, value: Any, declared: pb.TypeProto) -> Any:
             f"the input '{name}' has shape {list(array.shape)}, and the model takes {show_type(declared)}"
         )
     return array
+
+
+def _cast(name: str, array: Any, dtype: np.dtype[Any], wanted: str) -> Any:
+    """Convert numbers to the model's type. Floats may be rounded; no other value may change."""
+    problem = f"the input '{name}' has type {array.dtype}, and the model takes {wanted}"
+    if array.dtype.kind not in "biuf" or wanted == "string":
+        raise InputError(problem)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        back = result.astype(array.dtype) if dtype.kind != "c" else result.real
+        if array.dtype.kind == "f" and "int" not in wanted and wanted != "bool":
+            lost = np.isfinite(array) & ~np.isfinite(back)
+        else:  # a negative number survives the way to an unsigned type and back
+            lost = (back != array) | (result != array)
+    if lost.any():
+        raise InputError(f"{problem}, which cannot hold its value {array[lost].flat[0]}")
+    return result

@@ -1,136 +1,283 @@
-"""What each input is for, read from the ops that it reaches, so that its values can be valid."""
+"""What each input is for, read from the ops that it reaches."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from graphcut.ir import walk
-from graphcut.ir.model import Model
+from graphcut.inputs.flow import Array, Flow, Op
+from graphcut.ir.ops import operands
 from graphcut.ir.proto import pb
+from graphcut.ir.stored import BITS
+from graphcut.ir.values import Dim, element_of, type_name
 
-#: Ops whose result holds the values of their first input; Concat, Where and Add, of any.
-_FROM_FIRST = set(
-    """Cast CastLike Compress Expand Flatten Gather GatherElements GatherND Identity Pad
-    Reshape Slice Split Squeeze Tile Transpose Unsqueeze""".split()
-)
-_FROM_ANY = {"Concat", "Where", "Add", "Sub", "Max", "Min", "Clip"}
-#: For each op that looks up: (position of the indices, position of the table).
-_LOOKUPS = {
-    "Gather": [(1, 0)],
-    "GatherElements": [(1, 0)],
-    "GatherBlockQuantized": [(1, 0)],
-    "ScatterElements": [(1, 0)],
-    "EmbedLayerNormalization": [(0, 2), (1, 4), (8, 3)],
-    "QEmbedLayerNormalization": [(0, 2), (1, 4)],
-}
+#: All inputs together are followed through this many values, and each through at least
+#: `_LEAST_STEPS`, so that a model with thousands of inputs takes linear time.
+_STEPS, _LEAST_STEPS = 20_000, 24
+#: `(1 - mask) * -10000` is an attention bias: a factor this large shows a mask.
+_BIAS_FACTOR = 1e3
+#: The rows assumed of a table whose size is unknown.
+_UNKNOWN_ROWS = 2
+#: A constant beyond this stands for infinity, and no length is meant to reach it.
+_LONGEST = 1 << 24
+
+
+class Path(NamedTuple):
+    """How a value follows from an input: as `scale * input + offset`."""
+
+    scale: float = 1
+    offset: float = 0
+    #: A clamp is on the way, so a table after it does not bound the input.
+    clamped: bool = False
+
+    def back(self, value: float) -> float:
+        """Return the input that gives `value`."""
+        return value if self[:2] == (1, 0) else (value - self.offset) / self.scale
+
+
+class Table(NamedTuple):
+    rows: int | str
+    path: Path
+
+    def ends(self, sizes: Mapping[str, int]) -> tuple[float, float]:
+        """Return the inputs that pick the first and the last row, the lower first."""
+        rows = self.rows if isinstance(self.rows, int) else sizes.get(self.rows, _UNKNOWN_ROWS)
+        first, last = self.path.back(0), self.path.back(max(rows - 1, 0))
+        return min(first, last), max(first, last)
 
 
 @dataclass
 class Role:
-    #: The fewest rows of any table that the input indexes.
-    rows: int | None = None
-    #: `shape`, `axes` or `length`, where an op shows it.
-    use: str = ""
+    #: The tables that the input indexes. The reference's bound it; the candidate's do not.
+    tables: set[Table] = field(default_factory=set)
+    #: What it is tested to equal, and the thresholds that it is compared with, in order.
+    categories: dict[Any, None] = field(default_factory=dict)
+    thresholds: dict[float, None] = field(default_factory=dict)
+    #: The keys that are looked up in it, if it is a map.
+    keys: dict[Any, None] = field(default_factory=dict)
+    #: The uses of `operands.USES`, and `truth` if it is cast to bool.
+    uses: set[str] = field(default_factory=set)
+    #: Its value may set a size or a number of steps, so an extreme one could run without end.
+    sizing: bool = False
     #: The sizes that weights demand of its axes.
     axes: dict[int, int] = field(default_factory=dict)
 
+    def bounds(self, sizes: Mapping[str, int]) -> tuple[float, float] | None:
+        """Return the lowest and highest input that is within every table."""
+        ends = [table.ends(sizes) for table in self.tables if not table.path.clamped]
+        if not ends:
+            return None
+        low = max(low for low, _ in ends)
+        return low, max(low, min(high for _, high in ends))
 
-def find_roles(model: Model) -> dict[str, Role]:
-    """Follow each input by name, into bodies and functions too; a clash only narrows a range."""
-    known = walk.functions(model.proto)
-    readers: dict[str, list[tuple[pb.NodeProto, int]]] = defaultdict(list)
-    makers: dict[str, pb.NodeProto] = {}
-    same: dict[str, list[str]] = defaultdict(list)  # a value's names across a call
-    shapes: dict[str, list[int]] = {}
-    graphs = [model.graph]
-    for node in walk.all_nodes(model.proto):
-        for position, name in enumerate(node.input):
-            readers[name].append((node, position))
-        makers.update(dict.fromkeys(node.output, node))
-        if node.attribute:
-            graphs += walk.bodies(node.attribute)
-            if node.op_type == "Constant" and node.output:
-                shapes[node.output[0]] = list(node.attribute[0].t.dims)
-        if function := known.get(walk.callee(node)):
-            for outer, inner in (
-                *zip(node.input, function.input, strict=False),
-                *zip(node.output, function.output, strict=False),
-            ):
-                same[outer].append(inner)
-                same[inner].append(outer)
-    for graph in graphs:
-        for value in (*graph.value_info, *graph.input):
-            shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        shapes.update((tensor.name, list(tensor.dims)) for tensor in graph.initializer)
+    def with_candidate(self, other: Role) -> Role:
+        """Add the values that a candidate tells apart. The reference alone says what is valid."""
+        unbounding = {t._replace(path=t.path._replace(clamped=True)) for t in other.tables}
+        return Role(
+            self.tables | unbounding,
+            self.categories | other.categories,
+            self.thresholds | other.thresholds,
+            self.keys | other.keys,
+            self.uses | (other.uses & {"truth"}),
+            self.sizing or other.sizing,
+            self.axes,
+        )
 
-    def extent(name: str, axis: int) -> int | None:
-        """Return one dimension of a table, which may be behind a cast or a dequantisation."""
-        queue = [name]
-        for name in queue:
-            dims = shapes.get(name, [])
-            if -len(dims) <= axis < len(dims) and dims[axis] > 0:
-                return dims[axis]
-            maker = makers.get(name)
-            behind = (
-                maker.input[:1]
-                if maker and maker.op_type in ("Cast", "Identity", "DequantizeLinear")
-                else []
-            )
-            queue += [other for other in (*behind, *same.get(name, ())) if other not in queue]
-        return None
 
+def find_roles(
+    flow: Flow, inputs: Iterable[pb.ValueInfoProto], infer: bool = True
+) -> dict[str, Role]:
+    """Return each input's role. With `infer`, the size of a computed table is inferred."""
+    inputs, sizing = list(inputs), _sizing_values(flow)
+    steps = max(_STEPS // max(len(inputs), 1), _LEAST_STEPS)
     roles = {}
-    for value in model.inputs:
-        roles[value.name] = role = Role()
-        for node, position in readers[value.name]:
-            if position == 0 and len(node.input) > 1:
-                _note_axes(role, node, extent(node.input[1], 1), extent(node.input[1], -2))
-        queue, seen = [value.name], {value.name}
-        for name in queue if value.type.tensor_type.elem_type != pb.TensorProto.FLOAT else ():
-            onward = list(same.get(name, ()))
-            for node, position in readers[name]:
-                op = node.op_type
-                for indices, table in _LOOKUPS.get(op, ()):
-                    if position == indices and table < len(node.input):
-                        rows = extent(node.input[table], _int(node, "axis", 0)) or 2
-                        role.rows = min(role.rows or rows, rows)
-                role.use = role.use or _use(node, position, name == value.name, makers)
-                if op in _FROM_ANY or (op in _FROM_FIRST and position == 0):
-                    floats = op == "Cast" and _int(node, "to", 0) == pb.TensorProto.FLOAT
-                    onward += [] if floats else node.output
-            queue += [other for other in dict.fromkeys(onward) if other not in seen]
-            seen.update(onward)
+    for value in inputs:
+        roles[value.name] = role = Role(sizing=value.name in sizing)
+        _Follower(flow, role, element_of(value.type), infer).follow(value.name, steps)
+        for op, position in flow.readers.get(value.name, ()):
+            role.axes |= _demanded_axes(flow, op, position) if infer else {}
     return roles
 
 
-def _int(node: pb.NodeProto, name: str, default: int) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
+def _sizing_values(flow: Flow) -> set[str]:
+    queue = list(flow.stop_conditions)
+    for op in flow.ops:
+        queue += [op.operand(position) for position in operands.SIZING.get(op.type, ())]
+    seen = {"", *queue}
+    for name in filter(None, queue):
+        for op in flow.makers.get(name, ()):
+            if op.type not in operands.READS_SHAPE:
+                queue += [other for other in op.inputs if other not in seen]
+                seen.update(op.inputs)
+    return seen
 
 
-def _note_axes(role: Role, node: pb.NodeProto, channels: int | None, rows: int | None) -> None:
-    if node.op_type == "Conv" and channels:
-        role.axes[1] = channels * _int(node, "group", 1)
-    elif node.op_type == "MatMul" and rows:
-        role.axes[-1] = rows
+def _demanded_axes(flow: Flow, op: Op, position: int) -> dict[int, int]:
+    axis, size, factor = -1, None, 1.0
+    if position == 0 and op.type == "Conv":
+        axis, size, factor = 1, flow.extent(op.operand(1), 1), op.integer("group", 1)
+    elif position == 0 and op.type in ("MatMul", "Gemm") and not op.integer("transA"):
+        size = flow.extent(op.operand(1), -1 if op.integer("transB") else -2)
+    elif position in (3, 4) and op.type == "GroupQueryAttention":  # a cache has the heads' size
+        packed = 0 if op.operand(1) else 2 * op.integer("kv_num_heads")
+        size = flow.inferred_extents(op, 0, -1)[0]
+        factor = 1 / max(op.integer("num_heads") + packed, 1)
+    return {axis: round(size * factor)} if isinstance(size, int) and size else {}
 
 
-def _use(node: pb.NodeProto, position: int, direct: bool, makers: dict[str, pb.NodeProto]) -> str:
-    op = node.op_type
-    if direct and position == 1 and op == "Reshape":
-        return "shape"
-    if (
-        direct
-        and position == 1
-        and (op in ("Squeeze", "Unsqueeze", "CumSum") or op.startswith("Reduce"))
-    ):
-        return "axes"
-    if (op in ("LSTM", "GRU", "RNN") and position == 4) or (op, position) == ("ReverseSequence", 1):
-        return "length"
-    if op.startswith(("Less", "Greater")) and len(node.input) == 2:
-        other = makers.get(node.input[1 - position])  # `arange(n) < lengths` makes a mask
-        for _ in range(4):
-            if other and other.op_type in _FROM_FIRST and other.input:
-                other = makers.get(other.input[0])
-        return "length" if other and other.op_type == "Range" else ""
-    return ""
+@dataclass
+class _Follower:
+    """Follows one input for as long as its values can be told from what they became."""
+
+    flow: Flow
+    role: Role
+    element: int
+    infer: bool
+
+    def follow(self, start: str, steps: int) -> None:
+        queue, seen = [(start, Path())], {start}
+        for name, path in queue:
+            for op, position in self.flow.readers.get(name, ()):
+                self._note(op, position, path, name == start)
+                if onward := self._onward(op, position, path):
+                    fresh = [out for out in op.outputs if out not in seen and len(seen) < steps]
+                    queue += [(out, onward) for out in fresh]
+                    seen.update(fresh)
+
+    def _onward(self, op: Op, position: int, path: Path) -> Path | None:
+        kind = op.type
+        if kind == "Cast" and op.integer("to") == pb.TensorProto.BOOL:
+            return None
+        if kind in operands.SELECTS_FROM_FIRST or kind in operands.NEARLY_KEEPS:
+            return path if position == 0 else None
+        if kind in operands.SELECTS_FROM_ANY:
+            return path if (kind, position) != ("Where", 0) else None
+        if kind in operands.CLAMPS:
+            return path._replace(clamped=True)
+        if kind not in operands.ARITHMETIC:
+            return None
+        other = -1.0 if kind == "Neg" else self.flow.scalar(op.operand(int(not position)))
+        scale, offset = path.scale, path.offset
+        if kind in ("Add", "Sub", "Sum"):  # an addend that varies is taken to be small
+            if kind == "Sub" and position:
+                return path._replace(scale=-scale, offset=(other or 0) - offset) if other else None
+            return path._replace(offset=offset + (other or 0) * (-1 if kind == "Sub" else 1))
+        if not other or (kind == "Div" and position):
+            return None
+        factor = 1 / other if kind == "Div" else other
+        if (scale, offset) in ((-1, 1), (1, -1)) and abs(factor) >= _BIAS_FACTOR:
+            self.role.uses.add("mask")
+        scale, offset = scale * factor, offset * factor
+        return Path(scale, offset, path.clamped) if 0 < abs(scale) < math.inf else None
+
+    def _note(self, op: Op, position: int, path: Path, direct: bool) -> None:
+        """Record what `op` shows of the input."""
+        flow, role, kind = self.flow, self.role, op.type
+        lookups = [each for each in operands.LOOKUPS.get(kind, ()) if each[0] == position]
+        if kind == "RotaryEmbedding" and (position == 1) != bool(op.node and op.node.domain):
+            lookups = []
+        for _, table, axis in lookups:
+            self._note_table(op, table, op.integer(axis) if isinstance(axis, str) else axis, path)
+        if (kind, position) == ("OneHot", 0) and (depth := flow.scalar(op.operand(1))):
+            role.tables.add(Table(int(depth), path))
+        if lookups or position == 0:
+            for name in operands.CATEGORIES.get(kind, ()) if lookups or "Loss" not in kind else ():
+                self._note_constants(role.categories, op.array(name), path)
+            for name in operands.THRESHOLDS.get(kind, ()):
+                self._note_constants(role.thresholds, op.array(name), path)
+            role.categories |= dict.fromkeys(operands.DETECTS.get(kind, ()))
+        for name in operands.KEYS.get(kind, ()):
+            role.keys |= {} if (keys := op.array(name)) is None else dict.fromkeys(keys.tolist())
+        if kind in operands.COMPARES or kind in operands.CLAMPS:
+            found = role.categories if kind == "Equal" else role.thresholds
+            for other in op.inputs[:position] + op.inputs[position + 1 :]:
+                self._note_constants(found, flow.constant(other), path)
+                source = flow.maker(flow.origin(other, operands.SELECTS_FROM_FIRST))
+                if source and source.type == "Range" and kind.startswith(("Less", "Greater")):
+                    role.uses.add("length")  # `arange(n) < lengths` makes a mask
+        use = operands.USES.get((kind, position))
+        if kind == "Cast" and op.integer("to") == pb.TensorProto.BOOL:
+            use = "truth"
+            role.categories[path.back(0)] = None
+        if use == "mask" and not _is_integer(self.element):  # a float there is a bias
+            use = None
+        if use and (direct or use not in ("shape", "axes")):
+            role.uses.add(use)
+
+    def _note_table(self, op: Op, table: int, axis: int, path: Path) -> None:
+        if not op.operand(table):
+            return
+        found: list[Dim] = [self.flow.extent(op.operand(table), axis)]
+        if self.infer:
+            inferred = self.flow.inferred_extents(op, table, axis)
+            found = [rows if isinstance(rows, int | str) else _UNKNOWN_ROWS for rows in inferred]
+        self.role.tables.update(Table(rows, path) for rows in found if isinstance(rows, int | str))
+
+    def _note_constants(self, found: dict[Any, None], array: Array | None, path: Path) -> None:
+        text = self.element == pb.TensorProto.STRING
+        if array is not None and (array.dtype.kind == "O") == text:
+            items = dict.fromkeys(array.tolist())
+            found.update(items if text else dict.fromkeys(map(path.back, items)))
+
+
+def _is_integer(element: int) -> bool:
+    return element in BITS and "int" in type_name(element)
+
+
+class Lengths(NamedTuple):
+    #: The rows of tables that have one for each position.
+    limits: set[int]
+    #: The constants that lengths are compared with or cut to.
+    marks: set[int]
+
+
+def find_lengths(flow: Flow) -> Lengths:
+    """Return the lengths at which a model may act otherwise. Which axis is meant is left open."""
+    limits: list[Dim] = []
+    constants: list[Array | None] = []
+    queue = []
+    for op in flow.ops:
+        if op.type in operands.READS_SHAPE or op.type in operands.COUNTS:
+            queue += op.outputs
+        if op.type in operands.POSITION_TABLES:
+            limits.append(flow.extent(op.operand(operands.POSITION_TABLES[op.type]), 0))
+        if op.type in operands.LENGTH_ATTRIBUTES:
+            constants.append(op.array(operands.LENGTH_ATTRIBUTES[op.type]))
+        constants += [
+            flow.constant(op.operand(at)) for at in operands.LENGTH_OPERANDS.get(op.type, ())
+        ]
+    from_first = operands.SELECTS_FROM_FIRST | operands.NEARLY_KEEPS
+    from_any = operands.SELECTS_FROM_ANY | operands.ARITHMETIC | operands.CLAMPS
+    seen = set(queue)
+    for name in queue:
+        for op, position in flow.readers.get(name, ()):
+            for indices, table, axis in operands.LOOKUPS.get(op.type, ()):
+                if position == indices:
+                    axis = op.integer(axis) if isinstance(axis, str) else axis
+                    limits.append(flow.extent(op.operand(table), axis))
+            if op.type == "Slice" and position in (1, 2):
+                axes = flow.constant(op.operand(3))
+                limits += [
+                    flow.extent(op.inputs[0], int(a)) for a in ([0] if axes is None else axes)
+                ]
+            if op.type in operands.COMPARES or op.type in operands.CLAMPS:
+                constants += map(flow.constant, op.inputs)
+            onward = op.type in from_any or (op.type in from_first and position == 0)
+            # Arithmetic with a tensor, such as `scores / sqrt(width)`, gives no length.
+            if op.type in operands.ARITHMETIC:
+                onward = all(n in seen or flow.scalar(n) is not None for n in op.inputs)
+            if onward:
+                queue += [out for out in op.outputs if out not in seen]
+                seen.update(op.outputs)
+    numbers = {
+        abs(number)
+        for array in constants
+        if array is not None and array.dtype.kind in "iuf" and array.size <= 8
+        for number in array.tolist()
+    }
+    return Lengths(
+        {rows for rows in limits if isinstance(rows, int) and rows > 1},
+        {int(number) for number in numbers if 2 <= number <= _LONGEST},
+    )

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import copy
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from graphcut import progress
 from graphcut.errors import CheckError
+from graphcut.inputs.branches import Branches
 from graphcut.inputs.feeds import Feed, load_feeds
-from graphcut.inputs.generate import SAMPLES, Generator, Style, check_dims
+from graphcut.inputs.generate import Fixed, Generator
+from graphcut.inputs.hunt import Findings, Hunt, ordinary_samples
+from graphcut.inputs.reference import Sample, TrackedSession
+from graphcut.inputs.sizes import PLANNING, Style, check_dims, clashes
 from graphcut.ir.model import Model
 from graphcut.ort.adapt import unseeded
 from graphcut.ort.sessions import Runtime, Session, Values
@@ -19,70 +28,158 @@ class TooLargeError(CheckError):
     """The reference ran out of memory."""
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """What the reference did with a check's samples."""
+
+    found: Findings
+    branches: Branches
+    #: None if the user gave the samples.
+    hunt: Hunt | None
+    #: Whether it draws random numbers, so that a result depends on the runs before it.
+    random: bool
+
+
 class Samples:
     def __init__(
         self, model: Model, feeds: Feed | Sequence[Feed] | None, dims: Mapping[str, int], seed: int
     ) -> None:
         check_dims(model, dims)
-        self.model, self._dims, self._seed = model, dims, seed
+        self.model, self._fixed, self._seed = model, Fixed(dims), seed
         self.given = [] if feeds is None else load_feeds(feeds, model.inputs, model.feedable)
+        self.warnings = list(dict.fromkeys(w for v in self.given for w in clashes(model, v)))
+        self._added: list[Sample] = []
 
     @property
     def chosen_by_user(self) -> bool:
-        return bool(self.given or self._dims)
+        return bool(self.given or self._fixed.dims)
 
     @cached_property
     def generator(self) -> Generator:
-        return Generator(self.model, self._dims, self._seed)
+        return Generator(self.model, self._fixed, self._seed)
+
+    def _copy(self, **changes: Any) -> Samples:
+        other = copy.copy(self)
+        vars(other).pop("generator", None)
+        vars(other).update(changes)
+        return other
 
     def small(self) -> Samples:
         """Return generated samples, whatever sizes the user asked for."""
-        return Samples(self.model, None, {}, self._seed)
+        return self._copy(given=[], warnings=[], _added=[], _fixed=replace(self._fixed, dims={}))
+
+    def fixing(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, values: Values | None = None
+    ) -> Samples:
+        """Return samples in which some inputs always have these shapes, or these values.
+
+        A dimension that such an input shares with another is fixed there too.
+        """
+        values = load_feeds(values or {}, [], self.model.feedable)[0]
+        old = self._fixed
+        fixed = Fixed(old.dims, {**old.shapes, **(shapes or {})}, {**old.values, **values})
+        return self._copy(given=[given | values for given in self.given], _fixed=fixed)
+
+    def adding(
+        self, name: str, dims: Mapping[str, int] | None = None, values: Values | None = None
+    ) -> Samples:
+        """Return these samples and one more, which runs whatever it costs.
+
+        It has `values`, and ordinary inputs at `dims` for the rest. Like any generated sample,
+        it gives no verdict if the reference rejects it; `Coverage.rejected` then has its name.
+        """
+        check_dims(self.model, dims or {})
+        values = load_feeds(values or {}, [], self.model.feedable)[0]
+        old = self._fixed
+        fixed = Fixed({**old.dims, **(dims or {})}, old.shapes, {**old.values, **values})
+        generator = Generator(self.model, fixed, self._seed)
+        feeds = generator.values(next(generator.candidates(0))[1], PLANNING + 1)
+        return self.including([Sample(name, feeds, "trial")])
+
+    def including(self, samples: Sequence[Sample]) -> Samples:
+        return self._copy(_added=[*self._added, *samples])
 
     def run(
         self, runtime: Runtime, names: Collection[str], provider: str | None = None
     ) -> tuple[list[Values], list[Values]]:
-        """Return inputs on which the model runs, unoptimised, and its values `names` for each."""
-        try:
-            with runtime.open(self.model, expose=names, provider=provider) as session:
-                if self.given:
-                    return self.given, run_all(session, self.given, names, "the reference")
-                feeds, results, missed = self._search(session, list(names))
-            if missed and any(unseeded(self.model.proto)):  # a failed run used up random numbers
-                with runtime.open(self.model, expose=names, provider=provider) as session:
-                    results = run_all(session, feeds, names, "the reference")
-        except RunError as error:
-            kind = TooLargeError if error.out_of_memory else CheckError
-            raise kind(f"the reference does not run: {error}") from None
-        return feeds, results
+        """Return a few inputs on which the model runs, unoptimised, and its values `names`."""
+        with _explained(), runtime.open(self.model, expose=names, provider=provider) as session:
+            if self.given:
+                return self.given, run_all(session, self.given, names, "the reference")
+            found, _ = ordinary_samples(
+                self.generator, lambda feeds: (session.run(feeds, list(names)), set())
+            )
+        return [each[0].feeds for each in found], [each[0].results for each in found]
 
-    def _search(
-        self, session: Session, names: list[str]
-    ) -> tuple[list[Values], list[Values], bool]:
-        feeds, results = [], []
-        errors: list[RunError] = []
-        worked: Style | None = None
-        for sample in range(SAMPLES):
-            progress.step("running the reference", sample, SAMPLES)
-            candidates = list(self.generator.candidates(sample))
-            for style, sizes in sorted(candidates, key=lambda pair: pair[0] != worked):
-                values = self.generator.values(sizes, sample)
+    def style_that_runs(self, runtime: Runtime, sample: int) -> Style | None:
+        """Return the first style of sizes that the model accepts, the user's sizes aside."""
+        generator = self.small().generator if self._fixed.dims else self.generator
+        with (
+            suppress(RunError, CheckError),
+            runtime.open(self.model, provider="cpu") as session,
+        ):
+            for style, sizes in generator.candidates(sample):
                 try:
-                    results.append(session.run(values, names))
+                    session.run(generator.values(sizes, sample), self.model.output_names[:1])
+                    return style
                 except RunError as error:
                     if error.out_of_memory or error.crashed:
                         raise
-                    errors.append(error)
-                else:
-                    feeds.append(values)
-                    worked = style
-                    break
-        if not feeds:
-            raise CheckError(
-                f"the reference does not run on generated inputs: {errors[0]}\n"
-                "pass real inputs with --feeds, or sizes with --dim"
-            )
-        return feeds, results, bool(errors)
+        return None
+
+    def baseline(
+        self,
+        runtime: Runtime,
+        outputs: Sequence[str],
+        inner: Sequence[str] = (),
+        candidates: Sequence[Model] = (),
+        most_gain: float = math.inf,
+    ) -> Baseline:
+        """Run the model on all of a check's samples, for its `outputs` and some `inner` values.
+
+        `candidates` suggest samples too. No float is over `most_gain` times an ordinary one.
+        """
+        added = [replace(sample) for sample in self._added]
+        hunt = None
+        with _explained(), TrackedSession(runtime, self.model, [*outputs, *inner]) as session:
+            if self.given:
+                found = Findings()
+                for number, feeds in enumerate(self.given):
+                    progress.step("running the reference", number, len(self.given))
+                    sample = Sample(f"feeds {number + 1}", feeds, "given")
+                    sample.results, sample.branches = session.run(feeds)
+                    found.count(sample.results, outputs)
+                    found.samples.append(sample)
+                found.samples += [sample for sample in added if found.accepts(sample, session)]
+            else:
+                generator = Generator(self.model, self._fixed, self._seed, candidates)
+                hunt = Hunt(session, self.model, generator, outputs, most_gain)
+                hunt.run(added)
+                found = hunt.found
+            session.branches.seen.update(*(sample.branches for sample in found.samples))
+            if random := any(unseeded(self.model.proto)):
+                _replay(found, session)
+        return Baseline(found, session.branches, hunt, random)
+
+
+def _replay(found: Findings, session: TrackedSession) -> None:
+    """Give every session the same runs in the same order, as each uses up random numbers."""
+    leading = True
+    for sample in found.samples:
+        sample.optimise = leading = leading and sample.optimise
+    if found.strayed:
+        session.close()
+        for sample in found.samples:
+            sample.results, _ = session.run(sample.feeds)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        kind = TooLargeError if error.out_of_memory else CheckError
+        raise kind(f"the reference does not run: {error}") from None
 
 
 def run_all(

@@ -6,20 +6,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
+from graphcut import progress
 from graphcut.analysis.infer import concrete_facts
 from graphcut.errors import CheckError
-from graphcut.inputs.generate import PLANNING, dims_of
 from graphcut.inputs.samples import Samples
+from graphcut.inputs.sizes import PLANNING, dims_of
+from graphcut.ir import walk
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
-from graphcut.ort.sessions import Values
+from graphcut.ort.sessions import Runtime, Values
 
 
 class PlanningInputs:
     """The user's first feeds, or generated ones. Models keep their facts under this object."""
 
-    def __init__(self, samples: Samples) -> None:
-        self._samples = samples
+    def __init__(self, samples: Samples, runtime: Runtime | None = None) -> None:
+        """With `runtime`, sizes that inference cannot vouch for are found by running the model."""
+        self._samples, self._runtime = samples, runtime
 
     @cached_property
     def _chosen(self) -> tuple[dict[str, int], Values]:
@@ -39,7 +42,12 @@ class PlanningInputs:
             yield dims_of(self._samples.model, given[0]), given[0]
             return
         generator = self._samples.generator
-        for _, sizes in generator.candidates(PLANNING):
+        candidates = [sizes for _, sizes in generator.candidates(PLANNING)]
+        if len(candidates) > 1 and self._runtime and _hides_demands(self._samples.model):
+            progress.step("finding sizes that run")
+            if style := self._samples.style_that_runs(self._runtime, PLANNING):
+                candidates = [generator.sizes.of(style, PLANNING)]
+        for sizes in candidates:
             try:
                 yield sizes, generator.values(sizes, PLANNING, hollow=True)
             except CheckError:
@@ -60,3 +68,13 @@ class PlanningInputs:
     def facts(self, model: Model) -> Facts:
         """Return the shapes in the command's model, or in one that was made from it."""
         return concrete_facts(model, self._chosen[1], self)
+
+
+def _hides_demands(model: Model) -> bool:
+    """Say whether sizes that do not fit could pass inference: in a body, or at a vendor's op."""
+    known = walk.functions(model.proto)
+    return any(
+        walk.bodies(node.attribute)
+        or (node.domain not in walk.ONNX_DOMAINS and walk.callee(node) not in known)
+        for node in walk.all_nodes(model.proto)
+    )

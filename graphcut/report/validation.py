@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import shlex
+
 from graphcut.check.results import OutputCheck, Validation
 from graphcut.errors import some
 from graphcut.report.terminal import figure, line, show_dims, table
 from graphcut.units import count
 
 HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ""]
+#: The most samples named in one line; --json has them all.
+_NAMES = 10
 
 
 def rows(result: Validation) -> list[list[str]]:
@@ -36,7 +40,7 @@ def verdict(result: Validation) -> str:
     if result.status == "skipped":
         return "not validated"
     if result.status == "unchecked":
-        return "NOT CHECKED: nothing was compared"
+        return "NOT CHECKED" + ": nothing was compared" * (not result.elements)
     if not result.samples:
         return "MISMATCH: nothing was compared"
     device = "" if result.provider == "cpu" else f" ({result.device})"
@@ -49,14 +53,14 @@ def verdict(result: Validation) -> str:
         also = "; identical with default optimisations" + " too" * result.exact
     elif optimised and result.optimisation_error:
         also += f" (they move the reference by {result.optimisation_error:.2g})"
+    if optimised and (checked := result.coverage.optimised_samples) < result.samples:
+        also += f", in {checked:,} of them"
     how = "identical" if result.exact else "within tolerance"
     return f"validated on {result.provider}{device}: {amount} {how}{also}"
 
 
 def details(result: Validation) -> list[str]:
-    lines = []
-    if any(result.dims):
-        lines.append("sizes: " + "; ".join(dict.fromkeys(map(show_dims, result.dims))))
+    lines = _coverage(result)
     if result.cpu_nodes:
         lines.append(
             f"{count(len(result.cpu_nodes), 'node')} stayed on the CPU: {some(result.cpu_nodes, 4)}"
@@ -64,6 +68,39 @@ def details(result: Validation) -> list[str]:
     noise = result.reference_self_error
     if noise is not None and (noise or result.provider != "cpu"):
         lines.append(f"the reference differs from itself by up to {noise:.3g} between two sessions")
+    if failing := result.failing_sample:
+        sizes = f" ({show_dims(failing.dims)})" if failing.dims else ""
+        lines.append(f"first seen in the sample '{failing.name}'{sizes}")
+        if failing.file:
+            lines.append(f"to run it again: --feeds {shlex.quote(str(failing.file))}")
+        elif not failing.name.startswith("feeds "):
+            lines.append("--save-sample FILE.npz saves it for --feeds, here or in bisect")
+    return lines
+
+
+def _coverage(result: Validation) -> list[str]:
+    coverage, lines = result.coverage, []
+    sizes: dict[str, list[int]] = {}
+    for dims in result.dims:
+        for name, size in dims.items():
+            sizes.setdefault(name, []).append(size)
+    if sizes:
+        spans = (
+            f"{name}={min(seen)}" + f"..{max(seen)}" * (min(seen) < max(seen))
+            for name, seen in sizes.items()
+        )
+        limit = coverage.length_limit
+        lines.append(f"sizes: {some(spans, 8)}" + f"; a table has {limit} positions" * bool(limit))
+    if coverage.branches:
+        ran = coverage.branches - len(coverage.branches_not_run)
+        lines.append(f"branches run: {ran:,} of {coverage.branches:,}")
+    for label, names in (
+        ("samples", coverage.samples),
+        ("rejected by the reference", coverage.rejected),
+        ("overflow in the reference", coverage.overflowed),
+        ("too costly to try", coverage.unaffordable),
+    ):
+        lines += [f"{label}: {some(names, _NAMES)}"] if names else []
     return lines
 
 

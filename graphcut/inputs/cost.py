@@ -1,0 +1,157 @@
+"""What a sample costs, by a count of work: the same models always get the same samples.
+
+A unit of work is one element read or written, or as many multiply-adds as take that long.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from graphcut.analysis.costs import operation_count
+from graphcut.analysis.infer import concrete_facts
+from graphcut.inputs.flow import nodes_with_facts
+from graphcut.inputs.generate import Generator
+from graphcut.inputs.sizes import PLANNING
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
+from graphcut.ir.values import ValueFacts
+
+#: The work, beside their arithmetic, of a call to the child, a node, and an input or output.
+_CALL, _NODE, _VALUE = 5e5, 5e3, 5e4
+#: The work of loading a node, and of inferring its shapes; loading a weight takes 1 for each byte.
+_LOAD, _INFER = 6e4, 6e4
+#: Shapes are not inferred for a model with more nodes, as that would take longer than the runs.
+_MOST_NODES = 20_000
+#: A weight is taken to be applied this often where the size of what it meets depends on data.
+_APPLICATIONS = 1000 / 24
+_UNKNOWN = ValueFacts()
+
+#: A check loads and runs each of two models twice, and a trial runs on each once. So trials with
+#: this share of the work of one load and of the ordinary samples add a third to its time.
+_SHARE = 0.65
+#: Where a dimension is a batch, the ordinary samples keep it small and leave more to the trials.
+_SHARE_IF_BATCHED = 1.7
+#: The same share of the time that the two processes take to start.
+_BASE_WORK = 1.5e8
+#: A trial leaves a quarter of the remaining work to the others, unless it is at the model's limit.
+_LARGEST_SHARE, _SHARE_AT_LIMIT = 0.75, 1.35
+#: The trials' results may take this many bytes, and one of their tensors this many elements, or
+#: else three times what the ordinary samples need.
+_BASE_BYTES, _BASE_ELEMENTS = 1 << 25, 1 << 22
+#: The share of a run's work that is charged if the reference rejects it, which it does early.
+_REJECTED = 0.1
+
+
+class Cost(NamedTuple):
+    work: float
+    #: The elements of the largest tensor.
+    largest: float
+
+
+class CostModel:
+    """Infers shapes at a few sizes, and scales from the nearest of them."""
+
+    def __init__(self, model: Model, generator: Generator, outputs: Collection[str]) -> None:
+        self._model, self._generator = model, generator
+        self._nodes = sum(1 for _ in walk.all_nodes(model.proto))
+        self._overhead = _CALL + self._nodes * _NODE + (len(outputs) + len(model.inputs)) * _VALUE
+        self._weights = model.weight_bytes()
+        #: The weights that a run reads, whatever the size of its inputs.
+        self._read = 0.0
+        self._known: list[tuple[Mapping[str, int], Cost]] = []
+        #: The work of loading the model, and of one inference.
+        self.load = self._weights + self._nodes * _LOAD
+        self.inference = self._nodes * _INFER
+
+    def growth(self, start: Mapping[str, int], sizes: Mapping[str, int]) -> float:
+        """Return by what factor the input that grows most is larger at `sizes`."""
+        table = self._generator.sizes
+        ratios = (
+            math.prod(table.shape(name, sizes)) / max(math.prod(table.shape(name, start)), 1)
+            for name, dims in table.dims.items()
+            if any(dim in table.free for dim in dims)
+        )
+        return max(ratios, default=1.0)
+
+    def covers(self, sizes: Mapping[str, int]) -> bool:
+        """Say whether `scaled` is safe: attention grows faster than its input."""
+        return any(all(sizes[n] <= known[n] for n in sizes) for known, _ in self._known)
+
+    def scaled(self, sizes: Mapping[str, int]) -> Cost:
+        """Return the cost, if it grows as the inputs do."""
+        above = [pair for pair in self._known if all(sizes[n] <= pair[0][n] for n in sizes)]
+        costs = []
+        for known, cost in above or self._known[:1]:
+            growth = self.growth(known, sizes)
+            work = self._overhead + self._read + cost.work * growth
+            costs.append(Cost(work, cost.largest * growth))
+        return min(costs)
+
+    def infer(self, sizes: Mapping[str, int]) -> None:
+        """Count the work at `sizes`, for `scaled` to start from."""
+        largest = self._generator.sizes.largest(sizes)
+        if self._nodes > _MOST_NODES:
+            work = self._nodes * largest + self._weights * _APPLICATIONS
+            self._known.append((sizes, Cost(work, largest)))
+            return
+        weight_names, self._read = set(walk.weight_names(self._model.graph)), 0
+        work, values = 0.0, self._generator.values(sizes, PLANNING, hollow=True)
+        for node, facts in nodes_with_facts(self._model, concrete_facts(self._model, values)):
+            names = () if op_of(node).lookup else weight_names.intersection(node.input)
+            self._read += (
+                read := sum(math.prod(facts[n].shape or ()) for n in names if n in facts)
+            )
+            if (shape := facts.get(walk.first_output(node), _UNKNOWN).shape) is not None:
+                work += (count := max(operation_count(node, facts) - read, 0))
+                largest = max(largest, min(math.prod(shape), int(count)))
+            elif op_of(node).cost:
+                weights = (facts.get(name, _UNKNOWN).shape or () for name in node.input[1:])
+                work += largest + sum(map(math.prod, weights)) * _APPLICATIONS
+            else:
+                work += largest
+        self._known.append((sizes, Cost(work, largest)))
+
+
+class Budget:
+    """The work and the memory that a check may spend on trials."""
+
+    def __init__(
+        self, costs: CostModel, ordinary: Sequence[tuple[Mapping[str, int], int]], batched: bool
+    ) -> None:
+        """`ordinary` has the sizes and the bytes of each ordinary sample, the smallest first."""
+        self._costs, (self._small, self._small_bytes) = costs, ordinary[0]
+        costs.infer({name: max(sizes[name] for sizes, _ in ordinary) for name in self._small})
+        usual = [costs.scaled(sizes) for sizes, _ in ordinary]
+        #: What is left.
+        self.work = _BASE_WORK + _SHARE * costs.load
+        self.work += (_SHARE_IF_BATCHED if batched else _SHARE) * sum(cost.work for cost in usual)
+        self.work -= costs.inference / 2  # once, where a trial runs twice
+        self.bytes = max(_BASE_BYTES, 3 * sum(size for _, size in ordinary))
+        self._start = self.work
+        self._elements = max(_BASE_ELEMENTS, 3 * max(cost.largest for cost in usual))
+
+    def price(self, sizes: Mapping[str, int], at_limit: bool = False) -> float | None:
+        """Return the work of a run at `sizes`, unless it is more than can be spared."""
+        costs = self._costs
+
+        def price() -> float | None:
+            cost, held = costs.scaled(sizes), self._small_bytes * costs.growth(self._small, sizes)
+            share = 1 if sizes == self._small else _LARGEST_SHARE
+            fits = cost.largest <= self._elements and held <= share * self.bytes
+            share = _SHARE_AT_LIMIT if at_limit else share
+            return cost.work if fits and cost.work <= share * self.work else None
+
+        if price() and not costs.covers(sizes):
+            costs.infer(sizes)
+            self.work -= costs.inference / 2
+        return price()
+
+    def charge_rejected(self, work: float, crashed: bool) -> None:
+        self.work -= work * _REJECTED + self._costs.load * crashed
+
+    def extend(self) -> None:
+        """Make room to look for branches, which matters more than the time."""
+        self.work = max(self.work, self._start / 4)
