@@ -58,6 +58,7 @@ class _Inference:
         self._concrete = concrete
         #: The sizes of named dimensions, as far as the concrete inputs give them.
         self._sizes: dict[Dim, Dim] = {}
+        self._input_dims: set[str] = set()
         #: Whether onnx found shapes that cannot go together, and whether a new value has no shape.
         self._conflict = self._open = False
 
@@ -79,6 +80,7 @@ class _Inference:
                         dims[axis] = name = walk.fresh(axis_name(value.name, axis), taken)
                         taken.add(name)
                 facts[value.name] = declared._replace(dims=declared.dims and tuple(dims))
+        self._input_dims = taken.difference(_ANONYMOUS)
         found = self._walk(model.index, facts, _opsets(model.proto.opset_import), old, top=True)
         traced = bool(old and old.traced and not self._open)
         return replace(found, conflict=self._conflict, traced=traced)
@@ -134,7 +136,11 @@ class _Inference:
                 outputs, itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
             ):
                 if name in declared and fact.shape is None:
-                    fact = self._with_declared(fact, facts_of(declared[name].type))
+                    stated = facts_of(declared[name].type)
+                    if not self._concrete and not function and _is_plugin(node, opsets):
+                        fact = self._plugin_output(stated, given)
+                    else:
+                        fact = self._with_declared(fact, stated)
                 if name in inherited:
                     facts[name] = inherited[name]
                 elif name:
@@ -153,6 +159,16 @@ class _Inference:
             )
             declared = declared._replace(dims=tuple(dims))
         return _fill(fact, declared)
+
+    def _plugin_output(self, declared: ValueFacts, given: list[ValueFacts]) -> ValueFacts:
+        """Believe value_info, the only specification that a plugin's op has. Fixed sizes after
+        dynamic inputs were most likely left by an export at one size, so those are not believed."""
+        stale = declared.shape is not None and any(f.typed and f.shape is None for f in given)
+        dims = declared.dims and tuple(
+            dim if not stale and (isinstance(dim, int) or dim in self._input_dims) else None
+            for dim in declared.dims
+        )
+        return declared._replace(dims=dims)
 
     def _plain(
         self, node: pb.NodeProto, given: list[ValueFacts], opsets: Opsets
@@ -265,6 +281,13 @@ class _Inference:
             inputs = loop.first_trip() if self._concrete else inputs
             inner = enter(body, inputs, old)[0]
         return loop.outputs(state, returned) if returned else [], [inner]
+
+
+def _is_plugin(node: pb.NodeProto, opsets: Opsets) -> bool:
+    """Say whether a node's op is defined by neither ONNX nor onnxruntime."""
+    if node.domain in walk.ONNX_DOMAINS or node.domain.startswith("com.microsoft"):
+        return node.op_type == "EPContext"
+    return schema_of(node, opsets) is None
 
 
 def _named(fact: ValueFacts) -> ValueFacts:

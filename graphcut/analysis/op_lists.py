@@ -13,19 +13,14 @@ import onnx
 from graphcut.errors import InputError, nearest
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
-from graphcut.ir.values import type_name
+from graphcut.ir.selection import matching
+from graphcut.ir.values import ELEMENT_TYPES
 from graphcut.storage.textfile import read_text
 
 OpSpec = str | os.PathLike[str] | Sequence[str]
 
-_TYPES = {
-    spelling: element
-    for name, element in pb.TensorProto.DataType.items()
-    for spelling in (name.lower(), type_name(element), type_name(element).replace("float", "fp"))
-    if element
-} | {"half": pb.TensorProto.FLOAT16, "bf16": pb.TensorProto.BFLOAT16}
 _ENTRY = re.compile(
-    rf"(?:(?P<domain>[\w.-]+?)(?:::|:|\.))??(?P<op>\w+)(?:[ :(\[]+(?P<type>{'|'.join(_TYPES)})[)\]]?)?",
+    rf"(?:(?P<domain>[\w.-]+?)(?:::|:|\.))??(?P<op>[\w*?]+)(?:[ :(\[]+(?P<type>{'|'.join(ELEMENT_TYPES)})[)\]]?)?",
     re.IGNORECASE,
 )
 _LONGEST = 200
@@ -47,7 +42,11 @@ class OpEntry:
 
 def _items(spec: OpSpec) -> Iterator[tuple[str, str]]:
     """Yield each entry, and where it stands."""
-    text = os.fspath(spec) if isinstance(spec, str | os.PathLike) else ",".join(spec)
+    if not isinstance(spec, str | os.PathLike):
+        for listed in spec:
+            yield from _items(listed)
+        return
+    text = os.fspath(spec)
     is_file = (
         isinstance(spec, os.PathLike)
         or os.path.isfile(text)
@@ -66,9 +65,10 @@ def read_ops(
 ) -> list[OpEntry]:
     """Return the entries. An op that neither ONNX, the model nor the runtime has is an error."""
     known = {schema.name.casefold(): schema.name for schema in onnx.defs.get_all_schemas()}
-    domains = {"ai.onnx", "ai.onnx.ml"}
+    domains, used = {"ai.onnx", "ai.onnx.ml"}, set()
     for node in walk.all_nodes(proto):
         known[node.op_type.casefold()] = node.op_type
+        used.add(node.op_type.casefold())
         domains.add(node.domain.casefold())
     entries = []
     for item, where in _items(spec):
@@ -79,12 +79,15 @@ def read_ops(
             )
         op, domain = match["op"].casefold(), match["domain"] and match["domain"].casefold()
         if domain in known and domain not in domains:
-            raise InputError(f"{where}unknown element type in '{item}'{nearest(op, _TYPES)}")
-        if op not in known and domain in (None, *domains):
+            raise InputError(f"{where}unknown element type in '{item}'{nearest(op, ELEMENT_TYPES)}")
+        if not matching(op, known) and domain in (None, *domains):
             known |= {name.casefold(): name for name in runtime_ops()}
-            if op not in known:
+            if not matching(op, known):
                 raise InputError(f"{where}unknown op '{item}'{nearest(op, known.values())}")
-        entries.append(OpEntry(item, op, domain, _TYPES.get((match["type"] or "").lower(), 0)))
+        element = ELEMENT_TYPES.get((match["type"] or "").lower(), 0)
+        entries += [
+            OpEntry(item, name, domain, element) for name in matching(op, sorted(used)) or [op]
+        ]
     if not entries:
         raise InputError("the list of ops is empty")
     return entries

@@ -74,17 +74,27 @@ def resolve_tags(model: Model, spec: TagSpec, depth: int | None, constant: Seque
         return _own_tags(model, depth, constant)
     if depth is not None:
         raise InputError("--depth goes with a bare --tags only")
-    if isinstance(spec, str | os.PathLike):
-        if is_tags_file(spec):
-            return _match(Scopes(nodes), read_tags_file(Path(spec)), Path(spec).name, {})
-        spec = split_list(str(spec))
+    if isinstance(spec, str | os.PathLike) and is_tags_file(spec):
+        return _match(Scopes(nodes), read_tags_file(Path(spec)), Path(spec).name, {})
     if isinstance(spec, Mapping):
         return _match(Scopes(nodes), _patterns(spec), "patterns", {})
     marked: dict[str, set[int]] = {}
     for node, tag in enumerate(_marks(model)[1]):
         if tag is not None:
             marked.setdefault(tag, set()).add(node)
-    return _match(Scopes(nodes), _patterns({name: name for name in spec}), "names", marked)
+    tags: dict[str, list[str]] = {}
+    for item in [os.fspath(spec)] if isinstance(spec, str | os.PathLike) else spec:
+        if item in marked or ("," in item and any(item in walk.text(n.name) for n in nodes)):
+            found = {item: [item]}
+        elif item.lower().endswith((".json", ".toml")):
+            found = read_tags_file(Path(item))
+        elif item.startswith("re:") and not isinstance(spec, str):  # its commas are the regex's
+            found = {item: [item]}
+        else:
+            found = {name: [name] for name in split_list(item)}
+        for name, patterns in found.items():
+            tags[name] = list(dict.fromkeys([*tags.get(name, ()), *patterns]))
+    return _match(Scopes(nodes), _patterns(tags), "names", marked)
 
 
 def _match(

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphcut.api.options import PathLike, Settings
-from graphcut.errors import InputError
+from graphcut.errors import InputError, some
 from graphcut.ir.model import Model
+from graphcut.ir.node_names import with_unique_node_names
 from graphcut.passes.pipeline import PassContext
 from graphcut.storage.read import read_model
+from graphcut.units import count
 
 if TYPE_CHECKING:
     from graphcut.check.compare import Tolerance
@@ -34,6 +36,8 @@ class CommandContext:
         self.folder = folder
         self._may_run = may_run
         self.warnings: list[str] = []
+        #: The model as it is on disk, if nodes of `reference` had to be renamed.
+        self.before_renaming: Model | None = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -41,12 +45,22 @@ class CommandContext:
 
     @cached_property
     def reference(self) -> Model:
-        """The model as it is on disk."""
+        """The model as it is on disk, but with unique node names."""
         if self.folder:
             from graphcut.analysis.join import joined
 
             return joined(self.folder.manifest, self.folder.models)
-        return read_model(self.path)
+        read = read_model(self.path)
+        # A control edge that names several nodes must stay an error.
+        named = {name for edge in self.settings.control_edges for name in edge}
+        model, renamed = with_unique_node_names(read, named)
+        if renamed:
+            self.before_renaming = read.unindexed()
+            self.warn(
+                f"renamed {count(len(renamed), 'node')}, as onnxruntime refuses duplicate "
+                f"names: {some(renamed)}"
+            )
+        return model
 
     def model_to_rewrite(self) -> Model:
         """Return the reference with an index of its own, which goes when a pass replaces it."""

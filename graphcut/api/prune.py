@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from graphcut.api.context import names, open_context
+from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.passes.prune import Prune
@@ -21,5 +21,5 @@ def prune(
 ) -> RewriteResult:
     """Remove dead nodes and what only they used. With `outputs`, keep only those."""
     with open_context(model, options, WriteOptions) as context:
-        passes = Prune(names(outputs)), Sort()
+        passes = Prune(outputs), Sort()
         return rewrite(context, passes, output, "pruned", is_subgraph=outputs is not None)

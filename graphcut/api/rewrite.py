@@ -17,7 +17,9 @@ from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+from graphcut.storage.companions import companions, copied_into
 from graphcut.storage.staging import check_target, staged_model
+from graphcut.units import count
 
 if TYPE_CHECKING:
     from graphcut.api.pictures import Flow, Pictures
@@ -99,7 +101,7 @@ def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> V
     """Validate what was staged, unless that is off. Raises if it differs."""
     if not context.settings.validate:
         return Validation("skipped")
-    from graphcut.check.candidate import open_candidate, open_subgraph
+    from graphcut.check.candidate import needed_for, open_candidate, open_subgraph
     from graphcut.check.validate import validate
 
     candidate = (open_subgraph if is_subgraph else open_candidate)(context.reference, staged)
@@ -108,6 +110,19 @@ def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> V
         samples = samples.small()
         context.warn("the result was checked at smaller dimensions")
     result = validate(context.runtime, samples, candidate, context.tolerance, may_shrink=True)
+    if result.status == "unchecked" and is_subgraph:
+        # The reference may fail in a node that the subgraph leaves out, such as a plugin's.
+        reference = needed_for(context.reference, [*(candidate.outputs or ()), *candidate.borrowed])
+        if unneeded := len(context.reference.graph.node) - len(reference.graph.node):
+            samples = samples.for_part(reference)
+            result = validate(
+                context.runtime, samples, candidate, context.tolerance, may_shrink=True
+            )
+            if result.status == "match":
+                context.warn(
+                    "the whole original could not be checked, so it ran without "
+                    f"{count(unneeded, 'node')} that these outputs do not need"
+                )
     if result.status == "mismatch":
         lines = result.failures()
         raise MismatchError(
@@ -149,7 +164,8 @@ def rewrite(
             taken = {path.stem for path in target.parent.iterdir()}
             target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
             context.warn(f"an unchecked result never replaces its input, so it is in {target}")
-        staged.commit(target)
+        with copied_into(target.parent, companions([model], context.path, context.warn)):
+            staged.commit(target)
     return RewriteResult(
         output=target,
         nodes_before=nodes_before,

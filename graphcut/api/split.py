@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
@@ -16,6 +17,7 @@ from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of
 from graphcut.api.pictures import Pictures, flows_between
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
+from graphcut.passes.declare import Declare
 from graphcut.passes.pipeline import Pass, report_of, run_passes
 from graphcut.passes.prune import Prune
 from graphcut.passes.reports import Placement, Pruned
@@ -25,6 +27,7 @@ from graphcut.passes.split.by_support import BySupport
 from graphcut.passes.split.by_tags import ByTags, OnCycle
 from graphcut.passes.split.cut import Splitter, split_model
 from graphcut.passes.split.parent import build_parent
+from graphcut.storage.companions import companions, copied_into
 from graphcut.storage.staging import owned_files, staged_folder
 from graphcut.units import parse_size
 
@@ -60,6 +63,7 @@ def split(
     parts: int | None = None,
     max_memory: int | str | None = None,
     balance: Balance = "memory",
+    types: Mapping[str, str] | None = None,
     prune: bool = False,
     mem_efficient: bool = False,
     effort: float = 1.0,
@@ -70,7 +74,7 @@ def split(
     """Cut a model into parts, and write them with a parent and a manifest into a folder.
 
     Give one of `tags`, `unsupported`, `supported`, `parts` and `max_memory`; with none, the
-    model's own tags are taken.
+    model's own tags are taken. `types` states types that cannot be inferred.
     """
     if sum(way is not None for way in (tags, unsupported, supported, parts, max_memory)) > 1:
         raise InputError(
@@ -102,10 +106,12 @@ def split(
             rewrite.is_input(context, target / name) for name in owned_files(target)
         ):
             raise InputError(f"{model} belongs to the split in {target}; choose another -o")
-        if prune and isinstance(splitter, ByTags):
-            splitter = replace(splitter, unpruned=context.reference.unindexed())
+        reference = context.reference.unindexed()
+        if isinstance(splitter, ByTags) and (prune or context.before_renaming):
+            splitter = replace(splitter, original=context.before_renaming or reference)
         each_part = rewrite.memory_passes(context, mem_efficient and not dry_run, effort)
         first: list[Pass] = [Prune(), Sort()] if prune else [Sort()]
+        first = [Declare(types), *first] if types else first
         done = run_passes(rewrite.start(context), first, passes, rewrite.dump(context))
         pruned = report_of(Pruned, done.report)
         if each_part:  # the parts inherit these sizes
@@ -130,7 +136,8 @@ def split(
             models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
             with staged_folder(manifest, models, target, settings.storage) as staged:
                 validation = rewrite.check(context, staged.path)
-                staged.commit()
+                with copied_into(target, companions([cut.whole], context.path, context.warn)):
+                    staged.commit()
         return SplitResult(
             None if dry_run else target,
             made,

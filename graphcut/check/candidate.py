@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphcut.check import signature
 from graphcut.errors import GraphError
 from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter
+from graphcut.plan.dag import reach
 from graphcut.storage.manifest import order_problems, read_manifest
 from graphcut.storage.read import read_model
 
@@ -39,6 +43,21 @@ def open_subgraph(reference: Model, path: Path) -> Candidate:
     own = {value.name for value in reference.inputs}
     borrowed = [value.name for value in model.inputs if value.name not in own]
     return Candidate([[("model", model)]], outputs=model.output_names, borrowed=borrowed)
+
+
+def needed_for(reference: Model, names: Sequence[str]) -> Model:
+    """Return the reference with `names` as its outputs, and only the nodes that make them."""
+    index, edit = reference.index, Rewriter(reference)
+    makers = (index.dag.producer[index.ids[name]] for name in names)
+    nodes = reach((node for node in makers if node >= 0), index.dag.sources)
+    edit.keep_nodes(index, sorted(nodes))
+    edit.set_control_edges([])
+    declared = {value.name: value for value in (*reference.graph.input, *reference.graph.output)}
+    del edit.graph.output[:]
+    edit.graph.output.extend(
+        declared.get(name) or pb.ValueInfoProto(name=name) for name in dict.fromkeys(names)
+    )
+    return edit.finish(pins=())
 
 
 def _model(reference: Model, model: Model) -> Candidate:

@@ -14,7 +14,7 @@ from graphcut.cli import common
 )
 @click.argument("reference", type=common.PATH)
 @click.argument("candidate", type=common.PATH, required=False)
-@click.option("--providers", metavar="A,B", help="Run the two sides on these, such as cpu,cuda.")
+@common.list_option("--providers", "A,B", "Run the two sides on these, such as cpu,cuda.")
 @click.option(
     "--accumulate", is_flag=True, help="Let each side use its own values, so errors build up."
 )
@@ -39,4 +39,6 @@ def command(scope: tuple[str, ...], **options: Any) -> int:
     from graphcut.api.bisect import bisect
     from graphcut.report.bisect import show
 
+    if isinstance(options["providers"], list):
+        options["providers"] = ",".join(options["providers"])
     return common.finish(bisect, show, scope=scope or None, **options)

@@ -56,12 +56,44 @@ def off_flag(flag: str, name: str, help: str) -> Callable[[F], F]:
     return click.option(flag, name, is_flag=True, callback=_negate, help=help)
 
 
+def list_option(flag: str, metavar: str, help: str) -> Callable[[F], F]:
+    """Return a flag that repeats. The API gets None, its one value or a list of them."""
+    return click.option(
+        flag,
+        multiple=True,
+        metavar=metavar,
+        callback=lambda _c, _p, items: items[0] if len(items) == 1 else list(items) or None,
+        help=f"{help} Repeatable.",
+    )
+
+
+def _types(
+    _context: click.Context, _option: click.Parameter, items: tuple[str, ...]
+) -> dict[str, str] | None:
+    types: dict[str, str] = {}
+    for item in items:
+        name, _, text = (part.strip() for part in item.rpartition("="))
+        if not name or not text:
+            raise click.BadParameter(f"'{item}' is not TENSOR=TYPE, as in 'h=float32[batch,8]'")
+        if types.setdefault(name, text) != text:
+            raise click.BadParameter(f"'{name}' is given two types")
+    return types or None
+
+
 def output_option(default: str, metavar: str = "OUT") -> Callable[[F], F]:
     return click.option(
         "-o", "--output", type=PATH, metavar=metavar, help=f"Where to write. [default: {default}]"
     )
 
 
+type_option = click.option(
+    "--type",
+    "types",
+    multiple=True,
+    metavar="TENSOR=TYPE",
+    callback=_types,
+    help="State a type that cannot be inferred, as in 'h=float32[batch,8]'. Repeatable.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 html_option = click.option(
     "--html", type=PATH, metavar="FILE", help="Also write a page with charts, which works offline."

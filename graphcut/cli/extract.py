@@ -14,8 +14,9 @@ from graphcut.cli import common
 )
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.extracted.onnx")
-@click.option("--inputs", metavar="A,B", help="Where the part starts. [default: the model's]")
-@click.option("--outputs", metavar="C,D", help="Where the part ends. [default: the model's]")
+@common.list_option("--inputs", "A,B", "Where the part starts, if not at the model's inputs.")
+@common.list_option("--outputs", "C,D", "Where it ends: names, or patterns like 'present.*'.")
+@common.type_option
 @common.write_options
 @common.json_option
 def command(**options: Any) -> int:

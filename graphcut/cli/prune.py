@@ -12,7 +12,7 @@ from graphcut.cli import common
 @click.command("prune", epilog=common.example("prune model.onnx --outputs logits"))
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.pruned.onnx")
-@click.option("--outputs", metavar="A,B", help="Keep only these outputs.")
+@common.list_option("--outputs", "A,B", "Keep only these: names, or patterns like 'present.*'.")
 @common.write_options
 @common.json_option
 def command(**options: Any) -> int:

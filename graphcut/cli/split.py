@@ -35,8 +35,9 @@ def _patterns(
     "--tags",
     is_flag=False,
     flag_value=_BARE,
+    multiple=True,
     metavar="[FILE|A,B]",
-    help="Cut by the model's own tags or modules, by a tags file, or by the names given.",
+    help="Cut by the model's own tags or modules, by a tags file, or by the names given. Repeatable.",
 )
 @click.option(
     "--tag",
@@ -53,10 +54,8 @@ def _patterns(
     default="runs",
     help="What to do with tags that depend on each other. [default: runs]",
 )
-@click.option(
-    "--unsupported", metavar="OPS", help="Ops that the accelerator lacks: a list, or a file."
-)
-@click.option("--supported", metavar="OPS", help="All the ops that it has: a list, or a file.")
+@common.list_option("--unsupported", "OPS", "Ops that the accelerator lacks: a list, or a file.")
+@common.list_option("--supported", "OPS", "All the ops that it has: a list, or a file.")
 @click.option(
     "--min-nodes",
     type=click.IntRange(1),
@@ -73,6 +72,7 @@ def _patterns(
     default="memory",
     help="What to even out; time takes a profile. [default: memory]",
 )
+@common.type_option
 @common.off_flag("--no-parent", "parent", "Write no parent.onnx.")
 @click.option("--dry-run", is_flag=True, help="Print the parts, and write nothing.")
 @common.memory_options
@@ -80,23 +80,27 @@ def _patterns(
 @common.html_option
 @common.json_option
 def command(
-    model: str | None, tags: str | None, patterns: dict[str, list[str]], **options: Any
+    model: str | None, tags: tuple[str, ...], patterns: dict[str, list[str]], **options: Any
 ) -> int:
     """Cut a model into parts, with a parent and a manifest."""
-    if model is None and tags not in (None, _BARE):  # --tags has taken the model's name
-        model, tags = tags, _BARE
+    named = [item for item in tags if item != _BARE]
+    if model is None and named:  # --tags has taken the model's name
+        model = named.pop()
+    if "" in named:
+        raise click.UsageError("--tags names no tag")
     if model is None:
         raise click.UsageError("Missing argument 'MODEL'.")
-    if patterns and tags not in (None, _BARE):
+    if patterns and named:
         raise click.UsageError("--tags with a value and --tag exclude each other")
     others = [options[name] for name in ("unsupported", "supported", "parts", "max_memory")]
-    if tags is None and not patterns and others == [None] * len(others):
+    if not tags and not patterns and others == [None] * len(others):
         raise click.UsageError(
             "say where to cut: --tags, --tag, --unsupported, --supported, --parts or --max-memory"
         )
     from graphcut.api.split import split
     from graphcut.report.split import show
 
+    listed = named[0] if len(named) == 1 else named
     return common.finish(
-        split, show, model, tags=patterns or (True if tags == _BARE else tags), **options
+        split, show, model, tags=patterns or listed or bool(tags) or None, **options
     )

@@ -64,6 +64,10 @@ class Samples:
         vars(other).update(changes)
         return other
 
+    def for_part(self, model: Model) -> Samples:
+        """Return the same samples for a model that has the same inputs, and fewer nodes."""
+        return self._copy(model=model)
+
     def small(self) -> Samples:
         """Return generated samples, whatever sizes the user asked for."""
         return self._copy(given=[], warnings=[], _added=[], _fixed=replace(self._fixed, dims={}))

@@ -93,6 +93,15 @@ def type_name(element: int) -> str:
     return {"float": "float32", "double": "float64"}.get(name, name)
 
 
+#: Element types by the names that users give them.
+ELEMENT_TYPES = {
+    spelling: element
+    for name, element in pb.TensorProto.DataType.items()
+    for spelling in (name.lower(), type_name(element), type_name(element).replace("float", "fp"))
+    if element
+} | {"half": pb.TensorProto.FLOAT16, "bf16": pb.TensorProto.BFLOAT16}
+
+
 def show_type(proto: pb.TypeProto, shapes: bool = True) -> str:
     """Return a type as `float32[batch, 384]` or `sequence(int64)`."""
     match proto.WhichOneof("value"):

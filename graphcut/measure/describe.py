@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from graphcut.analysis.infer import assume, symbolic_facts
+from graphcut.analysis.value_info import proved_value_info
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.carve import drop_declared_shapes
@@ -35,6 +37,15 @@ class Describer:
         if any(name in facts and not facts[name].typed for name in names):
             return self._ask_runtime(model)
         return facts
+
+    def restated(self, model: Model) -> Model:
+        """Return the model with only proved sizes in its value_info."""
+        model, meanings = proved_value_info(model, symbolic_facts(model))
+        self._taken.update(meanings)
+        self._readable |= {
+            dim: name for name, dim in meanings.items() if name == str(dim) and not unexplained(dim)
+        }
+        return model
 
     def _ask_runtime(self, model: Model) -> Facts:
         """Learn types and ranks from onnxruntime, which infers them for its own ops on loading."""
@@ -75,15 +86,15 @@ class Describer:
         facts, graph = symbolic_facts(model), model.graph
         if any(_rankless(facts[name]) for name in names):
             facts = self._ask_runtime(model)
-        if untyped := [f"'{name}'" for name in names if not facts[name].typed]:
+        if untyped := [name for name in names if not facts[name].typed]:
             raise InputError(
-                f"the type of {some(untyped)} cannot be inferred, and the cut needs it\n"
-                "add value_info for it to the model, or cut elsewhere"
+                f"the type of {some(map(repr, untyped))} cannot be inferred, and the cut needs it\n"
+                f"state it, as in --type {shlex.quote(untyped[0] + '=float32[batch,8]')}, or cut elsewhere"
             )
         if open_rank := [f"'{n}'" for n in names if facts[n].element and facts[n].dims is None]:
             self._warn(
                 f"the rank of {some(open_rank)} is left open, as it can vary or is unknown; "
-                "onnxruntime accepts that, and onnx's checker does not"
+                "onnxruntime accepts that, and onnx's checker does not; --type can state it"
             )
         declared = {value.name: value for value in (*graph.value_info, *graph.output)}
         inputs = {value.name: value for value in graph.input}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,6 +10,7 @@ from graphcut.ir import walk
 from graphcut.ir.carve import Carver
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter
+from graphcut.ir.selection import Listed, select_tensors
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
 
@@ -19,17 +19,18 @@ from graphcut.plan.dag import reach
 class Extract:
     name: ClassVar[str] = "extract"
     #: None stands for those of the model's own that are needed, and for all of its outputs.
-    inputs: Sequence[str] | None
-    outputs: Sequence[str] | None
+    inputs: Listed | None
+    outputs: Listed | None
 
     def apply(self, model: Model, context: PassContext) -> Outcome[None]:
+        model = context.probe.types.restated(model)
         index, carver = model.index, Carver(model)
-        dag = index.dag
-        outputs = list(dict.fromkeys(model.output_names if self.outputs is None else self.outputs))
+        dag, ends = index.dag, model.output_names
+        outputs = select_tensors(index, ends if self.outputs is None else self.outputs, ends)
         if not outputs:
             raise InputError("--outputs names no tensor")
         own = [value.name for value in model.inputs]
-        inputs = list(dict.fromkeys(own if self.inputs is None else self.inputs))
+        inputs = select_tensors(index, own if self.inputs is None else self.inputs, own)
         given = {index.value(name) for name in inputs}
         unlisted = {index.ids[name] for name in own} - given
         preds = [

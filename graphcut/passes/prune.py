@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
+from graphcut.ir.selection import Listed, select_tensors
 from graphcut.ir.stored import tensor_bytes
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import Pruned
@@ -21,13 +22,14 @@ from graphcut.passes.reports import Pruned
 class Prune:
     name: ClassVar[str] = "prune"
     #: The only outputs to keep; any tensor may be named.
-    outputs: Sequence[str] | None = None
+    outputs: Listed | None = None
 
     def apply(self, model: Model, context: PassContext) -> Outcome[Pruned]:
         pruned, more = Pruned(), True
         if self.outputs is not None:
-            pruned.outputs = [n for n in dict.fromkeys(model.output_names) if n not in self.outputs]
-            model = _with_outputs(model, list(dict.fromkeys(self.outputs)), context)
+            kept = select_tensors(model.index, self.outputs, model.output_names)
+            pruned.outputs = [n for n in dict.fromkeys(model.output_names) if n not in kept]
+            model = _with_outputs(model, kept, context)
         while more:  # a body's dead nodes may have been the only readers of outer values
             model, more = _remove_dead(model, pruned)
         return Outcome(model, pruned)
@@ -36,8 +38,6 @@ class Prune:
 def _with_outputs(model: Model, names: list[str], context: PassContext) -> Model:
     if not names:
         raise InputError("--outputs names no tensor")
-    for name in names:
-        model.index.value(name)
     known = {value.name: value for value in model.graph.output}
     if inner := [name for name in names if name not in known]:
         known = context.probe.types.interface(model, (), inner)[1] | known

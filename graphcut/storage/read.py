@@ -173,7 +173,7 @@ def _find_external_data(proto: pb.ModelProto, path: Path) -> None:
         entries = data_entries(tensor)
         location = data_location(tensor)
         if location not in files:
-            files[location] = _data_file(path, location)
+            files[location] = data_file(path, location)
         file, size = files[location]
         needed = packed_bytes(tensor.data_type, math.prod(tensor.dims))
         try:
@@ -191,7 +191,7 @@ def _find_external_data(proto: pb.ModelProto, path: Path) -> None:
         tensor.raw_data = Stored(file, offset, length).handle()
 
 
-def _data_file(model: Path, location: str) -> tuple[str, int]:
+def data_file(model: Path, location: str) -> tuple[str, int]:
     """Return the real path and size of a data file that lies in the model's folder."""
     if not location or "\0" in location:
         raise InputError("an external weight names no data file")

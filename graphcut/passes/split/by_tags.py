@@ -25,11 +25,11 @@ class ByTags:
     tags: TagSpec
     depth: int | None = None
     on_cycle: OnCycle = "runs"
-    #: The model before it was pruned, if it was: a tag of dead nodes alone is no mistake.
-    unpruned: Model | None = None
+    #: The model as the user knows it, if nodes were pruned or renamed since.
+    original: Model | None = None
 
     def _resolve(self, model: Model, constant: list[bool]) -> Tags:
-        source = self.unpruned
+        source = self.original
         if source is None:
             return resolve_tags(model, self.tags, self.depth, constant)
         tags = resolve_tags(source, self.tags, self.depth, source.constant_nodes())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -68,8 +69,11 @@ def split_model(
     edit.unshadow()  # copies and inlining change what is defined before what
     whole = edit.finish()
 
+    # Not before planning, which may take sizes from value_info.
+    restated = functools.cache(lambda: context.probe.types.restated(whole))
+
     def cut(choice: Choice) -> Split:
-        parts, here = _cut(whole, choice, context), context
+        parts, here = _cut(restated(), choice, context), context
         for number, stem in enumerate(file_stems(choice.names)):
             part = parts[number]
             verify(part.model, "cut")
@@ -80,7 +84,7 @@ def split_model(
             parts[number] = replace(part, model=done.model, reports=done.report)
             if any(done.report) and number < len(parts) - 1:  # a pass that reports may measure
                 here = here.with_probe(here.probe.after(here.probe.outputs(done.model)))
-        return Split(whole.unindexed(), parts, choice.placements)
+        return Split(restated().unindexed(), parts, choice.placements)
 
     progress.step("cut")
     return splitter.split(whole, context, cut)
