@@ -14,6 +14,7 @@ from graphcut.measure.probe import Probe
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.search import History, keep_best
 from graphcut.passes.split.cut import Choice, Split
+from graphcut.passes.split.qdq import QdqGroups
 from graphcut.plan.partition.balance import Balancer, Chain
 from graphcut.plan.partition.labels import COPIED, Partition
 from graphcut.units import count, show_size
@@ -55,7 +56,7 @@ class BySize:
             chain = replace(chain, seconds=context.probe.times(model))
         balancer = Balancer(chain, side_of(model, chain.order))
         if self.budget is None:
-            return cut(_choice(chain, balancer.by_count(self.parts or 1)))
+            return cut(_regrouped(model, _choice(chain, balancer.by_count(self.parts or 1))))
 
         def measure(cuts: list[int]) -> _Tried:
             split = _measured(cut(_choice(chain, cuts)), context.probe)
@@ -128,6 +129,15 @@ def _measured(split: Split, probe: Probe) -> Split:
         probe = probe.after(seen.outputs) if seen else probe
         parts.append(part)
     return replace(split, parts=parts)
+
+
+def _regrouped(model: Model, choice: Choice) -> Choice:
+    """Move the cuts to between Q and DQ, unless that would leave a part empty."""
+    before = choice.partition.part_of
+    after = QdqGroups(model, [part == COPIED for part in before]).regroup(before)
+    if not set(after).issuperset(before):
+        return choice
+    return replace(choice, partition=replace(choice.partition, part_of=after))
 
 
 def _choice(chain: Chain, cuts: list[int]) -> Choice:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphcut.analysis.op_lists import OpEntry, OpSpec, read_ops
 from graphcut.errors import InputError, some
@@ -17,6 +17,7 @@ from graphcut.passes.pipeline import PassContext
 from graphcut.passes.reports import Placement
 from graphcut.passes.split.by_tags import run_names
 from graphcut.passes.split.cut import Choice, Split, bonds, crossing_costs
+from graphcut.passes.split.qdq import QdqGroups
 from graphcut.plan.partition.alternate import ACCELERATOR, HOST, alternate, groups
 from graphcut.plan.partition.labels import COPIED
 from graphcut.units import count
@@ -65,15 +66,22 @@ class BySupport:
                 )
 
         costs, pairs = crossing_costs(model, context, set(range(dag.values))), bonds(model)
+        members = Counter(group)
+        qdq = QdqGroups(model, copied, {*why, *(n for n, g in enumerate(group) if members[g] > 1)})
+        bypassed = qdq.bypassed()
+        pairs = {pair for pair in pairs if pair[0] not in qdq.floating}
         while True:
+            why = qdq.follow(why)
             device = [
-                COPIED if copied[n] else HOST if n in why else ACCELERATOR for n in range(len(dag))
+                COPIED if copied[n] or n in qdq.floating else HOST if n in why else ACCELERATOR
+                for n in range(len(dag))
             ]
-            partition = alternate(dag, device, group, costs, pairs)
+            planned = alternate(bypassed, device, group, costs, pairs)
+            partition = replace(planned, part_of=qdq.regroup(planned.part_of))
             sizes = Counter(partition.part_of)
             small = {
                 node: f"its part on the accelerator had only {count(sizes[part], 'node')}"
-                for node, part in enumerate(partition.part_of)
+                for node, part in enumerate(planned.part_of)
                 if device[node] == ACCELERATOR and sizes[part] < self.min_nodes
             }
             if not small:
@@ -81,21 +89,24 @@ class BySupport:
             why |= small
 
         names = run_names(_DEVICES, partition.labels)
+        devices = [_DEVICES[label] for label in partition.labels]
+        for node in qdq.floating:
+            why[node] = "it dequantises an input of this part's ops"
         placements = [
             Placement(
                 index.label(node),
                 index.nodes[node].op_type,
                 names[part],
-                _DEVICES[device[node]],
+                devices[part],
                 why.get(node, "supported"),
             )
             for node, part in enumerate(partition.part_of)
             if part != COPIED
         ]
-        devices = [_DEVICES[label] for label in partition.labels]
         if len(devices) == 1:
             context.warn(f"every node goes to the {devices[0]}, so there is one part")
-        return cut(Choice(partition, names, [len(names) - 1] * len(dag), devices, placements))
+        home = [len(names) - 1 if part == COPIED else part for part in planned.part_of]
+        return cut(Choice(partition, names, home, devices, placements))
 
     def _refusals(self, model: Model, context: PassContext) -> dict[int, str]:
         index, known = model.index, walk.functions(model.proto)
@@ -124,6 +135,10 @@ class BySupport:
 
         why = {}
         for top, outer in enumerate(index.nodes):
+            if op_of(outer).quantisation and outer.op_type.casefold() not in entries:
+                if self.supported:
+                    context.warn(f"{outer.op_type} is not in the list; it stays with its op")
+                continue
             queue, called = [outer], set()
             for node in queue:
                 entry, key = listed(top, node), walk.callee(node)
