@@ -117,6 +117,12 @@ def test_duplicate_node_names_are_made_unique(cli):
     assert_same(run("out/parent.onnx", {"x": ROWS}), run_by_hand("out", {"x": ROWS}))
 
 
+def test_an_overflow_at_the_cut_is_named(cli):
+    ran = cli("split", job("float16-overflow"), "--unsupported", "ReduceMean", "-o", "out")
+    assert ran.code == 1 and "'square' overflows float16 at the cut" in ran.err
+    assert not Path("out/manifest.json").exists()
+
+
 def test_a_model_with_a_cache_is_planned_at_sizes_that_run(cli):
     ran = cli("split", job("grouped-query-attention"), "--parts", "2", "--json")
     assert (ran.code, ran.json["warnings"], ran.json["dims"]["batch_size"]) == (0, [], 1)

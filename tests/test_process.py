@@ -72,6 +72,20 @@ def test_a_scratch_file_over_the_limit_is_no_verdict_on_the_model():
     assert done.returncode == 2 and b"cannot write" in done.stderr
 
 
+def test_an_optimised_model_over_the_limit_is_not_said_not_to_load():
+    model = save("""g (float[250000] x) => (float[250000] y) {
+        s = Constant<value_ints = [250000]>()  folded = ConstantOfShape(s)  y = Max(x, folded) }""")
+    done = shell('ulimit -f 512; exec "$@"', "inspect", model)
+    assert done.returncode == 2 and b"cannot write the optimised model" in done.stderr
+
+
+@pytest.mark.parametrize("page", ["/proc/page.html", "file/page.html", "x" * 300, "out.onnx"])
+def test_a_page_that_cannot_be_written_is_refused_before_the_model_is(cli, page):
+    Path("file").touch()
+    assert cli("topo", DEMO, "-o", "out.onnx", "--html", page).code == 2
+    assert os.listdir() == ["file"]
+
+
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_kill_leaves_no_child_and_no_folder(kill):
     """The child is in a call that never returns and never releases the GIL."""

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from graphcut import progress
 from graphcut.check import coverage
 from graphcut.check.candidate import Candidate
@@ -127,6 +129,7 @@ class _Check:
         coverage.note_branches(result.coverage, self._baseline.branches, self._their_branches)
         if not all(output.ok for output in result.outputs):
             self._compare_with_itself()
+            result.problems += self._overflows_at_cuts()
         if result.failures():
             return []
         if may_search and (more := self._reach_their_branches()):
@@ -264,6 +267,22 @@ class _Check:
         finally:
             result.optimisation_error = drift.largest
             self._record(optimised=True)
+
+    def _overflows_at_cuts(self) -> list[str]:
+        """Explain a mismatch by values that a cut stores as float16, and that exceed its range."""
+        failing = self.result.failing_sample
+        results = next((s.results for s in self._samples if failing and s.name == failing.name), {})
+        names = [
+            name
+            for name in dict.fromkeys(self._inner)
+            if self._elements[name] == pb.TensorProto.FLOAT16
+            and any(np.isinf(array).any() for array in leaves(results.get(name)))
+        ]
+        return [
+            f"'{name}' overflows float16 at the cut, where onnxruntime would have kept float32; "
+            "cut elsewhere, or convert those nodes to float32"
+            for name in names[:1]  # later ones inherit the infinities
+        ]
 
     def _compare_with_itself(self) -> None:
         error, names = 0.0, [*self._finals, *self._inner]

@@ -179,6 +179,8 @@ def finish(
         from graphcut.report import html
 
         html.check_page(Path(page))
+        if options.get("output") and Path(page).resolve() == Path(options["output"]).resolve():
+            raise click.UsageError("--html and -o name the same file")
         options["_pictures"] = True
     with show.progress_bar():
         result = function(*arguments, **options)

@@ -124,6 +124,8 @@ class Probe:
                     return Observation(ran)
                 outputs, steps = session.run(self.feeds), session.profile()
         except (RunError, InputError) as error:
+            if ran is None and isinstance(error, InputError):  # a scratch file, not the model
+                raise
             if ran is None:
                 return None
             self._failed("memory was not measured", RunError(str(error)))

@@ -15,7 +15,7 @@ from graphcut.analysis.timeline import Timeline
 from graphcut.api.pictures import Pictures
 from graphcut.errors import InputError
 from graphcut.report.text import plain
-from graphcut.storage.staging import write_text
+from graphcut.storage.staging import check_writable, write_text
 
 #: The most that a page holds, so that it opens at once whatever the model's size.
 _POINTS, _TENSORS, _MODULES, _PARTS = 2000, 8, 500, 200
@@ -24,6 +24,7 @@ _POINTS, _TENSORS, _MODULES, _PARTS = 2000, 8, 500, 200
 def check_page(path: Path) -> None:
     """Raise now, before any work, if the page could not be written afterwards."""
     _plotly()
+    check_writable(path)
     if path.exists() and (not path.is_file() or path.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"{path} exists and is no page; choose another --html")
 

@@ -119,6 +119,15 @@ def _is_ours(data: Path) -> bool:
     return False
 
 
+def check_writable(path: Path) -> None:
+    """Raise if no file could be made at `path`. Creates nothing that lasts."""
+    with writing(path):
+        nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+        tempfile.TemporaryFile(dir=nearest).close()
+        with suppress(FileNotFoundError):  # but not a name that is too long
+            path.lstat()
+
+
 def check_target(target: Path) -> None:
     """Refuse to write a model over something that is not one."""
     with writing(target):
