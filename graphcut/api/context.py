@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphcut.api.options import PathLike, Settings
+from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.errors import InputError, some
 from graphcut.ir.model import Model
 from graphcut.ir.node_names import with_unique_node_names
@@ -36,8 +37,15 @@ class CommandContext:
         self.folder = folder
         self._may_run = may_run
         self.warnings: list[str] = []
+        #: Whether the caller's model is in memory, and `path` is a temporary copy of it.
+        self.in_memory = False
         #: The model as it is on disk, if nodes of `reference` had to be renamed.
         self.before_renaming: Model | None = None
+
+    @property
+    def name(self) -> str:
+        """The model's path, as messages give it."""
+        return "model.onnx" if self.in_memory else str(self.path)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -128,23 +136,30 @@ class CommandContext:
 
 @contextmanager
 def open_context(
-    path: PathLike,
+    source: ModelSource | FolderSource,
     options: Mapping[str, Any],
     allowed: type,
     folder: Folder | None = None,
     may_run: bool = True,
+    reference: Model | None = None,
 ) -> Iterator[CommandContext]:
-    context = CommandContext(path, settings := Settings.parse(options, allowed), folder, may_run)
-    try:
-        # A mistake in these should show before any work is done.
-        if settings.feeds or settings.dims:
-            _ = context.samples
-        if settings.provider not in ("auto", "cpu"):
-            _ = context.runtime
-        yield context
-    finally:
-        if context.used("runtime"):
-            context.runtime.close()
+    """`reference` is the command's model, if that is not simply read from `source`."""
+    settings = Settings.parse(options, allowed)
+    with on_disk(source) as path:
+        context = CommandContext(path, settings, folder, may_run)
+        context.in_memory = not is_path(source)
+        if reference:
+            context.reference = reference
+        try:
+            # A mistake in these should show before any work is done.
+            if settings.feeds or settings.dims:
+                _ = context.samples
+            if settings.provider not in ("auto", "cpu"):
+                _ = context.runtime
+            yield context
+        finally:
+            if context.used("runtime"):
+                context.runtime.close()
 
 
 def names(listed: str | Sequence[str] | None) -> list[str] | None:

@@ -8,6 +8,7 @@ from typing import Unpack
 from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
+from graphcut.api.sources import ModelSource
 from graphcut.passes.declare import Declare
 from graphcut.passes.extract import Extract
 from graphcut.passes.pipeline import Pass
@@ -15,7 +16,7 @@ from graphcut.passes.sort import Sort
 
 
 def extract(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     inputs: str | Sequence[str] | None = None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
@@ -14,9 +15,10 @@ from graphcut.analysis.order import best_order
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline
 from graphcut.api.context import CommandContext, open_context
-from graphcut.api.options import InputOptions, PathLike
+from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
+from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.execute.folder import Folder
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -48,7 +50,8 @@ class PeakBytes:
 class InspectResult:
     """A model or, if `parts` is not empty, a split folder taken as one model."""
 
-    path: Path
+    #: None for a model in memory.
+    path: Path | None
     #: The type and shape of each, as text.
     inputs: dict[str, str]
     outputs: dict[str, str]
@@ -76,10 +79,15 @@ class InspectResult:
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
 
 
-def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]) -> InspectResult:
+def inspect(
+    path: ModelSource | FolderSource, *, run: bool = True, **options: Unpack[InputOptions]
+) -> InspectResult:
     """Describe a model or a split folder. Without `run`, onnxruntime is not used."""
-    folder = Folder(Path(path)) if Path(path).is_dir() else None
-    with open_context(path, options, InputOptions, folder, may_run=run) as context:
+    with ExitStack() as stack:
+        found = stack.enter_context(on_disk(path))
+        folder = Folder(found) if found.is_dir() else None
+        context = stack.enter_context(open_context(found, options, InputOptions, folder, run))
+        context.in_memory = not is_path(path)
         model, probe = context.reference, context.probe
         if run:
             _ = context.runtime.provider
@@ -103,7 +111,7 @@ def inspect(path: PathLike, *, run: bool = True, **options: Unpack[InputOptions]
         modules = survey.modules(model, facts)
         stretch = max(-(-len(timeline.bytes) // _POINTS), 1)
         return InspectResult(
-            path=context.path,
+            path=None if context.in_memory else context.path,
             inputs=_signature(model.inputs),
             outputs=_signature(model.graph.output),
             nodes=len(index.nodes),
@@ -151,7 +159,7 @@ def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
 def _suggestions(
     context: CommandContext, dead: list[str], peak: PeakBytes, timeline: Timeline
 ) -> list[str]:
-    name = shlex.quote(str(context.path))
+    name = shlex.quote(context.name)
     found = [f"graphcut prune {name}  # removes the dead nodes"] if dead else []
     if peak.best_found < _WORTH * min(peak.estimated, peak.measured or peak.estimated):
         ratio = peak.estimated / max(peak.best_found, 1)

@@ -8,12 +8,13 @@ from typing import Unpack
 from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
+from graphcut.api.sources import ModelSource
 from graphcut.passes.prune import Prune
 from graphcut.passes.sort import Sort
 
 
 def prune(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     outputs: str | Sequence[str] | None = None,

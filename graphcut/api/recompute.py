@@ -7,13 +7,14 @@ from typing import Unpack
 from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
+from graphcut.api.sources import ModelSource
 from graphcut.passes.recompute import Costs, Recompute
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
 
 
 def recompute(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     budget: int | str | None = None,

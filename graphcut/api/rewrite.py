@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphcut.api.context import CommandContext
 from graphcut.api.options import PathLike
+from graphcut.api.sources import load
 from graphcut.check.results import Validation
 from graphcut.errors import InputError, MismatchError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
@@ -30,9 +33,10 @@ _MOST_EFFORT = 1e6
 
 @dataclass(frozen=True)
 class RewriteResult:
-    """What `topo`, `prune`, `extract` and `recompute` did."""
+    """What a command that writes one model did."""
 
-    output: Path
+    #: None if the model was given in memory, and nothing was written.
+    output: Path | None
     #: Nodes of the main graph, pins aside.
     nodes_before: int
     nodes_after: int
@@ -45,6 +49,12 @@ class RewriteResult:
     validation: Validation
     warnings: list[str]
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
+    _model: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def model(self) -> pb.ModelProto:
+        """The result with its weights. One that was written is read at first use."""
+        return load(self._model)
 
 
 def draw(context: CommandContext, result: Model, flows: list[Flow] | None = None) -> Pictures:
@@ -123,6 +133,11 @@ def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> V
                     "the whole original could not be checked, so it ran without "
                     f"{count(unneeded, 'node')} that these outputs do not need"
                 )
+    return accepted(context, result)
+
+
+def accepted(context: CommandContext, result: Validation) -> Validation:
+    """Raise if a rewrite failed its check; otherwise pass the check's warnings on."""
     if result.status == "mismatch":
         lines = result.failures()
         raise MismatchError(
@@ -133,8 +148,14 @@ def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> V
     return result
 
 
-def default_output(model: PathLike, suffix: str) -> Path:
-    return Path(f"{Path(model).stem}{suffix}")
+def target_of(context: CommandContext, output: PathLike | None, suffix: str) -> Path:
+    """Return where a result goes. That of a model in memory is only staged, beside its copy."""
+    if output is not None:
+        return Path(output)
+    if context.in_memory:
+        return context.path.with_name(f"result{suffix}")
+    path = context.path
+    return Path(f"{path.resolve().name if path.is_dir() else path.stem}{suffix}")
 
 
 def is_input(context: CommandContext, target: Path) -> bool:
@@ -147,8 +168,11 @@ def rewrite(
     output: PathLike | None,
     suffix: str,
     is_subgraph: bool = False,
+    own_check: Callable[[Path, Sequence[object]], Validation] | None = None,
 ) -> RewriteResult:
-    target = default_output(context.path, f".{suffix}.onnx") if output is None else Path(output)
+    """`own_check` gets the staged file and the reports, if the reference will not do as it is."""
+    target = target_of(context, output, f".{suffix}.onnx")
+    written = output is not None or not context.in_memory
     nodes_before = len(context.reference.graph.node)
     check_target(target)
     passes = [*passes, *pin_passes(context)]
@@ -159,15 +183,20 @@ def rewrite(
     pictures = draw(context, model) if context.settings.pictures else None
     with staged_model(model, target, context.settings.storage) as staged:
         context.warnings += staged.warnings
-        validation = check(context, staged.path, is_subgraph)
+        if own_check and context.settings.validate:
+            validation = own_check(staged.path, reports)
+        else:
+            validation = check(context, staged.path, is_subgraph)
         if validation.status == "unchecked" and is_input(context, target):
             taken = {path.stem for path in target.parent.iterdir()}
             target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
             context.warn(f"an unchecked result never replaces its input, so it is in {target}")
-        with copied_into(target.parent, companions([model], context.path, context.warn)):
-            staged.commit(target)
+        held = target.absolute() if written else load(staged.path)
+        if written:
+            with copied_into(target.parent, companions([model], context.path, context.warn)):
+                staged.commit(target)
     return RewriteResult(
-        output=target,
+        output=target if written else None,
         nodes_before=nodes_before,
         nodes_after=len(model.graph.node),
         pins=len(model.pins),
@@ -179,6 +208,7 @@ def rewrite(
         validation=validation,
         warnings=context.warnings,
         _pictures=pictures,
+        _model=held,
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphcut.api.options import Feed, PathLike
+from graphcut.api.sources import FolderSource, on_disk
 from graphcut.errors import InputError
 from graphcut.execute.cluster import LOCAL, Cluster
 from graphcut.execute.folder import Folder, LocalParts
@@ -35,18 +36,19 @@ class Runner:
 
     def __init__(
         self,
-        folder: PathLike,
+        folder: FolderSource,
         *,
         on: Mapping[str, str] | None = None,
         provider: str = "auto",
         seed: int | None = None,
         ray: bool | str = False,
     ) -> None:
-        self._folder = folder if isinstance(folder, Folder) else Folder(Path(folder))
         self._gate = gate = Gate()
-        wanted = self._folder.providers(on or {}, provider)
         self._parts: LocalParts | Cluster
         with ExitStack() as stack:
+            path = stack.enter_context(on_disk(folder))
+            self._folder = folder if isinstance(folder, Folder) else Folder(path)
+            wanted = self._folder.providers(on or {}, provider)
             scratch = stack.enter_context(temporary_folder())
             if ray:
                 address = LOCAL if ray is True else ray
@@ -103,7 +105,7 @@ class RunResult:
 
 
 def run(
-    folder: PathLike,
+    folder: FolderSource,
     feeds: Feed | Sequence[Feed],
     output: PathLike | None = None,
     *,
@@ -113,6 +115,9 @@ def run(
     ray: bool | str = False,
 ) -> RunResult:
     """Run a split folder and write its outputs: OUT.npz, or OUT.0.npz and so on for several."""
+    if not isinstance(folder, str | os.PathLike):
+        with on_disk(folder, "split") as path:
+            return run(path, feeds, output, on=on, provider=provider, seed=seed, ray=ray)
     sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds)
     opened = Folder(Path(folder))
     checked: list[Feed] = []

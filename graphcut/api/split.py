@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Unpack
 
@@ -15,8 +16,10 @@ from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
 from graphcut.api.pictures import Pictures, flows_between
+from graphcut.api.sources import ModelSource, SplitSource, load, save
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
+from graphcut.ir.proto import pb
 from graphcut.passes.declare import Declare
 from graphcut.passes.pipeline import Pass, report_of, run_passes
 from graphcut.passes.prune import Prune
@@ -28,13 +31,14 @@ from graphcut.passes.split.by_tags import ByTags, OnCycle
 from graphcut.passes.split.cut import Splitter, split_model
 from graphcut.passes.split.parent import build_parent
 from graphcut.storage.companions import companions, copied_into
+from graphcut.storage.manifest import MANIFEST, Manifest
 from graphcut.storage.staging import owned_files, staged_folder
 from graphcut.units import parse_size
 
 
 @dataclass(frozen=True)
-class SplitResult:
-    #: None after a dry run.
+class SplitResult(SplitSource):
+    #: None after a dry run, or if the model was given in memory and nothing was written.
     output: Path | None
     parts: list[Part]
     parent: str | None
@@ -47,10 +51,28 @@ class SplitResult:
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
     #: The budget for each part, in bytes.
     max_memory: int | None = None
+    _manifest: Manifest | None = field(default=None, repr=False, compare=False)
+    _parent: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def model(self) -> pb.ModelProto:
+        """The parent with its weights. One that was written is read at first use."""
+        return load(self._parent)
+
+    def _folder(self, scratch: Path) -> Path:
+        if self.output and not any("model" in vars(part) for part in self.parts):
+            return self.output
+        models = [part.model for part in self.parts] + ([self.model] if self.parent else [])
+        assert self._manifest
+        scratch.mkdir()
+        for file, model in zip(self._manifest.models(), models, strict=True):
+            save(model, scratch / file)
+        self._manifest.dump(scratch / MANIFEST)
+        return scratch
 
 
 def split(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     tags: TagSpec | None = None,
@@ -99,13 +121,14 @@ def split(
     by_size = isinstance(splitter, BySize)
     if dry_run:
         options = options | {"validate": False, "dump_dir": None}
-    target = rewrite.default_output(model, "_split") if output is None else Path(output)
     with open_context(model, options, WriteOptions) as context:
         settings, passes = context.settings, context.for_passes
+        target = rewrite.target_of(context, output, "_split")
+        written = not dry_run and (output is not None or not context.in_memory)
         if not dry_run and any(
             rewrite.is_input(context, target / name) for name in owned_files(target)
         ):
-            raise InputError(f"{model} belongs to the split in {target}; choose another -o")
+            raise InputError(f"{context.name} belongs to the split in {target}; choose another -o")
         reference = context.reference.unindexed()
         if isinstance(splitter, ByTags) and (prune or context.before_renaming):
             splitter = replace(splitter, original=context.before_renaming or reference)
@@ -132,15 +155,19 @@ def split(
             flows = flows_between(manifest, facts)
             pictures = rewrite.draw(context, joined(manifest, models), flows)
         validation = Validation("skipped")
+        held: dict[str, pb.ModelProto | Path] = {}
         if not dry_run:
             models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
             with staged_folder(manifest, models, target, settings.storage) as staged:
                 validation = rewrite.check(context, staged.path)
-                with copied_into(target, companions([cut.whole], context.path, context.warn)):
-                    staged.commit()
+                for file in manifest.models():
+                    held[file] = target.absolute() / file if written else load(staged.path / file)
+                if written:
+                    with copied_into(target, companions([cut.whole], context.path, context.warn)):
+                        staged.commit()
         return SplitResult(
-            None if dry_run else target,
-            made,
+            target if written else None,
+            [replace(part, _model=held.get(part.file)) for part in made],
             manifest.parent,
             context.probe.dims,
             list(cut.placements) if explain else [],
@@ -149,4 +176,6 @@ def split(
             context.warnings,
             pictures,
             budget,
+            manifest,
+            held.get(manifest.parent or ""),
         )

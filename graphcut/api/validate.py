@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
 from graphcut.api.context import open_context
 from graphcut.api.options import CheckOptions, PathLike
+from graphcut.api.sources import FolderSource, ModelSource, on_disk
 from graphcut.check import validate as checking
 from graphcut.check.candidate import Candidate, open_candidate
 from graphcut.check.results import Validation
@@ -15,8 +17,8 @@ from graphcut.inputs.feeds import save_npz
 
 
 def validate(
-    reference: PathLike,
-    candidate: PathLike | None = None,
+    reference: ModelSource,
+    candidate: ModelSource | FolderSource | None = None,
     *,
     save_sample: PathLike | None = None,
     **options: Unpack[CheckOptions],
@@ -28,10 +30,10 @@ def validate(
     """
     if save_sample is not None and Path(save_sample).suffix != ".npz":
         raise InputError(f"--save-sample takes the name of an .npz file, not {save_sample}")
-    with open_context(reference, options, CheckOptions) as context:
+    with open_context(reference, options, CheckOptions) as context, ExitStack() as stack:
         model, runtime = context.reference, context.runtime
         if candidate is not None:
-            other = open_candidate(model, Path(candidate))
+            other = open_candidate(model, stack.enter_context(on_disk(candidate, "candidate")))
         elif runtime.requested == "cpu":
             raise InputError("one model is compared on the CPU and on CUDA; name a second model")
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 from pathlib import Path, PureWindowsPath
 
 from google.protobuf.message import DecodeError
@@ -17,6 +18,7 @@ from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, packed_bytes
 from graphcut.plan.dag import CycleError, stable_order
 from graphcut.storage import textual, wire
+from graphcut.storage.manifest import MANIFEST
 
 #: The most that one protobuf holds.
 MAX_FILE = 2**31 - 1
@@ -73,6 +75,11 @@ def _text_as_binary(path: Path, size: int) -> bytes:
 def read_proto(path: Path) -> tuple[pb.ModelProto, bytes]:
     """Return a file's model, and its bytes, with handles in place of large weights."""
     try:
+        if (path / MANIFEST).is_file():
+            raise InputError(
+                "this is a split folder, not a model\n"
+                f"merge it first: graphcut merge {shlex.quote(str(path))}"
+            )
         if path.exists() and not path.is_file():
             raise InputError(
                 f"this is {'a folder' if path.is_dir() else 'no plain file'}, not a model"

@@ -1,0 +1,85 @@
+"""Models and splits that are given, or returned, in memory.
+
+onnxruntime runs in another process and weights are copied from file to file, so a model in
+memory is written to a temporary folder first.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphcut.api.options import PathLike
+from graphcut.errors import GraphcutError, InputError
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import is_external
+from graphcut.storage.staging import writing
+from graphcut.storage.temporary import temporary_folder
+from graphcut.storage.write import MAX_INLINE, write_model
+
+#: With more bytes of weights than this, the graph itself may not fit beside them in one protobuf.
+_MOST_INLINE = MAX_INLINE - 2**27
+
+
+class SplitSource:
+    """A result that stands for a split folder."""
+
+    def _folder(self, scratch: Path) -> Path:
+        """Return a folder with the parts as they are now. It may be written into `scratch`."""
+        raise NotImplementedError
+
+
+ModelSource = PathLike | pb.ModelProto
+FolderSource = PathLike | SplitSource
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+@contextmanager
+def on_disk(source: ModelSource | FolderSource, name: str = "model") -> Iterator[Path]:
+    """Give the path of `source`. Errors call a temporary one `name`."""
+    if isinstance(source, str | os.PathLike):
+        yield Path(source)
+        return
+    if not isinstance(source, pb.ModelProto | SplitSource):
+        raise TypeError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+    with temporary_folder() as scratch:
+        try:
+            with writing(path := scratch / name):
+                if isinstance(source, SplitSource):
+                    path = source._folder(path)
+                else:
+                    save(source, path)
+            yield path
+        except GraphcutError as error:
+            error.args = (str(error).replace(f"{scratch}{os.sep}", ""),)
+            raise
+
+
+def save(proto: pb.ModelProto, path: Path) -> None:
+    """Write a caller's model without changing it."""
+    for tensor, _ in walk.all_tensors(proto):
+        if is_external(tensor):
+            raise InputError(
+                f"the weight '{tensor.name}' is in a data file, whose folder a ModelProto does not "
+                "know\npass the model's path, or load it with its external data"
+            )
+    if Model(proto).weight_bytes() > _MOST_INLINE:
+        write_model(Model(proto), path, "external")
+    else:
+        path.write_bytes(proto.SerializeToString())
+
+
+def load(held: pb.ModelProto | Path | None) -> pb.ModelProto:
+    """Return a result's model, with all its weights."""
+    import onnx
+
+    if held is None:
+        raise InputError("this result has no model: nothing was built")
+    return onnx.load(held) if isinstance(held, Path) else held
