@@ -8,6 +8,7 @@ from pathlib import Path
 
 import bench_checks
 import bench_memory
+import bench_shapes
 import bench_speed
 import bench_split
 from harness import Bench
@@ -19,6 +20,7 @@ SUITES = {
     "speed": bench_speed.speed,
     "split": bench_split.split,
     "checks": bench_checks.checks,
+    "shapes": bench_shapes.shapes,
 }
 
 

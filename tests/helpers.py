@@ -34,7 +34,8 @@ def session(path, optimise=False, profile=None):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, f"{profile}/profile"
-    return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    source = path.SerializeToString() if isinstance(path, onnx.ModelProto) else str(path)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def run(path, values, optimise=False):

@@ -188,6 +188,7 @@ class _Follower:
             for name in operands.THRESHOLDS.get(kind, ()):
                 self._note_constants(role.thresholds, op.array(name), path)
             role.categories |= dict.fromkeys(operands.DETECTS.get(kind, ()))
+            role.thresholds |= dict.fromkeys(map(path.back, operands.TIES.get(kind, ())))
         for name in operands.KEYS.get(kind, ()):
             role.keys |= {} if (keys := op.array(name)) is None else dict.fromkeys(keys.tolist())
         if kind in operands.COMPARES or kind in operands.CLAMPS:

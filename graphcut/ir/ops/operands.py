@@ -94,6 +94,8 @@ THRESHOLDS = {
 }
 #: The values that an op tests for.
 DETECTS = {"IsInf": (float("inf"), float("-inf")), "IsNaN": (float("nan"),)}
+#: Values at which the ways of rounding differ.
+TIES = {"Round": (0.5, 1.5, -0.5), "Floor": (1.0, -1.0), "Ceil": (1.0, -1.0)}
 
 #: Operands whose value sets the size of a result or a number of steps, with no upper bound.
 SIZING = {

@@ -68,6 +68,30 @@ def _einsum(node: Node, given: Given) -> Given:
     return [shaped(dims)]
 
 
+@rule("Attention")
+def _attention(node: Node, given: Given) -> Given:
+    """onnx's own inference counts a dynamic size as 0."""
+
+    def heads_first(position: int, heads: str) -> tuple[Dim, ...]:
+        dims = given[position].dims or (None,) * 4
+        if len(dims) == 4:
+            return dims
+        count = attribute(node, heads)
+        return dims[0], count, dims[1], d.floor_divide(dims[2], count)
+
+    batch, heads, length, _ = heads_first(0, "q_num_heads")
+    _, shared, new, key = heads_first(1, "kv_num_heads")
+    value = heads_first(2, "kv_num_heads")[3]
+    total = d.add(new, (given[4].dims or (None,) * 4)[2]) if has_input(node, 4) else new
+    results = {3: (batch, length, d.multiply(heads, value)), 4: (batch, heads, length, value)}
+    return [
+        shaped(results.get(len(given[0].dims or ()))),
+        shaped((batch, shared, total, key)),
+        shaped((batch, shared, total, value)),
+        shaped((batch, heads, length, total)),
+    ]
+
+
 @rule("Reshape")
 def _reshape(node: Node, given: Given) -> Given:
     source, target = given[0].dims, operand(node, given, 1, "shape")
@@ -255,6 +279,12 @@ def _reduce(node: Node, given: Given) -> Given:
     gone = {axis % len(dims) for axis in axes}
     kept = (axis for axis in range(len(dims)) if keep or axis not in gone)
     return [shaped([1 if axis in gone else dims[axis] for axis in kept])]
+
+
+@rule("NonZero")
+def _non_zero(node: Node, given: Given) -> Given:
+    dims = given[0].dims  # onnxruntime counts a scalar as a vector
+    return [shaped((None if dims is None else max(len(dims), 1), None))]
 
 
 @rule("Shape")
