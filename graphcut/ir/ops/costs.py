@@ -24,3 +24,17 @@ def matrix_product(node: pb.NodeProto, shapes: Shapes) -> int:
 def attention(_: pb.NodeProto, shapes: Shapes) -> int:
     """Scores and weighted sum each take one multiply-add for each position."""
     return 2 * shapes[0][-2] if shapes and len(shapes[0]) > 1 else 0
+
+
+def column_buffer(node: pb.NodeProto, shapes: Shapes) -> int:
+    """A transposed convolution spreads one image's products before it adds them up (col2im)."""
+    return math.prod(shapes[1][1:]) * math.prod(shapes[0][2:]) if len(shapes) > 1 else 0
+
+
+def scores(node: pb.NodeProto, shapes: Shapes) -> int:
+    """A fused attention holds a score for each head, query and key."""
+    if len(shapes) < 2 or len(query := shapes[0]) not in (3, 4):
+        return 0
+    keys = shapes[1][-2] if len(shapes[1]) > 2 else query[-2]
+    heads = walk.attribute(node, "num_heads") or walk.attribute(node, "q_num_heads", 1)
+    return math.prod(query[:-1]) * keys * (1 if len(query) == 4 else int(heads))

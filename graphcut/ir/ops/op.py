@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from graphcut.ir.ops.tiling import TileRule
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
 
@@ -47,6 +48,10 @@ class Op:
     evaluates: bool = False
     #: The rule for its outputs' shapes, from `shapes/`. With none, onnx's inference is used.
     shape: ShapeRule | None = None
+    #: The rule for computing it in slices, from `tiles/`. With none, it is always computed whole.
+    tile: TileRule | None = None
+    #: The rule for the elements that its CPU kernel holds besides its operands.
+    scratch: CostRule | None = None
 
 
 OPAQUE = Op()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphcut.ir.ops import costs, shapes
+from graphcut.ir.ops import costs, shapes, tiles
 from graphcut.ir.ops.op import Op
 from graphcut.ir.walk import ONNX_DOMAINS
 
@@ -83,7 +83,8 @@ _enter("AveragePool GlobalAveragePool GlobalMaxPool LpPool MaxPool", Op(cheap=Tr
 
 # Ops that are bound by arithmetic
 _CONVOLUTION, _PRODUCT = Op(cost=costs.convolution), Op(cost=costs.matrix_product)
-_enter("Conv ConvInteger ConvTranspose DeformConv QLinearConv", _CONVOLUTION)
+_enter("Conv ConvInteger DeformConv QLinearConv", _CONVOLUTION)
+_enter("ConvTranspose", replace(_CONVOLUTION, scratch=costs.column_buffer))
 # A fused sum is added to where it lies.
 _enter("Conv FusedConv", replace(_CONVOLUTION, in_place=3), _CONTRIB)
 _enter("Gemm MatMul MatMulInteger QLinearMatMul", _PRODUCT)
@@ -92,8 +93,9 @@ _enter(
     _PRODUCT,
     _CONTRIB,
 )
-_enter("Attention", Op(cost=costs.attention))
-_enter("Attention GroupQueryAttention MultiHeadAttention", Op(cost=costs.attention), _CONTRIB)
+_ATTENTION = Op(cost=costs.attention, scratch=costs.scores)
+_enter("Attention", _ATTENTION)
+_enter("Attention GroupQueryAttention MultiHeadAttention", _ATTENTION, _CONTRIB)
 
 # Random ops
 _enter(
@@ -104,5 +106,6 @@ _enter("Dropout", Op(cheap=True, training_flag=2))
 _enter("BitmaskDropout", Op(cheap=True, training_flag=2), _CONTRIB)
 _enter("BiasDropout BitmaskBiasDropout", Op(cheap=True, training_flag=4), _CONTRIB)
 
-# Shape rules name their ops where they are defined.
+# Shape and tiling rules name their ops where they are defined.
 TABLE |= {key: replace(TABLE.get(key, Op()), shape=rule) for key, rule in shapes.RULES.items()}
+TABLE |= {key: replace(TABLE.get(key, Op()), tile=rule) for key, rule in tiles.RULES.items()}

@@ -1,0 +1,28 @@
+"""The axes along which a node can be computed in slices, for all inputs of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from graphcut.ir.ops import is_random, op_of
+from graphcut.ir.ops.tiling import Site, Tiling
+from graphcut.ir.proto import pb
+from graphcut.ir.values import ValueFacts
+
+_UNKNOWN = ValueFacts()
+
+
+def tilings_of(node: pb.NodeProto, proved: Mapping[str, ValueFacts], opset: int) -> list[Tiling]:
+    """Return the node's tilings. `proved` are symbolic facts: a run proves nothing."""
+    rule, found = op_of(node).tile, []
+    results = [proved.get(name, _UNKNOWN) for name in node.output]
+    if rule is None or is_random(node) or not results or results[0].dims is None:
+        return []
+    site = Site(node, [proved.get(name, _UNKNOWN) for name in node.input], results, opset)
+    # A rule raises where an operand that it needs is unknown; its earlier answers still hold.
+    with suppress(ArithmeticError, LookupError, TypeError, ValueError):
+        for tiling in rule(site):
+            if all(axis < len(site.dims(at)) for at, axis in tiling.inputs.items()):
+                found.append(tiling)
+    return found

@@ -1,0 +1,120 @@
+"""Tiling rules of convolution, pooling and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from graphcut.ir import dims as d
+from graphcut.ir.dims import Dim
+from graphcut.ir.ops.shapes.rule import CONTRIB, elements
+from graphcut.ir.ops.tiles.rule import along, integers, rule
+from graphcut.ir.ops.tiling import Site, Tiling
+from graphcut.ir.walk import attribute
+from graphcut.plan.chunk.halo import POINTWISE, Halo
+
+Tilings = Iterator[Tiling]
+#: How many elements on either side an interpolation may read.
+_REACH = {"nearest": 1, "linear": 1, "cubic": 2}
+#: The ways of choosing the nearest element that only repeat each one.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    *(
+        (mode, f"round_prefer_{way}")
+        for mode in ("half_pixel", "pytorch_half_pixel")
+        for way in ("floor", "ceil")
+    ),
+}
+
+
+def _windows(site: Site, kernel: Sequence[Dim]) -> Iterator[tuple[int, int, int, int, int, bool]]:
+    """Yield each spatial axis, with its dilated kernel, stride, pads and whether it is dilated."""
+    node, count = site.node, site.rank - 2
+    explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "")
+    pads = (explicit and attribute(node, "pads")) or [0] * 2 * count
+    strides, dilations = (attribute(node, name) or [1] * count for name in ("strides", "dilations"))
+    for n, width in enumerate(attribute(node, "kernel_shape") or kernel):
+        if isinstance(width, int):
+            extent = (width - 1) * dilations[n] + 1
+            yield n + 2, extent, strides[n], pads[n], pads[n + count], extent != width
+
+
+def _pads_to_same(site: Site) -> bool:
+    return attribute(site.node, "auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+
+
+def _sliding(site: Site, kernel: Sequence[Dim]) -> Tilings:
+    for axis, extent, stride, before, after, dilated in _windows(site, kernel):
+        if not _pads_to_same(site):
+            grow = before + after - extent + stride
+            halo = Halo(stride, before=before, after=extent - before - stride, grow=grow)
+        elif dilated or extent < stride:  # runtimes disagree on the padding
+            continue
+        else:  # the padding depends on the length modulo the stride, which a window keeps
+            halo = Halo(stride, before=extent // 2, after=(extent - stride + 1) // 2)
+        yield Tiling({0: axis}, {0: axis}, halo)
+
+
+@rule("FusedConv QLinearConv", CONTRIB)
+@rule("Conv ConvInteger QLinearConv")
+def _conv(site: Site) -> Tilings:
+    if site.node.op_type == "FusedConv" and site.has(3):  # the sum has the output's scale
+        yield Tiling({0: 0, 3: 0}, {0: 0})
+        return
+    yield from along(site, [0])
+    if not attribute(site.node, "channels_last"):
+        yield from _sliding(site, site.dims(3 if site.node.op_type == "QLinearConv" else 1)[2:])
+
+
+@rule("QLinearAveragePool", CONTRIB)
+@rule("AveragePool LpPool MaxPool")
+def _pool(site: Site) -> Tilings:
+    if not any(site.node.output[1:]) and not attribute(site.node, "channels_last"):
+        yield from along(site, [0, 1])
+        yield from _sliding(site, ())
+
+
+@rule("ConvTranspose")
+def _conv_transpose(site: Site) -> Tilings:
+    yield from along(site, [0])
+    if _pads_to_same(site) or attribute(site.node, "output_shape"):
+        return
+    extra = attribute(site.node, "output_padding") or [0] * site.rank
+    for axis, extent, up, before, after, _ in _windows(site, site.dims(1)[2:]):
+        grow = extent - up - before - after + extra[axis - 2]
+        yield Tiling({0: axis}, {0: axis}, Halo(1, up, extent - up - before, before, grow))
+
+
+@rule("Resize Upsample")
+def _resize(site: Site) -> Tilings:
+    node = site.node
+    old = site.opset < 11 or node.op_type == "Upsample"
+    mode = "asymmetric" if old else attribute(node, "coordinate_transformation_mode", "half_pixel")
+    sized = site.has(3) and elements(site.given[3]) != ()
+    policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
+    if mode == "tf_crop_and_resize" or policy != "stretch" or (sized and attribute(node, "axes")):
+        return
+    if sized:
+        pairs = zip(site.results[0].dims or (), site.dims(0), strict=True)
+        scales = dict(enumerate(d.quotient([new], [was]) for new, was in pairs))
+    else:
+        axes = [axis % site.rank for axis in integers(site, 4, "axes", range(site.rank))]
+        factors = attribute(node, "scales") or site.given[min(len(site.given) - 1, 2)].content
+        scales = dict.fromkeys(range(site.rank), 1) | dict(zip(axes, factors or (), strict=True))
+    method = attribute(node, "mode", "nearest")
+    rounding = "floor" if old else attribute(node, "nearest_mode", "round_prefer_floor")
+    shifts = mode in ("asymmetric", "half_pixel", "pytorch_half_pixel")
+    for axis, scale in scales.items():
+        if scale == 1 and mode != "tf_half_pixel_for_nn":
+            halo = POINTWISE
+        elif not shifts or not isinstance(scale, int | float) or scale <= 0:
+            continue
+        elif scale == int(scale):
+            repeats = method == "nearest" and (mode, rounding) in _REPEATING
+            reach = 0 if repeats else _REACH[method] * int(scale)
+            halo = Halo(up=int(scale), before=reach, after=reach)
+        elif scale in (0.5, 0.25, 0.125) and mode != "pytorch_half_pixel":
+            reach = _REACH[method] * (int(1 / scale) if attribute(node, "antialias") else 1)
+            halo = Halo(int(1 / scale), before=reach, after=reach)
+        else:
+            continue
+        yield Tiling({0: axis}, {0: axis}, halo, 3 if sized else None)

@@ -1,0 +1,1 @@
+"""Planning for chunking: the windows that slices need, and which regions to slice."""
