@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphcut.api.options import PathLike, Settings
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
+from graphcut.check.tolerance import Tolerance
 from graphcut.errors import InputError, some
 from graphcut.ir.model import Model
 from graphcut.ir.node_names import with_unique_node_names
@@ -21,7 +22,6 @@ from graphcut.storage.read import read_model
 from graphcut.units import count
 
 if TYPE_CHECKING:
-    from graphcut.check.compare import Tolerance
     from graphcut.execute.folder import Folder
     from graphcut.inputs.samples import Samples
     from graphcut.measure.probe import Probe
@@ -126,9 +126,13 @@ class CommandContext:
 
     @property
     def tolerance(self) -> Tolerance:
-        from graphcut.check.compare import Tolerance
+        return self.tolerance_for(self.reference.output_names)
 
-        return Tolerance(self.settings.rtol, self.settings.atol, self.settings.min_cosine)
+    def tolerance_for(self, outputs: Sequence[str]) -> Tolerance:
+        given = self.settings
+        patterns = [(name, Tolerance(**limits)) for name, limits in given.limits_by_output()]
+        common = Tolerance(given.rtol, given.atol, given.min_cosine, given.min_top1)
+        return common.with_outputs(patterns, outputs)
 
     def used(self, name: str) -> bool:
         return name in vars(self)

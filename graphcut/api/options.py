@@ -15,6 +15,15 @@ PathLike = str | os.PathLike[str]
 Storage = Literal["keep", "external", "inline"]
 #: An `.npz` file, a `test_data_set` folder, or values by input name.
 Feed = PathLike | Mapping[str, Any]
+#: Texts such as `logits:min-cosine=0.99`, or the limits by output: `{"logits": {"rtol": 0.01}}`.
+Tolerances = str | Sequence[str] | Mapping[str, Mapping[str, float]]
+#: The range of each limit.
+_LIMITS = {
+    "rtol": (0, math.inf, "is 0 or more"),
+    "atol": (0, math.inf, "is 0 or more"),
+    "min_cosine": (-1, 1, "lies between -1 and 1"),
+    "min_top1": (0, 1, "is a share between 0 and 1"),
+}
 
 
 class InputOptions(TypedDict, total=False):
@@ -32,6 +41,8 @@ class CheckOptions(InputOptions, total=False):
     rtol: float | None
     atol: float | None
     min_cosine: float | None
+    min_top1: float | None
+    tolerance: Tolerances | None
 
 
 class WriteOptions(CheckOptions, total=False):
@@ -55,6 +66,8 @@ class Settings:
     rtol: float | None = None
     atol: float | None = None
     min_cosine: float | None = None
+    min_top1: float | None = None
+    tolerance: Tolerances = ()
     validate: bool = True
     pin: bool = True
     control_edges: Sequence[tuple[str, str]] = ()
@@ -87,9 +100,10 @@ class Settings:
             ),
             (isinstance(self.provider, str), "provider is a name, such as cpu"),
             (isinstance(self.seed, numbers.Integral), "--seed is a whole number"),
-            (_between(self.rtol, 0, math.inf), "--rtol is 0 or more"),
-            (_between(self.atol, 0, math.inf), "--atol is 0 or more"),
-            (_between(self.min_cosine, -1, 1), "--min-cosine lies between -1 and 1"),
+            *(
+                (_between(getattr(self, key), low, high), f"--{key.replace('_', '-')} {rule}")
+                for key, (low, high, rule) in _LIMITS.items()
+            ),
             (self.validate in (True, False), "validate is True or False"),
             (self.pin in (True, False), "pin is True or False"),
             (_are_pairs(self.control_edges), "control_edges are pairs of node names"),
@@ -98,6 +112,20 @@ class Settings:
             if not valid:
                 raise InputError(message)
         one_of("storage", self.storage, Storage)
+        self.limits_by_output()
+
+    def limits_by_output(self) -> list[tuple[str, dict[str, Any]]]:
+        """Return each pattern of `tolerance`, with its limits."""
+        given = [self.tolerance] if isinstance(self.tolerance, str) else self.tolerance
+        if isinstance(given, Mapping) and all(isinstance(v, Mapping) for v in given.values()):
+            return [_limits(str(name), limits.items()) for name, limits in given.items()]
+        if not isinstance(given, list | tuple) or not all(isinstance(t, str) for t in given):
+            raise InputError("tolerance is a text, a list of texts, or a dict of dicts")
+        parts = (text.rpartition(":") for text in given)  # an output's name may have a colon
+        return [
+            _limits(name.strip(), [item.partition("=")[::2] for item in limits.split(",")])
+            for name, _, limits in parts
+        ]
 
     @property
     def pictures(self) -> bool:
@@ -108,6 +136,25 @@ def one_of(name: str, value: object, choices: object) -> None:
     """Refuse a value that is not in the `Literal` type `choices`."""
     if value not in (known := get_args(choices)):
         raise InputError(f"{name} is {', '.join(known[:-1])} or {known[-1]}, not {value!r}")
+
+
+def _limits(pattern: str, items: Collection[tuple[str, Any]]) -> tuple[str, dict[str, float]]:
+    limits = {}
+    keys = [str(key).strip().lower().replace("-", "_") for key, _ in items]
+    if not pattern or not keys or not _LIMITS.keys() >= set(keys):
+        raise InputError(
+            "--tolerance is OUTPUT:KEY=VALUE, as in 'logits:rtol=1e-2,min-cosine=0.99'\n"
+            "the keys are rtol, atol, min-cosine and min-top1"
+        )
+    for key, (_, value) in zip(keys, items, strict=True):
+        low, high, rule = _LIMITS[key]
+        try:
+            limits[key] = float(value)
+        except (TypeError, ValueError):
+            limits[key] = math.nan
+        if not _between(limits[key], low, high):
+            raise InputError(f"in --tolerance, {key.replace('_', '-')} {rule}, not '{value}'")
+    return pattern, limits
 
 
 def _between(number: Any, low: float, high: float) -> bool:

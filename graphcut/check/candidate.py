@@ -28,6 +28,8 @@ class Candidate:
     borrowed: list[str] = field(default_factory=list)
     #: The provider to run it on, if not the reference's.
     provider: str | None = None
+    #: Inputs and outputs that are floats of another width. Their values are cast, and compared.
+    widths: list[str] = field(default_factory=list)
 
 
 def open_candidate(reference: Model, path: Path) -> Candidate:
@@ -61,7 +63,9 @@ def needed_for(reference: Model, names: Sequence[str]) -> Model:
 
 
 def _model(reference: Model, model: Model) -> Candidate:
-    return Candidate([[("model", model)]], signature.differences(reference, model))
+    problems = signature.differences(reference, model, widths=False)
+    widths = [found for found in signature.differences(reference, model) if found not in problems]
+    return Candidate([[("model", model)]], problems, widths=widths)
 
 
 def _folder(reference: Model, folder: Path) -> Candidate:

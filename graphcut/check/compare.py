@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
 
+from graphcut.check.tolerance import Tolerance as Tolerance
 from graphcut.inputs.flow import Array
 from graphcut.inputs.reference import leaves
 from graphcut.ir.stored import BITS
@@ -31,15 +33,6 @@ _LARGEST_SCALE = 10.0
 #: The scale of zeros, which have none of their own.
 ZERO_SCALE = 1e-2
 _CHUNK = 1 << 20
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The user's overrides."""
-
-    rtol: float | None = None
-    atol: float | None = None
-    min_cosine: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +67,15 @@ class Difference:
     problem: str | None = None
     #: The length of the error over that of the expected tensor.
     norm_error: float = 0.0
+    #: The rows of scores, or the labels, and how many of them have the same winner.
+    rows: int = 0
+    agreeing: int = 0
+    #: What decides `ok`: `elements`, `cosine`, `top1`. Nothing does where the values are equal.
+    judged_by: frozenset[str] = frozenset()
+
+    @property
+    def top1(self) -> float | None:
+        return self.agreeing / self.rows if self.rows else None
 
     def merge(self, other: Difference) -> Difference:
         """Return the totals, and the worse of each figure."""
@@ -88,7 +90,48 @@ class Difference:
             min(cosines, default=None),
             self.problem or other.problem,
             max(self.norm_error, other.norm_error),
+            self.rows + other.rows,
+            self.agreeing + other.agreeing,
+            self.judged_by | other.judged_by,
         )
+
+
+def overall(samples: Iterable[Difference], tolerance: Tolerance) -> Difference:
+    """Return the verdict on one value in all samples. Top-1 agreement is a share of them all."""
+    total = reduce(Difference.merge, samples)
+    if "top1" in total.judged_by and (total.top1 or 0) < (tolerance.min_top1 or 0):
+        return replace(total, ok=False)
+    return total
+
+
+def equal(array: Array, element: int) -> Difference:
+    """Return how an array compares with itself."""
+    rows = _rows(array, element)
+    cosine = 1.0 if array.size else None
+    return Difference(elements=array.size, cosine=cosine, rows=rows, agreeing=rows)
+
+
+def _is_score(array: Array, element: int) -> bool:
+    """Whether an array holds floats or quantised numbers, and not indices."""
+    return array.dtype.kind in "fc" or (array.dtype.kind in "iu" and BITS.get(element, 64) <= 8)
+
+
+def _rows(array: Array, element: int) -> int:
+    """Return how many winners an array names: one for each row of scores, or for each label."""
+    if not _is_score(array, element):
+        return array.size if array.dtype.kind in "iu" else 0
+    is_ranked = array.ndim and array.shape[-1] > 1 and array.dtype.kind != "c"
+    return array.size // array.shape[-1] if is_ranked else 0
+
+
+def _agreeing(expected: Array, actual: Array, element: int) -> int:
+    if not _is_score(expected, element):
+        return int(np.count_nonzero(expected == actual))
+    # Where the reference has a tie, any of its winners will do.
+    chosen = np.take_along_axis(expected, actual.argmax(-1)[..., None], -1)[..., 0]
+    best = expected.max(-1)
+    is_lost = np.isnan(actual).any(-1)
+    return int(np.count_nonzero(np.where(np.isnan(best), is_lost, (chosen == best) & ~is_lost)))
 
 
 def default_rtol(element: int) -> float:
@@ -184,7 +227,7 @@ def _numbers(
     name = type_name(element) if element else expected.dtype.name
     floats = "float" in name or "complex" in name
     if np.array_equal(expected, actual):
-        return Difference(elements=expected.size, cosine=1.0 if expected.size else None)
+        return equal(expected, element)
     default = max(_RTOL.get(name, 0.0), allowance.least_rtol) if floats else 0.0
     rtol = (
         tolerance.rtol if tolerance.rtol is not None and floats else _STEP.get(name[:10], default)
@@ -226,16 +269,28 @@ def _numbers(
     cosine = (
         both / math.sqrt(first) / math.sqrt(second) if first and second else float(first == second)
     )
-    ok = not total.out_of_tolerance
-    if tolerance.min_cosine is not None and (
-        floats or (BITS.get(element, 64) <= 8 and name != "bool")
-    ):
-        alone = tolerance.rtol is None and tolerance.atol is None
-        ok = (ok or alone) and cosine >= tolerance.min_cosine and math.isfinite(total.max_abs)
+    rows, judged_by = _rows(expected, element), set()
+    ok = math.isfinite(total.max_abs)
+    if tolerance.min_cosine is not None and _is_score(expected, element):
+        judged_by.add("cosine")
+        ok &= cosine >= tolerance.min_cosine
+    if tolerance.min_top1 is not None and rows:
+        judged_by.add("top1")
+    if not judged_by or tolerance.rtol is not None or tolerance.atol is not None:
+        judged_by.add("elements")
+        ok &= not total.out_of_tolerance
     norm_error = (
         math.sqrt(apart / (first or second or 1)) if math.isfinite(total.max_abs) else math.inf
     )
-    return replace(total, ok=ok, cosine=min(cosine, 1.0), norm_error=norm_error)
+    return replace(
+        total,
+        ok=ok,
+        cosine=min(cosine, 1.0),
+        norm_error=norm_error,
+        rows=rows,
+        agreeing=rows and _agreeing(expected, actual, element),
+        judged_by=frozenset(judged_by),
+    )
 
 
 def magnitude(value: Any) -> float:

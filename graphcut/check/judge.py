@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphcut.check.columns import Columns, column_peaks
-from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol
+from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol, equal
 from graphcut.inputs.flow import Array
 from graphcut.inputs.reference import Sample, float_feeds
 from graphcut.ort.sessions import Values
@@ -50,7 +50,7 @@ class Judge:
         self._columns: dict[str, Columns] = {}
 
     def _compare(self, name: str, expected: Any, actual: Any, allowance: Allowance) -> Difference:
-        return compare(expected, actual, self._elements[name], self._tolerance, allowance)
+        return compare(expected, actual, self._elements[name], self._tolerance.of(name), allowance)
 
     def _of(self, name: str) -> Columns:
         if name not in self._columns:
@@ -69,14 +69,14 @@ class Judge:
     ) -> tuple[Difference, Doubt | None]:
         expected = sample.results[name]
         if _identical(expected, actual):
-            return Difference(elements=actual.size, cosine=1.0 if actual.size else None), None
+            return equal(actual, self._elements[name]), None
         allowance = self._allowance(name, sample)
         found = self._compare(name, expected, actual, allowance)
         if found.problem or found.where is None:
             return found, None
         if not found.ok:
             return found, None if sample.usual else Doubt(name, sample, actual, allowance)
-        defaults = self._tolerance.atol is None and self._tolerance.min_cosine is None
+        defaults = self._tolerance.of(name).atol is None and found.judged_by <= {"elements"}
         if defaults and sample.kind != "extreme":
             rtol = max(default_rtol(self._elements[name]), self._least_rtol)
             if columns := self._of(name).tolerances(expected, rtol):

@@ -31,15 +31,33 @@ class OutputCheck:
     problem: str | None
     #: The name of the first sample in which it differs.
     sample: str | None = None
+    #: The share of rows whose largest element is the reference's, or of labels that are equal.
+    top1: float | None = None
+    #: What decided `ok`: `elements`, `cosine`, `top1`. Empty where the values are identical.
+    judged_by: list[str] = field(default_factory=list)
 
     def failure(self) -> str:
-        how = self.problem or (
-            f"{self.share_out_of_tolerance:.2%} out of tolerance, "
-            f"largest error {self.max_abs_error:.3g} at {self.where}"
-        )
+        figures = {
+            "elements": f"{self.share_out_of_tolerance:.2%} out of tolerance",
+            "cosine": f"cosine {self.cosine or 0:.6f}",
+            "top1": f"top-1 agreement {self.top1 or 0:.2%}",
+        }
+        judged = [figures[measure] for measure in self.judged_by or ["elements"]]
+        largest = f"largest error {self.max_abs_error:.3g} at {self.where}"
+        how = self.problem or ", ".join([*judged, largest])
         level = " with default optimisations" * self.optimised
         sample = f", first in the sample '{self.sample}'" if self.sample else ""
         return f"'{self.name}' of {self.subject} differs{level}{sample}: {how}"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A candidate of lower precision, by the figures of its worst output on ordinary inputs."""
+
+    #: `quantised`, `float16` or `bfloat16`.
+    kind: str
+    cosine: float | None
+    top1: float | None
 
 
 @dataclass
@@ -103,6 +121,8 @@ class Validation:
     warnings: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     failing_sample: FailingSample | None = None
+    #: Set if a candidate of lower precision fails a default tolerance.
+    conversion: Conversion | None = None
 
     @property
     def ok(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphcut.check.precision import is_float
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, show_type
@@ -18,7 +19,9 @@ def name_differences(what: str, expected: Sequence[str], actual: Sequence[str]) 
     return problems
 
 
-def differences(reference: Model, candidate: Model) -> list[str]:
+def differences(reference: Model, candidate: Model, widths: bool = True) -> list[str]:
+    """Without `widths`, a float of another width is no difference."""
+
     def optional(model: Model) -> list[pb.ValueInfoProto]:
         required = {value.name for value in model.inputs}
         return sorted((v for v in model.feedable if v.name not in required), key=lambda v: v.name)
@@ -34,15 +37,17 @@ def differences(reference: Model, candidate: Model) -> list[str]:
         problems += [
             f"the {what} '{value.name}' is {show_type(types[value.name])}, and was {show_type(value.type)}"
             for value in expected
-            if value.name in types and not _same(value.type, types[value.name], what != "output")
+            if value.name in types
+            and not _same(value.type, types[value.name], what != "output", widths)
         ]
     return problems
 
 
-def _same(one: pb.TypeProto, other: pb.TypeProto, is_input: bool) -> bool:
+def _same(one: pb.TypeProto, other: pb.TypeProto, is_input: bool, widths: bool) -> bool:
     """Names of dimensions may change. An output may say more or less, but nothing else."""
     plain = show_type(one, shapes=False), show_type(other, shapes=False)
-    if plain[0] != plain[1]:
+    floats = all(is_float(proto.tensor_type.elem_type) for proto in (one, other))
+    if plain[0] != plain[1] and (widths or not floats):
         return "unknown" in plain and not is_input
     first, second = facts_of(one).dims, facts_of(other).dims
     if first is None or second is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy as np
 from graphcut import progress
 from graphcut.check import coverage
 from graphcut.check.candidate import Candidate
-from graphcut.check.compare import Difference, Tolerance, default_rtol
+from graphcut.check.compare import Difference, Tolerance, default_rtol, overall
 from graphcut.check.drift import Drift, largest_error
 from graphcut.check.judge import Doubt, Judge
-from graphcut.check.results import FailingSample, OutputCheck, Validation
+from graphcut.check.precision import as_float, conversion, fed, is_float
+from graphcut.check.results import Conversion, FailingSample, OutputCheck, Validation
 from graphcut.errors import CheckError, some
 from graphcut.inputs.branches import COUNTS, Branches
 from graphcut.inputs.reference import Sample, TrackedSession, leaves
@@ -59,11 +61,13 @@ def validate(
             )
             return result
         result = check.result
+        result.problems += candidate.widths
         result.status = "mismatch" if result.failures() else "unchecked"
         result.problems.append(str(error))
         if isinstance(error, TooLargeError):
             check.run_parts_alone()
         return result
+    check.result.problems += candidate.widths
     check.result.status = "mismatch" if check.result.failures() else "match"
     return check.result
 
@@ -95,6 +99,15 @@ class _Check:
         cuts = [n for m in parts for n in m.output_names if n in known and n not in finals]
         self._inner = [*candidate.borrowed, *cuts]
         runtime.pair(reference, models)
+        #: The candidate's types of the outputs that are floats of another width.
+        self._recast = {
+            value.name: element
+            for model in models
+            for value in model.graph.output
+            if is_float(element := value.type.tensor_type.elem_type)
+            and is_float(self._elements[value.name])
+            and element != self._elements[value.name]
+        }
         self._samples: list[Sample] = []
         #: The difference in each sample, by the sample's number.
         self._differences: dict[Key, dict[int, Difference]] = {}
@@ -130,6 +143,7 @@ class _Check:
         if not all(output.ok for output in result.outputs):
             self._compare_with_itself()
             result.problems += self._overflows_at_cuts()
+            result.conversion = self._conversion()
         if result.failures():
             return []
         if may_search and (more := self._reach_their_branches()):
@@ -143,13 +157,13 @@ class _Check:
     def _run_reference(self) -> None:
         result, tolerance = self.result, self._tolerance
         # A quantised model is calibrated on ordinary inputs, and clips the rest by design.
-        most_gain = math.inf if tolerance == Tolerance() else _LOSSY_GAIN
+        most_gain = math.inf if tolerance == Tolerance() and not self._recast else _LOSSY_GAIN
         self._baseline = self._source.baseline(
             self._runtime,
             self._finals,
             self._inner,
             [model for _, model in self._candidate.pipelines[0]],
-            most_gain if tolerance.min_cosine is None else 1,
+            1 if tolerance.statistical else most_gain,
         )
         self._samples = self._baseline.found.samples
         result.samples, result.coverage = (
@@ -161,6 +175,7 @@ class _Check:
         coarse = pb.TensorProto.FLOAT16
         rounds = any(self._elements[name] == coarse for name in self._inner)
         least = default_rtol(coarse) if rounds else 0.0
+        least = max([least, *map(default_rtol, self._recast.values())])
         self._judge = Judge(self._samples, self._elements, tolerance, least)
 
     def _compare_unoptimised(self, subject: str, number: int, name: str, actual: Any) -> None:
@@ -214,7 +229,7 @@ class _Check:
         try:
             for sample in hunt.spare_samples():
                 try:
-                    reached = session.run(sample.feeds)[1]
+                    reached = session.run(fed(model, sample.feeds))[1]
                 except RunError:  # a branch that fails is a fault too, if the reference runs
                     reached = {-1 - len(more)} if len(more) < len(branches.labels) else set()
                 if reached - seen:
@@ -267,6 +282,25 @@ class _Check:
         finally:
             result.optimisation_error = drift.largest
             self._record(optimised=True)
+
+    def _conversion(self) -> Conversion | None:
+        """Return the figures to judge by, if a candidate of lower precision fails by default."""
+        failed = {output.name for output in self.result.outputs if not output.ok}
+        defaults = {n for n in failed if replace(self._tolerance.of(n), outputs={}) == Tolerance()}
+        models = [model for _, model in self._candidate.pipelines[0]]
+        if not defaults or not (kind := conversion(self._reference, models)):
+            return None
+        totals = [
+            reduce(Difference.merge, ordinary)
+            for (_, name, _), found in self._differences.items()
+            if name in defaults
+            and (ordinary := [d for n, d in found.items() if self._samples[n].gain <= 1])
+        ]
+        if any(total.problem or math.isinf(total.max_abs) for total in totals):
+            return None  # no tolerance would pass it
+        cosine = min((t.cosine for t in totals if t.cosine is not None), default=None)
+        top1 = min((t.top1 for t in totals if t.top1 is not None), default=None)
+        return None if cosine is None else Conversion(kind, cosine, top1)
 
     def _overflows_at_cuts(self) -> list[str]:
         """Explain a mismatch by values that a cut stores as float16, and that exceed its range."""
@@ -324,9 +358,9 @@ class _Check:
                         progress.step(
                             f"running {what}{', optimised' * optimise}", done, len(numbers)
                         )
-                        results = run(values[number])
+                        results = run(fed(model, values[number]))
                         for name in results:
-                            judge(subject, number, name, results[name])
+                            judge(subject, number, name, self._as_reference(name, results[name]))
                         values[number] = {
                             name: value
                             for name, value in (values[number] | results).items()
@@ -343,6 +377,9 @@ class _Check:
                 self.result.problems.append(f"{what} does not {doing}: {error}")
                 self._refused += [] if running is None else [running]
                 return
+
+    def _as_reference(self, name: str, value: Any) -> Any:
+        return as_float(value, self._elements[name]) if name in self._recast else value
 
     @contextmanager
     def _opened(self, model: Model, optimise: bool) -> Iterator[Callable[[Values], Values]]:
@@ -372,9 +409,11 @@ class _Check:
         for (subject, name, level), found in self._differences.items():
             if level == optimised:
                 wrong = [number for number, difference in found.items() if not difference.ok]
+                total = overall(found.values(), self._tolerance.of(name))
+                if not total.ok and not wrong:
+                    wrong = [number for number, d in found.items() if d.agreeing < d.rows]
                 failing += wrong[:1]
                 sample = self._samples[wrong[0]].name if wrong else None
-                total = reduce(Difference.merge, found.values())
                 result.outputs.append(_output_check(name, subject, optimised, total, sample))
         if not optimised:
             result.elements = sum(output.elements for output in result.outputs)
@@ -422,4 +461,6 @@ def _output_check(
         found.cosine,
         found.problem,
         sample,
+        found.top1,
+        sorted(found.judged_by),
     )

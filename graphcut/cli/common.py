@@ -133,6 +133,17 @@ check_options: Callable[[Any], Any] = _together(
     click.option(
         "--min-cosine", type=float, help="Judge by cosine similarity, as for quantised models."
     ),
+    click.option(
+        "--min-top1",
+        type=float,
+        metavar="SHARE",
+        help="Judge by how often the largest score along the last axis stays the same one.",
+    ),
+    list_option(
+        "--tolerance",
+        "OUTPUT:LIMITS",
+        "Limits for one output or a glob, as in 'logits:rtol=1e-2,min-cosine=0.99'.",
+    ),
 )
 write_options: Callable[[Any], Any] = _together(
     click.option(

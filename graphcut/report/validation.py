@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import shlex
 
-from graphcut.check.results import OutputCheck, Validation
+from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import some
 from graphcut.report.terminal import figure, line, show_dims, table
 from graphcut.units import count
 
-HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ""]
+HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ">top-1", ""]
 #: The most samples named in one line; --json has them all.
 _NAMES = 10
 
@@ -23,15 +23,17 @@ def rows(result: Validation) -> list[list[str]]:
 def _row(output: OutputCheck) -> list[str]:
     subject = output.subject + ", optimised" * output.optimised
     if output.problem:
-        return [output.name, subject, "-", "-", "-", "-", "-", f"DIFFERS: {output.problem}"]
+        return [output.name, subject, "-", "-", "-", "-", "-", "-", f"DIFFERS: {output.problem}"]
+    by_element = not output.judged_by or "elements" in output.judged_by
     return [
         output.name,
         subject,
         figure(output.max_abs_error),
         figure(output.max_rel_error),
         "-" if output.where is None else str(output.where),
-        f"{output.share_out_of_tolerance:.2%}",
+        f"{output.share_out_of_tolerance:.2%}" if by_element else "-",
         "-" if output.cosine is None else f"{output.cosine:.6f}",
+        "-" if output.top1 is None else f"{output.top1:.2%}",
         "ok" if output.ok else "DIFFERS",
     ]
 
@@ -46,7 +48,9 @@ def verdict(result: Validation) -> str:
     device = "" if result.provider == "cpu" else f" ({result.device})"
     amount = f"{count(result.elements, 'element')} in {count(result.samples, 'sample')}"
     if not result.ok:
-        return f"MISMATCH on {result.provider}{device}: compared {amount}"
+        agree = bool(result.outputs) and all(output.ok for output in result.outputs)
+        also = ", which are within tolerance" * agree
+        return f"MISMATCH on {result.provider}{device}: compared {amount}{also}"
     optimised = [output.max_abs_error for output in result.outputs if output.optimised]
     also = f"; with default optimisations, within {max(optimised):.2g}" if optimised else ""
     if optimised and not max(optimised):
@@ -75,7 +79,18 @@ def details(result: Validation) -> list[str]:
             lines.append(f"to run it again: --feeds {shlex.quote(str(failing.file))}")
         elif not failing.name.startswith("feeds "):
             lines.append("--save-sample FILE.npz saves it for --feeds, here or in bisect")
-    return lines
+    return lines + (advice(result.conversion) if result.conversion else [])
+
+
+def advice(found: Conversion) -> list[str]:
+    figures, flags = f"cosine {found.cosine:.6f}", "--min-cosine X"
+    if found.top1 is not None:
+        figures += f", top-1 agreement {found.top1:.2%}"
+        flags += " or --min-top1 SHARE"
+    return [
+        f"the candidate is {found.kind}, and the default tolerance is for exact rewrites",
+        f"on ordinary inputs it has {figures}; to judge by that, pass {flags}",
+    ]
 
 
 def _coverage(result: Validation) -> list[str]:

@@ -34,6 +34,9 @@ class Op:
     constant: bool = False
     #: It converts to or from a quantised type. onnxruntime never folds a dequantisation.
     quantisation: Literal["quantise", "dequantise"] | None = None
+    #: It makes or computes on quantised values. With `static`, a scale and a zero point follow
+    #: each quantised input, as in QLinearConv.
+    quantised: Literal["static", "dynamic", "weights"] | None = None
     #: It reads only the elements that it returns, however large its input.
     lookup: bool = False
     #: The rule for an op that is bound by arithmetic; others cost what they read and write.

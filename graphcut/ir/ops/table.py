@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from graphcut.ir.ops import costs, shapes, tiles
@@ -105,6 +106,30 @@ _enter(
 _enter("Dropout", Op(cheap=True, training_flag=2))
 _enter("BitmaskDropout", Op(cheap=True, training_flag=2), _CONTRIB)
 _enter("BiasDropout BitmaskBiasDropout", Op(cheap=True, training_flag=4), _CONTRIB)
+
+# Quantised ops, some of which have other traits above
+for _kind, _names, _domains in (
+    ("static", "QLinearConv QLinearMatMul", ONNX_DOMAINS),
+    (
+        "static",
+        """QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool
+        QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere""",
+        _CONTRIB,
+    ),
+    ("dynamic", "ConvInteger DynamicQuantizeLinear MatMulInteger", ONNX_DOMAINS),
+    (
+        "dynamic",
+        "DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulIntegerToFloat QAttention",
+        _CONTRIB,
+    ),
+    (
+        "weights",
+        "GatherBlockQuantized MatMulBnb4 MatMulNBits QEmbedLayerNormalization QMoE",
+        _CONTRIB,
+    ),
+):
+    for _key in itertools.product(_domains, _names.split()):
+        TABLE[_key] = replace(TABLE.get(_key, Op()), quantised=_kind)  # type: ignore[arg-type]
 
 # Shape and tiling rules name their ops where they are defined.
 TABLE |= {key: replace(TABLE.get(key, Op()), shape=rule) for key, rule in shapes.RULES.items()}

@@ -1,0 +1,78 @@
+"""Whether a model is a conversion of another to a lower precision, and floats of other widths."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from graphcut.ir import walk
+from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import BITS
+from graphcut.ir.values import type_name
+from graphcut.ort.adapt import NARROW
+
+_T = pb.TensorProto
+_HALVES = (_T.FLOAT16, _T.BFLOAT16)
+#: A model that had some low precision already is converted further if its weights lose this
+#: share of their bits. Folding constants changes less.
+_SHRINKS = 0.1
+
+
+def is_float(element: int) -> bool:
+    return "float" in type_name(element)
+
+
+def is_quantised(node: pb.NodeProto) -> bool:
+    op = op_of(node)
+    return bool(op.quantisation or op.quantised)
+
+
+def conversion(reference: Model, candidates: Sequence[Model]) -> str | None:
+    """Return `quantised`, `float16` or `bfloat16` if the candidate is that, and the reference less so."""
+    ours, theirs = _kinds([reference]), _kinds(candidates)
+    if new := [kind for kind in theirs if kind not in ours]:
+        return new[0]
+    shrinks = _mean_bits(candidates) < (1 - _SHRINKS) * _mean_bits([reference])
+    return theirs[0] if theirs and shrinks else None
+
+
+def _kinds(models: Sequence[Model]) -> list[str]:
+    nodes = [node for model in models for node in walk.all_nodes(model.proto)]
+    elements = {walk.attribute(node, "to") for node in nodes if walk.is_op(node, "Cast")}
+    for model in models:
+        elements.update(tensor.data_type for tensor, _ in walk.all_tensors(model.proto))
+        elements.update(value.type.tensor_type.elem_type for value in model.graph.input)
+    halves = [type_name(element) for element in _HALVES if element in elements]
+    return ["quantised"] * any(map(is_quantised, nodes)) + halves
+
+
+def _mean_bits(models: Sequence[Model]) -> float:
+    """Return the mean width of the weights, indices and shapes aside."""
+    counts = Counter[int]()
+    for model in models:
+        for tensor, _ in walk.all_tensors(model.proto):
+            if tensor.data_type in BITS and tensor.data_type not in (_T.INT64, _T.BOOL):
+                counts[BITS[tensor.data_type]] += math.prod(tensor.dims)
+    return sum(bits * number for bits, number in counts.items()) / (counts.total() or 1)
+
+
+def as_float(value: Any, element: int) -> Any:
+    """Return a float tensor in the width of `element`; anything else as it is."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and is_float(element):
+        dtype = np.float32 if element in NARROW else helper.tensor_dtype_to_np_dtype(element)
+        with np.errstate(over="ignore"):
+            return value.astype(dtype, copy=False)
+    return value
+
+
+def fed(model: Model, values: dict[str, Any]) -> dict[str, Any]:
+    """Return `values` with each float in the width that the model takes it in."""
+    elements = {value.name: value.type.tensor_type.elem_type for value in model.feedable}
+    return {name: as_float(value, elements.get(name, 0)) for name, value in values.items()}
