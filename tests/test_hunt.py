@@ -117,6 +117,28 @@ NESTED = """g (float[4] x, int64 k) => (float[4] y) <int64 two = {2}, int64 seve
             else_branch = f () => (float[4] q) { q = Sin(c) }> }> }"""
 
 
+def test_values_that_make_a_sample_costly_are_drawn_again():
+    """As in a speech model, a token sets a duration. The first sample of some seed meets a long one."""
+    graph = """(int64[1] token) => (float[n,8] y) {
+        n = Gather(durations, token) w = Concat<axis = 0>(n, eight)
+        f = ConstantOfShape<value = float[1] {1}>(w) y = MatMul(f, u) }"""
+    durations = np.where(np.arange(1000) % 4 == 1, 5000, 2)
+    pairs.save(
+        Path("m.onnx"), graph, {"durations": durations, "eight": [8], "u": pairs.normal(8, 8)}
+    )
+    model, redrawn = read_model(Path("m.onnx")), 0
+    runtime = Runtime("cpu")
+    for seed in range(8):
+        samples = Samples(model, None, {}, seed)
+        drawn = sum(len(r["y"]) for r in samples.run(runtime, ["y"])[1])
+        found = samples.baseline(runtime, ["y"]).found
+        kept = sum(len(s.results["y"]) for s in found.samples if s.usual)
+        assert kept <= drawn
+        redrawn += kept < drawn
+    runtime.close()
+    assert redrawn
+
+
 def test_a_branch_that_never_runs_is_named(cli):
     ran = cli("validate", save(NESTED), "model.onnx", "--json")
     coverage = ran.json["coverage"]

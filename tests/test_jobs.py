@@ -117,6 +117,13 @@ def test_duplicate_node_names_are_made_unique(cli):
     assert_same(run("out/parent.onnx", {"x": ROWS}), run_by_hand("out", {"x": ROWS}))
 
 
+def test_constants_may_share_a_name(cli):
+    source = save("""g (float[4] x) => (float[4] y) { ["n"] a = Constant<value_float = 1.0>()
+        ["n"] b = Constant<value_float = 2.0>() ["n"] y = Clip(x, a, b) }""")
+    ran = cli("topo", source, "-o", "o.onnx")
+    assert (ran.code, ran.err, names("o.onnx")) == (0, "", ["n"] * 3)
+
+
 def test_an_overflow_at_the_cut_is_named(cli):
     ran = cli("split", job("float16-overflow"), "--unsupported", "ReduceMean", "-o", "out")
     assert ran.code == 1 and "'square' overflows float16 at the cut" in ran.err

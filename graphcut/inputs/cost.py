@@ -6,6 +6,7 @@ A unit of work is one element read or written, or as many multiply-adds as take 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ _LARGEST_SHARE, _SHARE_AT_LIMIT = 0.75, 1.35
 _BASE_BYTES, _BASE_ELEMENTS = 1 << 25, 1 << 22
 #: The share of a run's work that is charged if the reference rejects it, which it does early.
 _REJECTED = 0.1
+#: Where sizes depend on data, results this many times larger than expected show a costly sample.
+_OUTLIER = 3
 
 
 class Cost(NamedTuple):
@@ -62,6 +65,8 @@ class CostModel:
         #: The weights that a run reads, whatever the size of its inputs.
         self._read = 0.0
         self._known: list[tuple[Mapping[str, int], Cost]] = []
+        #: Whether a product or convolution has a size that depends on the values of the inputs.
+        self.data_dependent = False
         #: The work of loading the model, and of one inference.
         self.load = self._weights + self._nodes * _LOAD
         self.inference = self._nodes * _INFER
@@ -108,6 +113,7 @@ class CostModel:
                 work += (count := max(operation_count(node, facts) - read, 0))
                 largest = max(largest, min(math.prod(shape), int(count)))
             elif op_of(node).cost:
+                self.data_dependent = True
                 weights = (facts.get(name, _UNKNOWN).shape or () for name in node.input[1:])
                 work += largest + sum(map(math.prod, weights)) * _APPLICATIONS
             else:
@@ -131,6 +137,8 @@ class Budget:
         self.work -= costs.inference / 2  # once, where a trial runs twice
         self.bytes = max(_BASE_BYTES, 3 * sum(size for _, size in ordinary))
         self._start = self.work
+        self._typical = statistics.median(size for _, size in ordinary)
+        self._rate = statistics.median(n / costs.growth(self._small, s) for s, n in ordinary)
         self._elements = max(_BASE_ELEMENTS, 3 * max(cost.largest for cost in usual))
 
     def price(self, sizes: Mapping[str, int], at_limit: bool = False) -> float | None:
@@ -148,6 +156,18 @@ class Budget:
             costs.infer(sizes)
             self.work -= costs.inference / 2
         return price()
+
+    def overrun(self, sizes: Mapping[str, int], held: int) -> float:
+        """Return how many times its price a sample of `held` bytes has cost.
+
+        A speech model may stretch a few unusual tokens into a long sound, which no count foresees.
+        """
+        expected = max(self._typical, self._rate * self._costs.growth(self._small, sizes), 1)
+        return held / expected if self._costs.data_dependent and held > _OUTLIER * expected else 1
+
+    def charge_discarded(self, sizes: Mapping[str, int], overrun: float) -> None:
+        """Charge for an ordinary sample that cost too much, but leave room for small trials."""
+        self.work -= min(overrun * self._costs.scaled(sizes).work, _LARGEST_SHARE * self.work)
 
     def charge_rejected(self, work: float, crashed: bool) -> None:
         self.work -= work * _REJECTED + self._costs.load * crashed

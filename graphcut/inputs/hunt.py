@@ -120,9 +120,23 @@ class Hunt:
         )
         self._budget = Budget(costs, [(sizes, _bytes(s)) for s, _, sizes in ordinary], batched)
         self.found = Findings(limit=max(self._trials.limits(), default=None), strayed=strayed)
-        for sample, _, _ in ordinary:
+        for drawn, _, sizes in ordinary:
+            sample = self._affordable(drawn, sizes)
             self.found.count(sample.results, outputs)
             self._keep(sample)
+
+    def _affordable(self, sample: Sample, sizes: Dims) -> Sample:
+        """Draw an ordinary sample again if its values made it costly, as it is to run four times."""
+        if (overrun := self._budget.overrun(sizes, _bytes(sample))) == 1:
+            return sample
+        self._budget.charge_discarded(sizes, overrun)
+        other = Sample(sample.name, self.generator.values(sizes, next(self._numbers)), "ordinary")
+        self.found.strayed = True
+        try:
+            other.results, other.branches = self._session.run(other.feeds)
+        except RunError:
+            return sample
+        return min(sample, other, key=_bytes) if other.branches >= sample.branches else sample
 
     def run(self, added: Sequence[Sample]) -> None:
         """Run the `added` samples, the planned trials, and then any that reach a new branch."""
@@ -171,8 +185,12 @@ class Hunt:
                 self._budget.charge_rejected(work, error.crashed)
                 rejected = self.found.strayed = True
             else:
-                self._budget.work -= work
-                return sample, work
+                overrun, left = self._budget.overrun(sizes, _bytes(sample)), self._budget.work
+                self._budget.work -= (work := work * overrun)
+                if overrun == 1 or work <= left or sample.branches - self._session.branches.seen:
+                    return sample, work
+                self.found.strayed, rejected = True, False
+                break
         if listed and trial.sizes:
             (self.found.rejected if rejected else self.found.unaffordable).append(trial.name)
         return None

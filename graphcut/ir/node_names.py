@@ -16,7 +16,8 @@ def with_unique_node_names(model: Model, keep: Collection[str]) -> tuple[Model, 
     for graph in model.index.graphs():
         uses = Counter[str]()
         for number, node in enumerate(graph.nodes):
-            if name := node.name:
+            # onnxruntime makes a weight of a Constant before it looks at names.
+            if (name := node.name) and not walk.is_op(node, "Constant"):
                 uses[name] = count = uses.get(name, 0) + 1
                 if count > 1 and name not in keep:
                     renamed.append(edit.fresh(f"{walk.text(name)}_{count}"))

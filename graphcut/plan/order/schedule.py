@@ -26,6 +26,9 @@ _RADIUS, _WINDOW = 32, 4096
 _NEGLIGIBLE = 512
 #: A node with more predecessors than this is never contracted, or its edges would multiply.
 _FAN = 8
+#: Running a node early is safest if it frees twice what it takes, and at times pays if it frees
+#: just as much. Both are tried.
+_GAINS = (2, 1)
 #: An exact search may do this many times the work, which is little on so small a graph.
 _EXACT_WORK = 20
 #: Setting up a window costs about as much as this many moves for each of its nodes.
@@ -53,7 +56,7 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
     succs = invert(coarse.preds, len(coarse))
     orders = [[number[node] for node in start if node in number] for start in starts]
     orders.append(post_order((node for node in orders[0] if not succs[node]), coarse.preds))
-    orders += [_eager(coarse, succs, order) for order in orders]
+    orders += [_eager(coarse, succs, order, gain) for gain in _GAINS for order in orders]
     order = min(orders, key=lambda order: peak(coarse, order))
     tries = max(1, int(_BOUND_WORK * effort) // len(problem))
     bound = lower_bound(coarse, order, tries // 4 + 1)
@@ -95,8 +98,8 @@ def contract(problem: Problem, order: Sequence[int]) -> tuple[Problem, list[int]
     return Problem(preds, size, makes, uses, invert(uses, len(size)), in_place), nodes
 
 
-def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
-    """Return `order`, with each node that frees as much as it takes run as early as it can."""
+def _eager(problem: Problem, succs: Edges, order: Sequence[int], gain: int) -> list[int]:
+    """Return `order`, with each node that frees `gain` times what it takes run as early as it can."""
     size, alloc = problem.size, problem.allocations
     waiting = [len(preds) for preds in problem.preds]
     users = [len(nodes) for nodes in problem.users]
@@ -121,7 +124,7 @@ def _eager(problem: Problem, succs: Edges, order: Sequence[int]) -> list[int]:
             if not done[node] and not waiting[node]:
                 freed = sum(size[buffer] for buffer in problem.uses[node] if users[buffer] == 1)
                 overwrites = problem.in_place[node] >= 0 and users[problem.in_place[node]] == 1
-                if not alloc[node] or overwrites or 2 * alloc[node] <= freed:
+                if not alloc[node] or overwrites or gain * alloc[node] <= freed:
                     run(node)
         if not done[planned]:
             run(planned)

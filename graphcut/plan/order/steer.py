@@ -7,8 +7,9 @@ first. Pins are unread nodes at the end of the file; fused nodes are numbered af
 from __future__ import annotations
 
 import bisect
+import functools
 import random
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphcut.plan.dag import Dag, invert, post_order, ranks, reach, stable_order
@@ -121,15 +122,23 @@ def steer(pinning: PinProblem, wanted: Sequence[int], floor: int, effort: float)
     order = _improve(pinning, ends, wanted, floor, min(tries, int(_MOST_MOVES * effort)))
     traversals = pinning.traversals(order)
 
-    def peaks(pins: Sequence[int]) -> int:
-        return max(max(pinning.steps(traversal.order(pins), pins)) for traversal in traversals)
+    @functools.lru_cache(2 * len(traversals))  # dropping a pin often leaves the order as it was
+    def peak_of(order: tuple[int, ...], released: frozenset[int]) -> int:
+        return max(pinning.steps(order, released))
+
+    def peaks(pins: Sequence[int]) -> Iterator[int]:
+        released = frozenset(pinning.unread).intersection(pins)
+        return (peak_of(tuple(traversal.order(pins)), released) for traversal in traversals)
+
+    def holds(pins: Sequence[int]) -> bool:
+        return all(reached <= peak * _CLOSE for reached in peaks(pins))
 
     needed = {node for traversal in traversals for node in traversal.pins_for(order)}
     useful = ends | needed.intersection(pinning.pinnable)  # the order may interrupt a path
     pins = many = [node for node in order if node in useful]
-    peak = peaks(many)
+    peak = max(peaks(many))
     for subset in ((), set(pinning.dag.leaves()), needed):
-        if peaks(fewer := [node for node in many if node in subset]) <= peak * _CLOSE:
+        if holds(fewer := [node for node in many if node in subset]):
             pins = fewer
             break
     # Drop runs of pins, long runs first, for as long as the peak holds.
@@ -138,7 +147,7 @@ def steer(pinning: PinProblem, wanted: Sequence[int], floor: int, effort: float)
         end = len(pins)
         while end > 0 and tries > 0:
             start, tries = max(end - length, 0), tries - 1
-            if peaks(rest := pins[:start] + pins[end:]) <= peak * _CLOSE:
+            if holds(rest := pins[:start] + pins[end:]):
                 pins = rest
             end = start
         length //= 2
