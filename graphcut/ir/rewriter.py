@@ -65,10 +65,12 @@ class Rewriter:
     def keep_nodes(self, index: Index, order: Sequence[int]) -> None:
         """Leave only the nodes in `order` in one graph, in that order. Once for each graph."""
         field = self.twin(index).node
-        nodes = list(field)
-        rank = {id(nodes[node]): position for position, node in enumerate(order)}
-        field.sort(key=lambda node: rank.get(id(node), len(rank)))
-        del field[len(rank) :]
+        rank = [len(order)] * len(field)
+        for position, node in enumerate(order):
+            rank[node] = position
+        keys = iter(rank)  # a sort asks for each key once, in the list's order
+        field.sort(key=lambda _: next(keys))
+        del field[len(order) :]
 
     def unshadow(self) -> None:
         """Rename each value in a body that shadows an outer one. Do this before moving nodes.

@@ -126,5 +126,7 @@ def _clear(
         walk.drop(twin.sparse_initializer, lambda sparse: sparse.values.name in gone)
     pruned.value_info += [value.name for value in owner.value_info if value.name in gone]
     walk.drop(twin.value_info, lambda value: value.name in gone)
-    edit.keep_nodes(graph, sorted(live))
+    # Sorting now spares `Sort` a second copy. With bodies, it must first rename what they shadow.
+    flat = graph is edit.source.index and not graph.bodies
+    edit.keep_nodes(graph, [node for node in graph.order if node in live] if flat else sorted(live))
     return True

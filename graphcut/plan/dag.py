@@ -49,7 +49,7 @@ class Dag:
     def sources(self) -> Edges:
         """The nodes whose values each node reads. A node may be listed twice."""
         producer = self.producer
-        return [[p for v in values if (p := producer[v]) >= 0] for values in self.reads]
+        return [tuple([p for v in values if (p := producer[v]) >= 0]) for values in self.reads]
 
     @cached_property
     def preds(self) -> Edges:
