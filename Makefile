@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-browser test-gpu bench
+.PHONY: demo test lint lint-action test-browser test-device test-gpu test-webgpu test-providers bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,11 +21,41 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 -m 'not browser'
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 -m 'not browser and not device'
+
+lint-action: $(VENV)/installed
+	actionlint
+	$(BIN)/pytest --quiet tests/test_action.py -k actionlint
+
+# The device suite, on any provider: make test-device PROVIDER=qnn DEVICE_PYTHON=qnn/bin/python
+DEVICE_SUITE = $(BIN)/pytest --quiet --numprocesses 2 tests/test_device.py
+test-device: $(VENV)/installed
+	$(DEVICE_SUITE) --provider=$(PROVIDER) --python=$(DEVICE_PYTHON)
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cuda]'
-	$(BIN)/pytest --quiet --gpu -m gpu
+	$(DEVICE_SUITE) --provider=cuda
+
+# WebGPU on the software driver that comes with Chromium or Chrome. It needs libvulkan.so.1.
+BROWSERS := /usr/lib/chromium /usr/lib/chromium-browser /usr/lib64/chromium-browser /opt/google/chrome
+SWIFTSHADER ?= $(firstword $(wildcard $(BROWSERS:=/vk_swiftshader_icd.json)))
+test-webgpu: $(VENV)/installed
+	@test -n "$(SWIFTSHADER)" || { echo "set SWIFTSHADER to Chromium's vk_swiftshader_icd.json" >&2; exit 2; }
+	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 VK_ICD_FILENAMES="$(SWIFTSHADER)" \
+	  XDG_RUNTIME_DIR="$${XDG_RUNTIME_DIR:-$(abspath $(VENV))}" \
+	  $(DEVICE_SUITE) tests/test_webgpu.py --provider=webgpu
+
+# Other builds of onnxruntime, each in an environment of its own, for --python.
+RUNTIME_openvino := onnxruntime-openvino
+RUNTIME_oldest := onnxruntime==1.23.*
+$(VENV)-ort-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check '$(RUNTIME_$*)'
+	touch $@
+
+test-providers: test-webgpu $(VENV)-ort-openvino/installed $(VENV)-ort-oldest/installed
+	$(DEVICE_SUITE) --provider=openvino --python=$(VENV)-ort-openvino/bin/python
+	$(DEVICE_SUITE) --provider=cpu --python=$(VENV)-ort-oldest/bin/python
 
 test-browser: $(VENV)/installed
 	$(BIN)/pytest --quiet -m browser

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
     from graphcut.api.inspect import InspectResult, inspect
+    from graphcut.api.providers import ProvidersResult, providers
     from graphcut.api.prune import prune
     from graphcut.api.recompute import recompute
     from graphcut.api.rewrite import RewriteResult
@@ -32,6 +33,7 @@ __all__ = [
     "InputError",
     "InspectResult",
     "MismatchError",
+    "ProvidersResult",
     "RewriteResult",
     "RunResult",
     "Runner",
@@ -40,6 +42,7 @@ __all__ = [
     "bisect",
     "extract",
     "inspect",
+    "providers",
     "prune",
     "recompute",
     "run",
@@ -50,6 +53,7 @@ __all__ = [
 
 _HOMES = {
     "InspectResult": "api.inspect",
+    "ProvidersResult": "api.providers",
     "RunResult": "api.run",
     "Runner": "api.run",
     "BisectResult": "api.bisect",

@@ -20,15 +20,25 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--gpu", action="store_true", help="run the CUDA tests; they fail without CUDA"
-    )
+    parser.addoption("--provider", help="run the device suite on this provider")
+    parser.addoption("--python", help="the environment that has that provider")
 
 
 def pytest_collection_modifyitems(config, items):
+    provider = config.getoption("--provider")
     for item in items:
-        if item.get_closest_marker("gpu") and not config.getoption("--gpu"):
-            item.add_marker(pytest.mark.skip(reason="CUDA tests are run by `make test-gpu`"))
+        marker = item.get_closest_marker("device")
+        if marker and not (provider and provider in (marker.args or [provider])):
+            item.add_marker(pytest.mark.skip(reason="it needs a provider; see docs/providers.md"))
+
+
+@pytest.fixture(scope="session")
+def where(request):
+    """The arguments that put a model on the device suite's provider."""
+    config = request.config
+    python = config.getoption("--python")
+    python = str(config.invocation_params.dir / python) if python else None
+    return {"provider": config.getoption("--provider"), "python": python}
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +75,7 @@ def no_cuda():
     from graphcut.ort.sessions import Runtime
 
     runtime = Runtime()
-    provider = runtime.provider
+    provider = runtime.provider.name
     runtime.close()
     if provider != "cpu":
         pytest.skip("this test needs a machine where CUDA does not work")

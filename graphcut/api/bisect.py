@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Unpack
 
@@ -13,11 +13,12 @@ from graphcut.api.context import CommandContext, names, open_context
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.candidate import Candidate
+from graphcut.check.randomness import REASON
 from graphcut.check.reproducer import check_folder, write_reproducer
 from graphcut.check.validate import validate
-from graphcut.errors import CheckError, InputError, MismatchError
+from graphcut.errors import CheckError, InputError, MismatchError, some
 from graphcut.ir.model import Model
-from graphcut.ort.sessions import check_provider_name
+from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
 from graphcut.ort.worker import RunError
 from graphcut.storage.read import read_model
 from graphcut.storage.temporary import temporary_folder
@@ -65,6 +66,16 @@ class BisectResult:
     modules: list[ModuleError]
     reproducer: Path | None
     warnings: list[str]
+    #: The candidate's device, and whether a software driver on the CPU stood in for it.
+    device: str = "CPU"
+    software: bool = False
+    #: The interpreter that `--python` named, and its onnxruntime.
+    python: str | None = None
+    onnxruntime: str | None = None
+    #: The candidate's nodes that its provider left on the CPU.
+    cpu_nodes: list[str] = field(default_factory=list)
+    #: Random nodes, which cannot be compared across providers.
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
@@ -82,22 +93,34 @@ def bisect(
     **options: Unpack[CheckOptions],
 ) -> BisectResult:
     """Find the nodes at which two models, two providers or two levels of optimisation differ."""
+    listed = [parse_name(name, auto=False) for name in names(providers) or ()]
+    if providers is not None and len(listed) != 2:
+        raise InputError("--providers names two, such as cpu,cuda")
     with (
-        open_context(reference, options, CheckOptions) as context,
+        open_context(reference, options, CheckOptions, providers=listed) as context,
         temporary_folder() as scratch,
     ):
         if reproducer is not None:
             check_folder(Path(reproducer))
         model, runtime = context.reference, context.runtime
         other = None if candidate is None else read_model(candidate)
-        pair = _providers(context, names(providers))
+        pair = _providers(context, listed, alone=other is None)
+        across = bool(listed) or pair[0] != pair[1]
         compared: Literal["models", "providers", "optimisations"] = (
-            "models" if other else "providers" if providers else "optimisations"
+            "models" if other else "providers" if across else "optimisations"
         )
-        other = other or (model if providers else _optimised(context, scratch))
+        other = other or (model if across else _optimised(context, scratch))
         feeds = context.samples.given or context.samples.run(runtime, model.output_names[:1])[0]
         bisection = Bisection(runtime, (model, other), pair, feeds, context.tolerance)
         findings = bisection.run(_in_scope(bisection, scope), accumulate)
+        for provider, used in zip(pair, bisection.assignments, strict=True):
+            if used.left and not used.taken and (listed or runtime.requested != AUTO):
+                raise CheckError(provider.took_nothing("those compared"))
+        unchecked = [bisection.candidate.index.label(n) for n in bisection.unchecked]
+        if unchecked:
+            context.warn(f"{some(unchecked)} not compared: {REASON}")
+            if not findings:
+                raise CheckError(f"there is nothing to compare: {REASON}")
         place = {name: at for at, name in enumerate(bisection.joints)}
         findings.sort(key=lambda finding: place[finding.name])
         faults = {finding.name for finding in findings if not finding.difference.ok}
@@ -132,8 +155,8 @@ def bisect(
         modules = _modules(bisection, by_node.values(), faults)
         return BisectResult(
             compared,
-            pair[1],
-            pair[0],
+            pair[1].name,
+            pair[0].name,
             accumulate,
             len(feeds),
             len(by_node),
@@ -141,18 +164,26 @@ def bisect(
             modules,
             written,
             context.warnings,
+            pair[1].device,
+            pair[1].software,
+            *pair[1].origin,
+            bisection.assignments[1].labels,
+            unchecked,
         )
 
 
-def _providers(context: CommandContext, listed: list[str] | None) -> tuple[str, str]:
-    if listed is None:
-        return context.runtime.provider, context.runtime.provider
-    if len(listed) != 2:
-        raise InputError("--providers names two, such as cpu,cuda")
-    first, second = (check_provider_name(name, auto=False) for name in listed)
-    context.runtime.requested = first
-    for provider in (first, second):
-        context.runtime.device(provider)
+def _providers(
+    context: CommandContext, listed: list[str], alone: bool
+) -> tuple[Provider, Provider]:
+    """Return where the reference runs, and where the candidate does."""
+    runtime = context.runtime
+    first, second = map(runtime.find, listed or [runtime.requested] * 2)
+    if alone and second.environment.python and (not listed or first.name == CPU):
+        first = runtime.finder.own_cpu
+    elif alone and not listed and not second.writes_graph:
+        context.warn(f"{second.name} does not show its optimised graph, so it is compared with cpu")
+        first = runtime.host
+    runtime.use(first)
     return first, second
 
 
@@ -202,7 +233,7 @@ def _small_faults(
     bisection: Bisection,
     findings: list[Finding],
     faults: set[str],
-    pair: tuple[str, str],
+    pair: tuple[Provider, Provider],
 ) -> set[str]:
     """Return differences within tolerance that are to blame all the same, as the outputs differ.
 
@@ -224,7 +255,7 @@ def _small_faults(
     }
     if not changed and (faults or not small):
         return set()
-    whole = Candidate([[("model", sides[1].model)]], provider=pair[1])
+    whole = Candidate([[("model", sides[1].model)]], provider=pair[1].name)
     result = validate(context.runtime, context.samples, whole, context.tolerance)
     if all(output.ok for output in result.outputs if not output.optimised):
         return set()

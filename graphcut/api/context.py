@@ -78,9 +78,12 @@ class CommandContext:
 
     @cached_property
     def runtime(self) -> Runtime:
-        from graphcut.ort.sessions import Runtime, check_provider_name
+        from graphcut.api.setup import setup_of
+        from graphcut.ort.providers import parse_name
+        from graphcut.ort.sessions import Runtime
 
-        return Runtime(check_provider_name(self.settings.provider), self.settings.seed)
+        settings = self.settings
+        return Runtime(parse_name(settings.provider), settings.seed, setup_of(settings))
 
     @cached_property
     def samples(self) -> Samples:
@@ -146,8 +149,12 @@ def open_context(
     folder: Folder | None = None,
     may_run: bool = True,
     reference: Model | None = None,
+    providers: Sequence[str] = (),
 ) -> Iterator[CommandContext]:
-    """`reference` is the command's model, if that is not simply read from `source`."""
+    """`reference` is the command's model, if that is not simply read from `source`.
+
+    `providers` are those that the command uses besides that of the options.
+    """
     settings = Settings.parse(options, allowed)
     with on_disk(source) as path:
         context = CommandContext(path, settings, folder, may_run)
@@ -158,8 +165,9 @@ def open_context(
             # A mistake in these should show before any work is done.
             if settings.feeds or settings.dims:
                 _ = context.samples
-            if settings.provider not in ("auto", "cpu"):
-                _ = context.runtime
+            if settings.provider not in ("auto", "cpu") or settings.sets_up_runtime or providers:
+                runtime = context.runtime
+                runtime.finder.check([runtime.requested, *providers], may_run)
             yield context
         finally:
             if context.used("runtime"):

@@ -123,7 +123,7 @@ def inspect(
             pins=len(model.pins),
             cuts=[] if parts else survey.cut_places(model, facts),
             peak_bytes=peak,
-            provider=None if measured is None else context.runtime.provider,
+            provider=None if measured is None else context.runtime.provider.name,
             peak_node=None if top is None else timeline.nodes[top],
             alive_at_peak=[] if top is None else timeline.alive(top)[:_LARGEST],
             timeline=[

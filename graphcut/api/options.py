@@ -26,7 +26,16 @@ _LIMITS = {
 }
 
 
-class InputOptions(TypedDict, total=False):
+class RuntimeOptions(TypedDict, total=False):
+    """How providers are set up, and in which environment."""
+
+    provider_options: Mapping[str, object] | None
+    plugins: PathLike | Sequence[PathLike] | None
+    custom_ops: PathLike | Sequence[PathLike] | None
+    python: PathLike | None
+
+
+class InputOptions(RuntimeOptions, total=False):
     """On what, and where, a model runs."""
 
     feeds: Feed | Sequence[Feed] | None
@@ -62,6 +71,10 @@ class Settings:
     feeds: Feed | Sequence[Feed] | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
     provider: str = "auto"
+    provider_options: Mapping[str, object] = field(default_factory=dict)
+    plugins: PathLike | Sequence[PathLike] = ()
+    custom_ops: PathLike | Sequence[PathLike] = ()
+    python: PathLike | None = None
     seed: int = 0
     rtol: float | None = None
     atol: float | None = None
@@ -99,6 +112,14 @@ class Settings:
                 "dims map names to whole numbers",
             ),
             (isinstance(self.provider, str), "provider is a name, such as cpu"),
+            (
+                isinstance(self.provider_options, Mapping)
+                and all(isinstance(key, str) for key in self.provider_options),
+                "provider_options map names to values",
+            ),
+            (_are_paths(self.plugins), "plugins are a path, or a list of paths"),
+            (_are_paths(self.custom_ops), "custom_ops are a path, or a list of paths"),
+            (isinstance(self.python, str | os.PathLike | None), "python is a path"),
             (isinstance(self.seed, numbers.Integral), "--seed is a whole number"),
             *(
                 (_between(getattr(self, key), low, high), f"--{key.replace('_', '-')} {rule}")
@@ -126,6 +147,14 @@ class Settings:
             _limits(name.strip(), [item.partition("=")[::2] for item in limits.split(",")])
             for name, _, limits in parts
         ]
+
+    @property
+    def sets_up_runtime(self) -> bool:
+        """Whether any of `RuntimeOptions` is given."""
+        return (
+            bool(self.provider_options or self.plugins or self.custom_ops)
+            or self.python is not None
+        )
 
     @property
     def pictures(self) -> bool:
@@ -159,6 +188,11 @@ def _limits(pattern: str, items: Collection[tuple[str, Any]]) -> tuple[str, dict
 
 def _between(number: Any, low: float, high: float) -> bool:
     return number is None or (isinstance(number, numbers.Real) and low <= float(number) <= high)
+
+
+def _are_paths(given: Any) -> bool:
+    paths = given if isinstance(given, list | tuple) else [given]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 def _are_pairs(edges: Any) -> bool:

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
-from graphcut.api.options import Feed, PathLike
+from graphcut.api.options import Feed, PathLike, RuntimeOptions, Settings
+from graphcut.api.setup import setup_of
 from graphcut.api.sources import FolderSource, on_disk
 from graphcut.errors import InputError
 from graphcut.execute.cluster import LOCAL, Cluster
 from graphcut.execute.folder import Folder, LocalParts
 from graphcut.execute.gate import Gate
+from graphcut.execute.parts import Record
+from graphcut.execute.placing import Placing
 from graphcut.inputs.feeds import save_npz
-from graphcut.ort.sessions import Runtime
+from graphcut.ort.finder import Finder
+from graphcut.ort.providers import Provider, parse_name
 from graphcut.storage.temporary import temporary_folder
 
 #: `run` checks all feeds before it runs any. It keeps this many bytes of them in memory, and reads
@@ -29,7 +33,8 @@ _KEPT_FEED_BYTES = 256 << 20
 class Runner:
     """The parts of a split folder, loaded once and run many times. Close it, or use `with`.
 
-    `on` gives a provider for a part or for all parts of a device, and `provider` for the rest.
+    `on` gives a provider for a part or for all parts of a device, and `provider` for the rest;
+    the host's parts default to the CPU.
     `ray` is True for a local Ray instance, or a cluster's address. `seed` seeds random ops.
     Threads may share a runner. Their calls take turns, or on Ray overlap.
     """
@@ -42,32 +47,53 @@ class Runner:
         provider: str = "auto",
         seed: int | None = None,
         ray: bool | str = False,
+        **options: Unpack[RuntimeOptions],
     ) -> None:
         self._gate = gate = Gate()
         self._parts: LocalParts | Cluster
         with ExitStack() as stack:
             path = stack.enter_context(on_disk(folder))
             self._folder = folder if isinstance(folder, Folder) else Folder(path)
-            wanted = self._folder.providers(on or {}, provider)
+            setup = setup_of(Settings.parse(options, RuntimeOptions))
+            self._placing = Placing.of(self._folder.manifest, on or {}, provider)
+            self._record = Record()
+            setup.check_used([parse_name(provider), *self._placing.wanted.values()])
             scratch = stack.enter_context(temporary_folder())
             if ray:
-                address = LOCAL if ray is True else ray
-                self._parts = stack.enter_context(closing(Cluster(address, gate)))
-                #: The provider that each part runs on.
-                self.providers = self._parts.providers(wanted)
-                self._parts.start(
-                    self._folder.loadable(self.providers, seed, scratch),
-                    self._folder.manifest.outputs,
-                )
+                cluster = Cluster(LOCAL if ray is True else ray, gate, setup)
+                self._parts = stack.enter_context(closing(cluster))
+                self._find(cluster.find)
+                loadable = self._folder.loadable(self._providers, seed, scratch)
+                self._review(cluster.start(loadable, self._folder.manifest.outputs))
             else:
-                working = {}
-                for name in dict.fromkeys(wanted.values()):
-                    with closing(Runtime(name)) as runtime:
-                        working[name] = runtime.provider
-                self.providers = {part: working[name] for part, name in wanted.items()}
-                loadable = self._folder.loadable(self.providers, seed, scratch)
-                self._parts = stack.enter_context(closing(LocalParts(self._folder, loadable, gate)))
+                with closing(Finder(setup)) as finder:
+                    self._find(finder.find)
+                loadable = self._folder.loadable(self._providers, seed, scratch)
+                parts = LocalParts(self._folder, loadable, gate, self._review)
+                self._parts = stack.enter_context(closing(parts))
             self._open = stack.pop_all()
+
+    def _find(self, find: Callable[[str], Provider]) -> None:
+        wanted = self._placing.wanted
+        working = {name: find(name) for name in dict.fromkeys(wanted.values())}
+        self._providers = {part: working[name] for part, name in wanted.items()}
+        #: The provider that each part runs on, and its device.
+        self.providers = {part: found.name for part, found in self._providers.items()}
+        self.devices = {part: found.device for part, found in self._providers.items()}
+
+    def _review(self, record: Record) -> None:
+        self._placing.check(self._providers, record.assignments)
+        self._record = record
+
+    @property
+    def cpu_nodes(self) -> dict[str, list[str]]:
+        """After a run, the nodes of each part that its provider left on the CPU."""
+        return {part: a.labels for part, a in self._record.assignments.items() if a.left}
+
+    @property
+    def kept_on_device(self) -> list[str]:
+        """After a run, the values that went from part to part without leaving their device."""
+        return self._record.kept_on_device
 
     def run(self, feeds: Feed) -> dict[str, Any]:
         """Return the outputs, by name, for one set of inputs."""
@@ -102,6 +128,11 @@ class RunResult:
     outputs: dict[str, str]
     providers: dict[str, str]
     warnings: list[str] = field(default_factory=list)
+    #: Each part's device, and the nodes that its provider left on the CPU.
+    devices: dict[str, str] = field(default_factory=dict)
+    cpu_nodes: dict[str, list[str]] = field(default_factory=dict)
+    #: The values that went from one part to another without leaving their device.
+    kept_on_device: list[str] = field(default_factory=list)
 
 
 def run(
@@ -113,11 +144,12 @@ def run(
     provider: str = "auto",
     seed: int | None = None,
     ray: bool | str = False,
+    **options: Unpack[RuntimeOptions],
 ) -> RunResult:
     """Run a split folder and write its outputs: OUT.npz, or OUT.0.npz and so on for several."""
     if not isinstance(folder, str | os.PathLike):
         with on_disk(folder, "split") as path:
-            return run(path, feeds, output, on=on, provider=provider, seed=seed, ray=ray)
+            return run(path, feeds, output, on=on, provider=provider, seed=seed, ray=ray, **options)
     sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds)
     opened = Folder(Path(folder))
     checked: list[Feed] = []
@@ -141,14 +173,22 @@ def run(
         if file.resolve() in inputs or (file.exists() and file.suffix.lower() != ".npz"):
             raise InputError(f"{file} is an input, or exists and is no .npz; choose another -o")
     described: dict[str, str] = {}
-    with Runner(opened, on=on, provider=provider, seed=seed, ray=ray) as runner:
+    with Runner(opened, on=on, provider=provider, seed=seed, ray=ray, **options) as runner:
         for file, results in zip(files, runner.run_many(checked), strict=True):
             arrays = dict(pair for name, value in results.items() for pair in _arrays(name, value))
             save_npz(file, arrays)
             described = described or {
                 name: f"{a.dtype}{list(a.shape)}" for name, a in arrays.items()
             }
-        return RunResult(files, described, runner.providers)
+        return RunResult(
+            files,
+            described,
+            runner.providers,
+            [],
+            runner.devices,
+            runner.cpu_nodes,
+            runner.kept_on_device,
+        )
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -20,6 +20,7 @@ from graphcut.api.sources import ModelSource, SplitSource, load, save
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
 from graphcut.ir.proto import pb
+from graphcut.ort.providers import AUTO, CPU, parse_name
 from graphcut.passes.declare import Declare
 from graphcut.passes.pipeline import Pass, report_of, run_passes
 from graphcut.passes.prune import Prune
@@ -71,6 +72,16 @@ class SplitResult(SplitSource):
         return scratch
 
 
+def _accelerator(named: str, provider: str | None) -> str:
+    """Return the provider of `--for`, which is also the one that the parts are checked on."""
+    name = parse_name(str(named), auto=False)
+    if name == CPU:
+        raise InputError("--for names an accelerator's provider; the CPU is the host")
+    if provider is not None and parse_name(str(provider)) not in (AUTO, name):
+        raise InputError(f"--for {name} checks the parts on {name}; leave out --provider")
+    return name
+
+
 def split(
     model: ModelSource,
     output: PathLike | None = None,
@@ -80,6 +91,7 @@ def split(
     on_cycle: OnCycle = "runs",
     unsupported: OpSpec | None = None,
     supported: OpSpec | None = None,
+    for_provider: str | None = None,
     min_nodes: int = 1,
     explain: bool = False,
     parts: int | None = None,
@@ -95,25 +107,32 @@ def split(
 ) -> SplitResult:
     """Cut a model into parts, and write them with a parent and a manifest into a folder.
 
-    Give one of `tags`, `unsupported`, `supported`, `parts` and `max_memory`; with none, the
-    model's own tags are taken. `types` states types that cannot be inferred.
+    Give one of `tags`, `for_provider`, `unsupported`, `supported`, `parts` and `max_memory`; with
+    none, the model's own tags are taken. `types` states types that cannot be inferred.
     """
-    if sum(way is not None for way in (tags, unsupported, supported, parts, max_memory)) > 1:
+    ways = tags, for_provider, unsupported, supported, parts, max_memory
+    if sum(way is not None for way in ways) > 1:
         raise InputError(
-            "choose one of --tags, --unsupported, --supported, --parts and --max-memory"
+            "choose one of --tags, --for, --unsupported, --supported, --parts and --max-memory"
         )
+    if for_provider is not None:
+        options["provider"] = _accelerator(for_provider, options.get("provider"))
     one_of("--on-cycle", on_cycle, OnCycle)
     one_of("--balance", balance, Balance)
     budget = None if max_memory is None else parse_size(max_memory)
     ops = supported if unsupported is None else unsupported
     splitter: Splitter = ByTags(True if tags is None else tags, depth, on_cycle)
-    if ops is not None:
+    if ops is not None or for_provider is not None:
         splitter = BySupport(ops, unsupported is None, min_nodes)
     elif parts is not None or budget is not None:
         splitter = BySize(parts, budget, balance)
     for given, kind, message in (
         (depth is not None or on_cycle != "runs", ByTags, "--depth and --on-cycle go with tags"),
-        (min_nodes != 1 or explain, BySupport, "--min-nodes and --explain go with an op list"),
+        (
+            min_nodes != 1 or explain,
+            BySupport,
+            "--min-nodes and --explain go with --for or an op list",
+        ),
         (balance != "memory", BySize, "--balance goes with --parts or --max-memory"),
     ):
         if given and not isinstance(splitter, kind):

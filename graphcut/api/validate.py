@@ -14,6 +14,8 @@ from graphcut.check.candidate import Candidate, open_candidate
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
 from graphcut.inputs.feeds import save_npz
+from graphcut.ort.providers import AUTO, CPU, PREFERRED
+from graphcut.ort.sessions import Runtime
 
 
 def validate(
@@ -23,7 +25,7 @@ def validate(
     save_sample: PathLike | None = None,
     **options: Unpack[CheckOptions],
 ) -> Validation:
-    """Compare a model with another or with a split folder; alone, on the CPU and on CUDA.
+    """Compare a model with another or with a split folder; alone, on a provider and on the CPU.
 
     A mismatch is a result, not an exception: look at `ok` or `status`. The first sample that
     shows it is written to `save_sample`, as an `.npz`.
@@ -34,11 +36,8 @@ def validate(
         model, runtime = context.reference, context.runtime
         if candidate is not None:
             other = open_candidate(model, stack.enter_context(on_disk(candidate, "candidate")))
-        elif runtime.requested == "cpu":
-            raise InputError("one model is compared on the CPU and on CUDA; name a second model")
         else:
-            gpu = "cuda" if runtime.requested == "auto" else runtime.requested
-            other, runtime.requested = Candidate([[("model", model)]], provider=gpu), "cpu"
+            other = Candidate([[("model", model)]], provider=_against_the_cpu(runtime))
         result = checking.validate(runtime, context.samples, other, context.tolerance)
     if save_sample is not None and (failing := result.failing_sample):
         try:
@@ -47,3 +46,15 @@ def validate(
         except InputError as error:  # the verdict stands
             result.warnings.append(f"the sample was not saved: {error}")
     return result
+
+
+def _against_the_cpu(runtime: Runtime) -> str:
+    """Put the reference on graphcut's own CPU; return the provider that it is compared with."""
+    name, elsewhere = runtime.requested, runtime.finder.setup.environment.python
+    if name == CPU and not elsewhere:
+        raise InputError(
+            "one model is compared on the CPU and on another provider\n"
+            "name a second model, another --provider, or another runtime with --python"
+        )
+    runtime.use(runtime.finder.own_cpu)
+    return PREFERRED if name == AUTO and not elsewhere else name

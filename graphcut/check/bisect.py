@@ -18,12 +18,15 @@ from graphcut import progress
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts
 from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol
+from graphcut.check.randomness import random_nodes
 from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts, element_of, type_name
 from graphcut.ort.adapt import NARROW
+from graphcut.ort.assignment import Assignment
+from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values, parse_type
 from graphcut.ort.worker import RunError
 from graphcut.plan.order.schedule import schedule
@@ -53,7 +56,7 @@ class Bisection:
         self,
         runtime: Runtime,
         models: tuple[Model, Model],
-        providers: tuple[str, str],
+        providers: tuple[Provider, Provider],
         feeds: Sequence[Values],
         tolerance: Tolerance,
     ) -> None:
@@ -77,6 +80,10 @@ class Bisection:
         self.reference, self.candidate = (Segments(model, self.joints) for model in models)
         #: The type of each value of the reference, as far as it has run.
         self.types = {value.name: _unshaped(value.type) for value in reference.feedable}
+        #: What each side's provider took and left, in the sessions so far.
+        self.assignments = Assignment(), Assignment()
+        #: The candidate's random nodes, if each side would draw its own numbers.
+        self.unchecked = random_nodes(candidate) if providers[0] != providers[1] else []
 
     def _comparable(self, name: str) -> bool:
         one, other = self._facts[name].element, self._their_facts[name].element
@@ -85,6 +92,9 @@ class Bisection:
     def run(self, wanted: Container[str], accumulate: bool) -> list[Finding]:
         """Compare the joints in `wanted`."""
         windows = self._windows()
+        if drawn := set(self.unchecked):
+            joints = (name for name in self.joints if name in wanted)
+            wanted = {name for name in joints if drawn.isdisjoint(self.candidate.nodes([name]))}
         targets = self._targets(windows, wanted)
         while targets and not targets[-1]:
             del targets[-1], windows[-1]
@@ -148,9 +158,14 @@ class Bisection:
     ) -> list[Values]:
         segments = self.candidate if side else self.reference
         types = self.types | self.their_types(segments.reads(nodes)) if side else self.types
+        if not self._providers[side].is_host:  # it may leave nodes of unknown shape to the CPU
+            types = types | {
+                n: _shaped(types[n], n, known) for n in segments.reads(nodes) if n in types
+            }
         subgraph, meanings = segments.build(nodes, names, types, isolate)
         elements = {value.name: value.type.tensor_type.elem_type for value in subgraph.feedable}
         with self._runtime.open(subgraph, provider=self._providers[side]) as session:
+            self.assignments[side].add(session.assignment or Assignment())
             if not side:
                 self.types |= {name: parse_type(session.declared[name][0]) for name in names}
             return [
@@ -228,6 +243,16 @@ def _as(value: Any, element: int) -> Any:
         with np.errstate(over="ignore"):
             return value.astype(dtype, copy=False)
     return value
+
+
+def _shaped(proto: pb.TypeProto, name: str, samples: list[Values]) -> pb.TypeProto:
+    """Return a tensor's type with the sizes that it has in all samples."""
+    values = [sample.get(name) for sample in samples]
+    shapes = [value.shape for value in values if isinstance(value, np.ndarray)]
+    if len(shapes) < len(samples) or len(set(map(len, shapes))) != 1:
+        return proto
+    dims = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+    return ValueFacts(proto.tensor_type.elem_type, dims).type_proto()
 
 
 def _unshaped(proto: pb.TypeProto) -> pb.TypeProto:

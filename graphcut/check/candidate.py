@@ -26,8 +26,10 @@ class Candidate:
     outputs: list[str] | None = None
     #: Values of the reference that are the candidate's inputs.
     borrowed: list[str] = field(default_factory=list)
-    #: The provider to run it on, if not the reference's.
+    #: The name of the provider to run it on, if not the reference's.
     provider: str | None = None
+    #: The parts that run on the CPU, whatever the provider.
+    on_host: frozenset[str] = frozenset()
     #: Inputs and outputs that are floats of another width. Their values are cast, and compared.
     widths: list[str] = field(default_factory=list)
 
@@ -88,4 +90,5 @@ def _folder(reference: Model, folder: Path) -> Candidate:
         parent = read_model(folder / manifest.parent)
         problems += [f"parent: {problem}" for problem in signature.differences(reference, parent)]
         pipelines.append([("parent", parent)])
-    return Candidate(pipelines, problems)
+    on_host = frozenset(f"part {name}" for name in manifest.host_parts())
+    return Candidate(pipelines, problems, on_host=on_host)

@@ -112,7 +112,7 @@ class Validation:
     outputs: list[OutputCheck] = field(default_factory=list)
     #: What is wrong besides values, or why nothing could be checked.
     problems: list[str] = field(default_factory=list)
-    #: On CUDA, the nodes that onnxruntime kept on the CPU.
+    #: The nodes that the provider left on the CPU, apart from those of host parts.
     cpu_nodes: list[str] = field(default_factory=list)
     #: The largest error that default optimisations alone make in the reference.
     optimisation_error: float | None = None
@@ -123,6 +123,17 @@ class Validation:
     failing_sample: FailingSample | None = None
     #: Set if a candidate of lower precision fails a default tolerance.
     conversion: Conversion | None = None
+    #: Whether a software driver on the CPU stood in for the provider's device.
+    software: bool = False
+    #: The provider that ran the reference.
+    reference_provider: str | None = None
+    #: The interpreter that `--python` named, and its onnxruntime.
+    python: str | None = None
+    onnxruntime: str | None = None
+    #: The parts that ran on the CPU because they are the host's.
+    host_parts: list[str] = field(default_factory=list)
+    #: Whether the reference ran in graphcut's own onnxruntime, and the candidate in another.
+    across_runtimes: bool = False
 
     @property
     def ok(self) -> bool:

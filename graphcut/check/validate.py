@@ -18,16 +18,18 @@ from graphcut.check.compare import Difference, Tolerance, default_rtol, overall
 from graphcut.check.drift import Drift, largest_error
 from graphcut.check.judge import Doubt, Judge
 from graphcut.check.precision import as_float, conversion, fed, is_float
+from graphcut.check.randomness import REASON, random_values
 from graphcut.check.results import Conversion, FailingSample, OutputCheck, Validation
 from graphcut.errors import CheckError, some
-from graphcut.inputs.branches import COUNTS, Branches
+from graphcut.inputs.branches import Branches
 from graphcut.inputs.reference import Sample, TrackedSession, leaves
 from graphcut.inputs.samples import Samples, TooLargeError, run_all
 from graphcut.inputs.sizes import dims_of
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import element_of
-from graphcut.ort import child
+from graphcut.ort.assignment import Assignment
+from graphcut.ort.providers import AUTO, Provider
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
 
@@ -52,6 +54,7 @@ def validate(
         if more := check.run(may_search=True):
             check = _Check(runtime, samples.including(more), candidate, tolerance)
             check.run(may_search=False)
+        check.excuse_random_values()
     except CheckError as error:
         if isinstance(error, TooLargeError) and may_shrink and samples.chosen_by_user:
             result = validate(runtime, samples.small(), candidate, tolerance)
@@ -115,27 +118,82 @@ class _Check:
         self._their_branches: list[Branches] = []
         #: The numbers of the samples on which the candidate failed to run.
         self._refused: list[int] = []
+        #: What the provider took of the first pipeline's models, by subject.
+        self._assignments: dict[str, Assignment] = {}
 
     @property
-    def _provider(self) -> str:
-        return self._candidate.provider or self._runtime.provider
+    def _provider(self) -> Provider:
+        name = self._candidate.provider
+        return self._runtime.find(name) if name else self._runtime.provider
+
+    def _provider_of(self, subject: str) -> Provider:
+        return self._runtime.host if subject in self._candidate.on_host else self._provider
+
+    def _name_provider(self, provider: Provider) -> None:
+        result, reference = self.result, self._runtime.provider
+        result.provider, result.device = provider.name, provider.device
+        result.software, result.reference_provider = provider.software, reference.name
+        result.python, result.onnxruntime = provider.origin
+        result.across_runtimes = provider.environment.python != reference.environment.python
+        if not provider.is_host:
+            result.host_parts = sorted(s.removeprefix("part ") for s in self._candidate.on_host)
+
+    def _review_assignments(self) -> None:
+        """Count the nodes left on the CPU. If that is all of them, the provider was not tested."""
+        found, result = self._assignments.values(), self.result
+        result.cpu_nodes = [label for assignment in found for label in assignment.labels]
+        on_device = {s for s, _ in self._candidate.pipelines[0]} - self._candidate.on_host
+        if on_device != self._assignments.keys() or any(a.taken for a in found):
+            return
+        if self._candidate.provider or self._runtime.requested != AUTO:
+            self._differences.clear()
+            self._doubts.clear()
+            self._refused.clear()
+            result.problems[:] = self._candidate.problems
+            result.provider = result.device = None
+            raise CheckError(self._provider.took_nothing("the model"))
+        self._name_provider(self._runtime.host)
+        result.reference_provider, result.cpu_nodes = result.provider, []
+
+    def excuse_random_values(self) -> None:
+        """Take back the differences that follow from each side's drawing its own numbers."""
+        result = self.result
+        if all(output.ok for output in result.outputs):
+            return
+        sides = {self._provider_of(output.subject) for output in result.outputs}
+        repeats = self._provider.is_host or not result.reference_self_error
+        if sides == {self._runtime.provider} and repeats:
+            return
+        drawn = random_values(self._reference)
+        excused = [o for o in result.outputs if not o.ok and o.name in drawn]
+        if excused:
+            result.outputs = [o for o in result.outputs if o.ok or o.name not in drawn]
+            result.elements -= sum(o.elements for o in excused if not o.optimised)
+            names = dict.fromkeys(repr(output.name) for output in excused)
+            message = f"{some(names)} cannot be compared: {REASON}"
+            if not result.failures():
+                result.failing_sample = result.conversion = result.reference_self_error = None
+                raise CheckError(f"{message}\nfeed the random values as inputs, or use bisect")
+            result.warnings.append(message)
 
     def run(self, may_search: bool) -> list[Sample]:
         """Make the check; or return samples that reach more of the candidate, to start anew."""
         result, candidate = self.result, self._candidate
-        device = self._runtime.device(self._provider)
+        provider = self._provider
         if not candidate.pipelines:
             return []
         if not self._finals:
             raise CheckError("the reference has no outputs, so it cannot run")
         self._run_reference()
         found = self._baseline.found
-        result.provider, result.device = self._provider, device
+        self._name_provider(provider)
         weak = coverage.weaknesses(found, self._finals)
         result.warnings += coverage.sample_warnings(found, weak, result.dims)
         try:
             for pipeline in candidate.pipelines:
                 self._run_pipeline(pipeline, range(len(self._samples)), self._compare_unoptimised)
+                if pipeline is candidate.pipelines[0]:
+                    self._review_assignments()
         finally:
             self._settle_doubts()
             self._record(optimised=False)
@@ -352,7 +410,7 @@ class _Check:
             what = "the candidate" if subject == "model" else subject
             running = None
             try:
-                with self._opened(model, optimise) as run:
+                with self._opened(subject, model, optimise) as run:
                     for done, number in enumerate(numbers):
                         running = number
                         progress.step(
@@ -382,14 +440,17 @@ class _Check:
         return as_float(value, self._elements[name]) if name in self._recast else value
 
     @contextmanager
-    def _opened(self, model: Model, optimise: bool) -> Iterator[Callable[[Values], Values]]:
-        runtime, provider, names = self._runtime, self._provider, model.output_names
+    def _opened(
+        self, subject: str, model: Model, optimise: bool
+    ) -> Iterator[Callable[[Values], Values]]:
+        runtime, provider, names = self._runtime, self._provider_of(subject), model.output_names
         if optimise:
             with runtime.open(model, "default", provider=provider) as session:
                 yield lambda feeds: session.run(feeds, names)
             return
-        watch = provider != "cpu"
-        with TrackedSession(runtime, model, names, provider, watch) as tracked:
+        with TrackedSession(runtime, model, names, provider) as tracked:
+            if tracked.session.assignment:
+                self._assignments[subject] = tracked.session.assignment
             self._their_branches.append(branches := tracked.branches)
 
             def run(feeds: Values) -> Values:
@@ -398,10 +459,6 @@ class _Check:
                 return results
 
             yield run
-            if watch:
-                steps = tracked.session.profile()
-                stayed = [s.name for s in steps if s.provider == child.CPU and COUNTS not in s.name]
-                self.result.cpu_nodes = list(dict.fromkeys(self.result.cpu_nodes + stayed))
 
     def _record(self, optimised: bool) -> None:
         """Add the totals of one level of optimisation to the result."""
@@ -438,7 +495,7 @@ class _Check:
             self._run_pipeline(pipeline, range(len(feeds)), lambda *_: None)
         except CheckError as error:
             self.result.problems.append(str(error))
-        self.result.provider = self._runtime.provider
+        self._name_provider(self._provider)
         if len(self.result.problems) == before:
             self.result.problems.append("each part loads and runs, but nothing was compared")
 

@@ -34,7 +34,7 @@ def command(scope: tuple[str, ...], **options: Any) -> int:
     """Find the nodes at which two models differ.
 
     Tensors are matched by name. With one model and no --providers, it is compared with what
-    onnxruntime's optimisations make of it.
+    onnxruntime's optimisations make of it; with --python, that runtime is compared with the CPU.
     """
     from graphcut.api.bisect import bisect
     from graphcut.report.bisect import show

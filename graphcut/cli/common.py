@@ -98,11 +98,41 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 html_option = click.option(
     "--html", type=PATH, metavar="FILE", help="Also write a page with charts, which works offline."
 )
-provider_option = click.option(
-    "--provider",
-    default="auto",
-    metavar="auto|cuda|cpu",
-    help="Where models run. auto takes CUDA if it works; cuda never falls back.",
+runtime_options: Callable[[Any], Any] = _together(
+    click.option(
+        "--provider-option",
+        "provider_options",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=lambda _c, _p, items: dict(pairs(items, "KEY=VALUE")),
+        help="An option for the provider; NAME:KEY=VALUE if there are several. Repeatable.",
+    ),
+    click.option(
+        "--plugin",
+        "plugins",
+        multiple=True,
+        metavar="LIBRARY",
+        help="Load a provider from this library. Repeatable.",
+    ),
+    click.option(
+        "--custom-ops",
+        multiple=True,
+        metavar="LIBRARY",
+        help="Load custom ops from this library. Repeatable.",
+    ),
+    click.option(
+        "--python", metavar="EXECUTABLE", help="Run models in this environment's onnxruntime."
+    ),
+)
+provider_options: Callable[[Any], Any] = _together(
+    click.option(
+        "--provider",
+        default="auto",
+        metavar="NAME",
+        help="Where models run: cpu, cuda, webgpu, ... It never falls back. "
+        "[default: auto, which is cuda if that works, or else cpu]",
+    ),
+    runtime_options,
 )
 input_options: Callable[[Any], Any] = _together(
     click.option(
@@ -121,7 +151,7 @@ input_options: Callable[[Any], Any] = _together(
         callback=_dims,
         help="The size of a dynamic dimension. Repeatable.",
     ),
-    provider_option,
+    provider_options,
     click.option(
         "--seed", type=int, default=0, metavar="N", help="Seeds generated inputs and random ops."
     ),

@@ -8,7 +8,18 @@ from collections.abc import Sequence
 
 import click
 
-from graphcut.cli import bisect, extract, inspect, prune, recompute, run, split, topo, validate
+from graphcut.cli import (
+    bisect,
+    extract,
+    inspect,
+    providers,
+    prune,
+    recompute,
+    run,
+    split,
+    topo,
+    validate,
+)
 from graphcut.errors import GraphcutError
 from graphcut.report import streams
 from graphcut.report.text import fail, notice
@@ -21,7 +32,8 @@ _PRINTING_FLAGS = frozenset({"--dry-run", "--help", "-h", "--version"})
 
 @click.group(
     commands=[
-        m.command for m in (split, extract, topo, prune, recompute, validate, bisect, run, inspect)
+        m.command
+        for m in (split, extract, topo, prune, recompute, validate, bisect, run, inspect, providers)
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="\b\nExample:\n  graphcut split model.onnx --tags",

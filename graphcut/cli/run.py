@@ -28,7 +28,7 @@ from graphcut.cli import common
     metavar="PART=PROVIDER",
     help="Where one part, or all of a device, runs. Repeatable.",
 )
-@common.provider_option
+@common.provider_options
 @click.option("--seed", type=int, metavar="N", help="Seeds random ops. [default: unseeded]")
 @click.option(
     "--ray",

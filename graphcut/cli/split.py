@@ -25,6 +25,7 @@ def _patterns(
     epilog=common.example(
         "split model.onnx --tags",
         "split model.onnx --unsupported Erf,NonZero --explain",
+        "split model.onnx --for webgpu --explain",
         "split model.onnx --max-memory 512MiB",
         "split model.onnx --tag 'low=layer.{0..2}' --tag 'high=layer.{3..5}'",
     ),
@@ -56,6 +57,12 @@ def _patterns(
 )
 @common.list_option("--unsupported", "OPS", "Ops that the accelerator lacks: a list, or a file.")
 @common.list_option("--supported", "OPS", "All the ops that it has: a list, or a file.")
+@click.option(
+    "--for",
+    "for_provider",
+    metavar="PROVIDER",
+    help="Ask this provider which nodes it takes, and give the rest to the host.",
+)
 @click.option(
     "--min-nodes",
     type=click.IntRange(1),
@@ -92,10 +99,13 @@ def command(
         raise click.UsageError("Missing argument 'MODEL'.")
     if patterns and named:
         raise click.UsageError("--tags with a value and --tag exclude each other")
-    others = [options[name] for name in ("unsupported", "supported", "parts", "max_memory")]
+    others = [
+        options[name]
+        for name in ("for_provider", "unsupported", "supported", "parts", "max_memory")
+    ]
     if not tags and not patterns and others == [None] * len(others):
         raise click.UsageError(
-            "say where to cut: --tags, --tag, --unsupported, --supported, --parts or --max-memory"
+            "say where to cut: --tags, --tag, --for, --unsupported, --supported, --parts or --max-memory"
         )
     from graphcut.api.split import split
     from graphcut.report.split import show

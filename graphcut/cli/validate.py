@@ -30,15 +30,17 @@ from graphcut.errors import GraphcutError
 def command(reference: str, candidate: str | None, junit: str | None, **options: Any) -> int:
     """Check that two models compute the same.
 
-    CANDIDATE is a model or a split folder. Without it, REFERENCE on CUDA is compared with
-    itself on the CPU.
+    CANDIDATE is a model or a split folder. Without it, REFERENCE on the provider, or in the
+    runtime of --python, is compared with itself on the CPU.
     """
     from graphcut.api.validate import validate
     from graphcut.check.results import Validation
     from graphcut.report.ci import write_reports
     from graphcut.report.validation import show
 
-    title = f"{candidate or 'CUDA'} against {reference}"
+    provider = options["provider"]
+    alone = options["python"] or ("cuda" if provider == "auto" else provider)
+    title = f"{candidate or alone} against {reference}"
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
     files = Path(junit) if junit else None, Path(summary) if summary else None
 

@@ -5,25 +5,31 @@ from __future__ import annotations
 import copy
 import logging
 import math
+import operator
 import os
 import pkgutil
 import socket
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 from urllib.parse import urlsplit
 
 from graphcut import progress
-from graphcut.errors import CheckError, InputError
+from graphcut.errors import CheckError, GraphcutError, InputError
+from graphcut.execute import parts as running
 from graphcut.execute.gate import Gate
-from graphcut.execute.parts import LoadablePart, run_part
-from graphcut.ort import child
+from graphcut.execute.parts import LoadablePart, Record
+from graphcut.ort.finder import Finder, Setup
+from graphcut.ort.native import explain
+from graphcut.ort.providers import AUTO, CPU, PREFERRED, Environment, Provider
 from graphcut.ort.sessions import Values
+from graphcut.ort.worker import Worker
 from graphcut.storage.staging import data_files
 from graphcut.storage.temporary import temporary_folder
 
@@ -44,41 +50,82 @@ _RESTARTS = 3
 _PLACING_SECONDS = 300
 #: How often a wait checks that the cluster still has a GPU; also the timeout for connecting.
 _POLL_SECONDS = 5
+#: The share of a GPU that trying a provider reserves: little, as other parts may hold the rest.
+_TRIAL_SHARE = 0.001
+
+
+def _installed(
+    environment: Environment, libraries: Mapping[str, bytes], folder: Path
+) -> Environment:
+    """Return the environment with copies of those libraries that this machine lacks."""
+    here = {}
+    for number, (name, content) in enumerate(libraries.items()):
+        # The original comes first, as it may need the files beside it.
+        if not (os.path.isfile(name) and Path(name).read_bytes() == content):
+            (file := folder / f"library{number}" / Path(name).name).parent.mkdir()
+            file.write_bytes(content)
+            here[name] = str(file)
+    return replace(
+        environment,
+        plugins=tuple(here.get(name, name) for name in environment.plugins),
+        custom_ops=tuple(here.get(name, name) for name in environment.custom_ops),
+    )
+
+
+def _find(name: str, setup: Setup, libraries: Mapping[str, bytes]) -> Provider | GraphcutError:
+    """Try a provider on a machine of the cluster."""
+    with temporary_folder() as folder:
+        there = replace(setup, environment=_installed(setup.environment, libraries, folder))
+        try:
+            with closing(Finder(there)) as finder:
+                return replace(finder.find(name), environment=setup.environment)
+        except GraphcutError as error:
+            return error
 
 
 class _Part:
     """One actor. It gets its files by value, as the machine that it lands on may not have them."""
 
     def __init__(
-        self, part: LoadablePart, model: Any, *data: Any, names: Sequence[str] = ()
+        self,
+        part: LoadablePart,
+        libraries: Mapping[str, bytes],
+        *contents: bytes,
+        names: Sequence[str] = (),
     ) -> None:
-        self._part = part
-        if model is None:
-            self._session = child.open_session(part.spec)
-            return
+        spec, environment = part.spec, part.spec.provider.environment
+        self._call: Any = Worker(environment.python).call if environment.python else operator.call
+        self._error = ""
         with temporary_folder() as folder:
-            for name, content in zip(names, (model, *data), strict=True):
-                path = folder / name
+            for name, content in zip(names, contents, strict=True):
+                path = folder / "part" / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            spec = replace(part.spec, path=str(folder / names[0]), data_folder="")
-            self._session = child.open_session(spec)
+            if names:
+                spec = replace(spec, path=str(folder / "part" / names[0]), data_folder="")
+            provider = replace(
+                spec.provider, environment=_installed(environment, libraries, folder)
+            )
+            alone = replace(part, spec=replace(spec, provider=provider))
+            try:
+                self._call(running.load, [alone], list(part.outputs), True)
+            except Exception as error:  # raised here, it would count as the actor's death
+                self._error = str(error)
 
     def pid(self) -> int:
         return os.getpid()
 
+    def record(self) -> Record:
+        if self._error:
+            raise RuntimeError(self._error)
+        record: Record = self._call(running.record)
+        return record
+
     def run(self, names: Sequence[str], *values: Any) -> list[Any]:
         """Return the outputs, then a token for control edges; such tokens follow the inputs."""
-        feeds = dict(zip(names, values, strict=False))
-        try:
-            return [
-                *run_part(self._part, self._session, feeds, keep_on_device=False).values(),
-                None,
-            ]
-        except Exception as error:
-            raise RuntimeError(
-                f"part '{self._part.name}' does not run: {child.explain(error)}"
-            ) from None
+        if self._error:
+            raise RuntimeError(self._error)
+        return [*self._call(running.run, dict(zip(names, values, strict=False))).values(), None]
 
 
 def _check_patches(version: str) -> None:
@@ -119,14 +166,14 @@ _connecting = threading.RLock()
 class Cluster:
     """A connection to Ray: the caller's own, one to `address`, or a new instance on loopback."""
 
-    def __init__(self, address: str, gate: Gate) -> None:
+    def __init__(self, address: str, gate: Gate, setup: Setup) -> None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         try:
             import ray
         except ImportError:
             raise InputError("--ray needs Ray\ninstall graphcut with its ray extra") from None
         self._ray: Any = ray
-        self._gate = gate
+        self._gate, self._setup = gate, setup
         self.actors: list[Any] = []
         self._loadable: Sequence[LoadablePart] = ()
         self._outputs: Sequence[str] = ()
@@ -141,7 +188,7 @@ class Cluster:
                 try:
                     _connect(ray, address)
                 except Exception as error:  # Ray has no common class for these
-                    reason = child.explain(error)
+                    reason = explain(error)
                     raise CheckError(f"cannot reach Ray at {address}: {reason}") from None
             if is_new or _sharing:
                 _sharing.add(self)
@@ -154,37 +201,54 @@ class Cluster:
                 raise CheckError("Ray was shut down while this Runner was open")
             yield
 
-    def providers(self, wanted: Mapping[str, str]) -> dict[str, str]:
-        """Return `cpu` or `cuda` for each part. Which GPU is Ray's choice."""
-        has_gpu = self._ray.cluster_resources().get("GPU", 0) >= 1
-        if not has_gpu and any(name.startswith("cuda") for name in wanted.values()):
-            raise CheckError("the Ray cluster has no GPU; nothing ran on the CPU instead")
-        return {
-            part: "cuda" if has_gpu and name != "cpu" else "cpu" for part, name in wanted.items()
-        }
+    @cached_property
+    def _libraries(self) -> Any:
+        """The content of the user's libraries by path, for machines that may not have them."""
+        environment = self._setup.environment
+        names = () if self._local else (*environment.plugins, *environment.custom_ops)
+        return self._ray.put({name: Path(name).read_bytes() for name in names})
 
-    def start(self, loadable: Sequence[LoadablePart], outputs: Sequence[str]) -> None:
+    def find(self, name: str) -> Provider:
+        """Return a provider that works where Ray puts its parts. Which GPU is Ray's choice."""
+        has_gpu = self._ray.cluster_resources().get("GPU", 0) >= 1
+        name = CPU if name == AUTO and not has_gpu else name
+        untried = self._setup.provider(PREFERRED if name == AUTO else name)
+        if untried == Provider(CPU):
+            return untried
+        if untried.needs_ray_gpu:
+            if not has_gpu:
+                raise CheckError("the Ray cluster has no GPU; nothing ran on the CPU instead")
+            name = name.partition(":")[0]
+        progress.step(f"trying {untried.name}")
+        gpus = _TRIAL_SHARE if untried.needs_ray_gpu else 0
+        task = self._ray.remote(num_cpus=0, num_gpus=gpus)(_find)
+        (found,) = self._get([task.remote(name, self._setup, self._libraries)], _PLACING_SECONDS)
+        if isinstance(found, GraphcutError):
+            raise found
+        return cast(Provider, found)
+
+    def start(self, loadable: Sequence[LoadablePart], outputs: Sequence[str]) -> Record:
         ray = self._ray
         self._loadable, self._outputs = loadable, outputs
-        on_gpu = sum(part.spec.provider == "cuda" for part in loadable)
+        on_gpu = sum(part.spec.provider.needs_ray_gpu for part in loadable)
         share = 1 / math.ceil(on_gpu / ray.cluster_resources()["GPU"]) if on_gpu else 0
         # No CPU is reserved, as with more parts than cores some would never be placed.
         actor = ray.remote(num_cpus=0, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(_Part)
         self._files = []  # a restarted actor needs them again
         for part in loadable:
             model = Path(part.spec.path)
-            names = (
-                []
-                if self._local
-                else [os.path.relpath(f, model.parent) for f in sorted(data_files(model))]
-            )
-            files = [model, *(Path(part.spec.data_folder or model.parent, name) for name in names)]
-            contents = [None] if self._local else [ray.put(file.read_bytes()) for file in files]
+            files = {}
+            if not self._local:
+                data = (os.path.relpath(f, model.parent) for f in sorted(data_files(model)))
+                folder = part.spec.data_folder or model.parent
+                files = {model.name: model} | {name: Path(folder, name) for name in data}
+            contents = [ray.put(file.read_bytes()) for file in files.values()]
             self._files.append(contents)
-            placed = actor.options(num_gpus=share if part.spec.provider == "cuda" else 0)
-            self.actors.append(placed.remote(part, *contents, names=[model.name, *names]))
+            placed = actor.options(num_gpus=share if part.spec.provider.needs_ray_gpu else 0)
+            self.actors.append(placed.remote(part, self._libraries, *contents, names=list(files)))
         progress.step("loading the parts")
-        self._get([actor.pid.remote() for actor in self.actors], _PLACING_SECONDS)
+        records = self._get([actor.record.remote() for actor in self.actors], _PLACING_SECONDS)
+        return Record({part: found for r in records for part, found in r.assignments.items()})
 
     def run(self, samples: Iterable[Values]) -> Iterator[Values]:
         """Yield results in order, with at most one sample more in flight than there are parts."""
@@ -218,7 +282,7 @@ class Cluster:
     def _get(self, refs: list[Any], seconds: float) -> list[Any]:
         """Wait for results. Give up after `seconds`, or if the cluster stays without a needed GPU."""
         ray, without_gpu = self._ray, 0
-        gpus = any(part.spec.provider == "cuda" for part in self._loadable)
+        gpus = any(part.spec.provider.needs_ray_gpu for part in self._loadable)
         while seconds > 0 and without_gpu < _PLACING_SECONDS:
             try:
                 return list(ray.get(refs, timeout=_POLL_SECONDS))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from graphcut import progress
-from graphcut.errors import CheckError, InputError, nearest, some
+from graphcut.errors import CheckError, InputError
 from graphcut.execute import parts as running
 from graphcut.execute.gate import Gate
 from graphcut.inputs.feeds import Feed, load_feeds
 from graphcut.ir.proto import pb
 from graphcut.ort import child
 from graphcut.ort.adapt import NARROW, Seeds, adapted, wide_name
-from graphcut.ort.sessions import Values, check_provider_name
+from graphcut.ort.providers import Provider, Use
+from graphcut.ort.sessions import Values
 from graphcut.ort.worker import RunError, Worker
 from graphcut.storage.manifest import order_problems, read_manifest
 from graphcut.storage.read import read_model
@@ -47,23 +48,8 @@ class Folder:
     def feeds(self, feeds: Feed | Sequence[Feed]) -> list[Values]:
         return load_feeds(feeds, self._required, self._feedable)
 
-    def providers(self, on: Mapping[str, str], default: str) -> dict[str, str]:
-        """Return each part's provider. `on` names parts, or all parts of a device."""
-        parts = self.manifest.parts
-        known = [*(part.name for part in parts), *(part.device for part in parts if part.device)]
-        for name in on:
-            if name not in known:
-                hint = nearest(name, known) or f"\nits parts: {some(known)}"
-                raise InputError(f"the split has no part '{name}'{hint}")
-        return {
-            part.name: check_provider_name(
-                on.get(part.name) or on.get(part.device or "") or default
-            )
-            for part in parts
-        }
-
     def loadable(
-        self, providers: Mapping[str, str], seed: int | None, scratch: Path
+        self, providers: Mapping[str, Provider], seed: int | None, scratch: Path
     ) -> list[running.LoadablePart]:
         loadable = []
         for number, (part, model) in enumerate(zip(self.manifest.parts, self.models, strict=True)):
@@ -75,7 +61,7 @@ class Folder:
             if proto := adapted(model, None if seed is None else Seeds(seed), widen=narrow):
                 with writing(path := scratch / f"{number}.onnx"):
                     data = write_view(proto, path)
-            use = "once" if self.manifest.max_memory else "serve"
+            use: Use = "once" if self.manifest.max_memory else "serve"
             spec = child.Spec(os.path.abspath(path), providers[part.name], "default", data, use=use)
             outputs = {name: wide_name(name) if name in narrow else name for name in part.outputs}
             numeric = all(element not in (0, pb.TensorProto.STRING) for element in ends)
@@ -90,8 +76,16 @@ class Folder:
 class LocalParts:
     """The parts in one child process, in the manifest's order, which obeys control edges."""
 
-    def __init__(self, folder: Folder, loadable: list[running.LoadablePart], gate: Gate) -> None:
-        self._worker, self._gate = Worker(), gate
+    def __init__(
+        self,
+        folder: Folder,
+        loadable: list[running.LoadablePart],
+        gate: Gate,
+        review: Callable[[running.Record], None],
+    ) -> None:
+        """`review` is told what the parts did, and raises if no result may be returned."""
+        self._worker, self._gate = Worker(loadable[0].spec.provider.environment.python), gate
+        self._review, self._reviewed = review, False
         self._turn = threading.Lock()
         self._plan = loadable, folder.manifest.outputs, not folder.manifest.max_memory
 
@@ -106,14 +100,19 @@ class LocalParts:
                     progress.step("loading the parts")
                     self._load()
                 progress.step("running the parts")
-                return self._worker.call(running.run, values)
+                results = self._worker.call(running.run, values)
+                if not self._reviewed:
+                    self._review(self._worker.call(running.record))
+                    self._reviewed = True
+                return results
             except RunError as error:
                 raise CheckError(str(error)) from None
 
     def _load(self) -> None:
         try:
             self._worker.call(running.load, *self._plan)
-        except RunError:
+            self._review(self._worker.call(running.record))
+        except (RunError, CheckError):
             self.close()
             raise
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -12,6 +12,7 @@ import numpy as np
 from graphcut.inputs.branches import Branches, track_branches
 from graphcut.inputs.flow import Array
 from graphcut.ir.model import Model
+from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Session, Values
 from graphcut.ort.worker import RunError
 
@@ -43,11 +44,12 @@ class TrackedSession:
         runtime: Runtime,
         model: Model,
         names: Sequence[str],
-        provider: str | None = None,
-        profile: bool = False,
+        provider: Provider | None = None,
     ) -> None:
         self._runtime, self._model, self._names = runtime, model, list(names)
-        self._provider, self._profile = provider, profile
+        self._provider = provider
+        #: Raises for generated inputs that the provider would wrongly accept.
+        self.screen: Callable[[Values], None] = lambda _: None
         self.branches = track_branches(model)
         self._stack = ExitStack()
         self._session: Session | None = None
@@ -74,17 +76,13 @@ class TrackedSession:
     def session(self) -> Session:
         if self._session is None:
             self._session = self._stack.enter_context(
-                self._runtime.open(
-                    self.branches.model,
-                    expose=self._names,
-                    provider=self._provider,
-                    profile=self._profile,
-                )
+                self._runtime.open(self.branches.model, expose=self._names, provider=self._provider)
             )
         return self._session
 
     def run(self, feeds: Values) -> tuple[Values, set[int]]:
         """Return the results, and the branches that ran."""
+        self.screen(feeds)
         try:
             results = self.session.run(feeds, [*self._names, *self.branches.outputs])
         except RunError as error:

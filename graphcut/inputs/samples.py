@@ -17,6 +17,7 @@ from graphcut.inputs.feeds import Feed, load_feeds
 from graphcut.inputs.generate import Fixed, Generator
 from graphcut.inputs.hunt import Findings, Hunt, ordinary_samples
 from graphcut.inputs.reference import Sample, TrackedSession
+from graphcut.inputs.screen import index_screen
 from graphcut.inputs.sizes import PLANNING, Style, check_dims, clashes
 from graphcut.ir.model import Model
 from graphcut.ort.adapt import unseeded
@@ -103,16 +104,18 @@ class Samples:
     def including(self, samples: Sequence[Sample]) -> Samples:
         return self._copy(_added=[*self._added, *samples])
 
-    def run(
-        self, runtime: Runtime, names: Collection[str], provider: str | None = None
-    ) -> tuple[list[Values], list[Values]]:
+    def run(self, runtime: Runtime, names: Collection[str]) -> tuple[list[Values], list[Values]]:
         """Return a few inputs on which the model runs, unoptimised, and its values `names`."""
-        with _explained(), runtime.open(self.model, expose=names, provider=provider) as session:
+        with _explained(), runtime.open(self.model, expose=names) as session:
             if self.given:
                 return self.given, run_all(session, self.given, names, "the reference")
-            found, _ = ordinary_samples(
-                self.generator, lambda feeds: (session.run(feeds, list(names)), set())
-            )
+            with index_screen(runtime, self.model) as screen:
+
+                def run(feeds: Values) -> tuple[Values, set[int]]:
+                    screen(feeds)
+                    return session.run(feeds, list(names)), set()
+
+                found, _ = ordinary_samples(self.generator, run)
         return [each[0].feeds for each in found], [each[0].results for each in found]
 
     def style_that_runs(self, runtime: Runtime, sample: int) -> Style | None:
@@ -120,7 +123,7 @@ class Samples:
         generator = self.small().generator if self._fixed.dims else self.generator
         with (
             suppress(RunError, CheckError),
-            runtime.open(self.model, provider="cpu") as session,
+            runtime.open_for_facts(self.model) as session,
         ):
             for style, sizes in generator.candidates(sample):
                 try:
@@ -158,7 +161,8 @@ class Samples:
             else:
                 generator = Generator(self.model, self._fixed, self._seed, candidates)
                 hunt = Hunt(session, self.model, generator, outputs, most_gain)
-                hunt.run(added)
+                with index_screen(runtime, self.model) as session.screen:
+                    hunt.run(added)
                 found = hunt.found
             session.branches.seen.update(*(sample.branches for sample in found.samples))
             if random := any(unseeded(self.model.proto)):

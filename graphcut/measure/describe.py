@@ -60,7 +60,7 @@ class Describer:
             return facts
         bare = Model(walk.copied(model.proto))
         drop_declared_shapes(bare.proto)
-        with suppress(RunError), self._runtime.open(bare, expose=names, provider="cpu") as session:
+        with suppress(RunError), self._runtime.open_for_facts(bare, expose=names) as session:
             for name in names:
                 words, shape = session.declared[name]
                 fact = facts_of(parse_type(words))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphcut.analysis.footprint import buffer_pools, footprint
-from graphcut.analysis.order import pin_for
+from graphcut.analysis.order import PinRule, pin_for
 from graphcut.ir import walk
 from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
@@ -37,6 +37,7 @@ class FusedGraph:
         facts: Facts,
         static: bool,
         level: str,
+        rule: PinRule,
     ) -> None:
         self.level = level
         index = seen.ran.index
@@ -63,7 +64,7 @@ class FusedGraph:
         buffers = replace(footprint(seen.ran, fused_facts, optimised=True), index=index)
         dag = index.dag
         #: The original tensor that a pin on each node would read.
-        self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, facts))}
+        self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, facts, rule))}
         pinned = {node: index.ids[name] for node, name in self.tensors.items()}
         unread = {node: value for node, value in pinned.items() if not dag.readers[value]}
         own = set(map(_signature, model.graph.node))

@@ -7,21 +7,31 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from graphcut import progress
-from graphcut.analysis.order import default_peak
+from graphcut.analysis.order import (
+    PinRule,
+    default_peak,
+    in_default_order,
+    no_pin,
+    pin_on,
+    slice_pin_on,
+)
 from graphcut.errors import CheckError, InputError
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.pins import take_pins
 from graphcut.measure.describe import Describer
 from graphcut.measure.observed import Measurement, Observation
+from graphcut.measure.placement import placement
 from graphcut.measure.planning import PlanningInputs
 from graphcut.measure.trace import Trace, output_facts, trace
 from graphcut.ort import child
+from graphcut.ort.devices import HOST
+from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
 from graphcut.storage.read import read_proto
@@ -44,6 +54,10 @@ class Probe:
     may_measure: bool = True
     #: What earlier parts of a split returned.
     upstream: Mapping[str, Any] = field(default_factory=dict)
+    #: `accelerator` or `host`, if it is a part of a split by device.
+    device: str | None = None
+    #: For each tensor asked about so far, whether the provider leaves its node to the CPU.
+    _left: dict[str, bool] = field(default_factory=dict, repr=False)
 
     @property
     def dims(self) -> dict[str, int]:
@@ -87,7 +101,7 @@ class Probe:
         progress.step("measuring time")
         with (
             suppress(RunError),
-            self.runtime.open(model, "default", provider=self._provider) as session,
+            self.runtime.open(model, "default", provider=self.provider) as session,
         ):
             return session.seconds(self.feeds)
         return None
@@ -99,23 +113,62 @@ class Probe:
         return []
 
     @cached_property
-    def _provider(self) -> str | None:
-        """The provider that the user asked for, or None if it does not work."""
+    def provider(self) -> Provider | None:
+        """The provider that runs the model, or None if the one asked for does not work."""
         with suppress(CheckError):
-            return self.runtime.provider
+            return self.runtime.host if self.device == "host" else self.runtime.provider
         return None
+
+    def left_on_cpu(self, model: Model) -> set[str]:
+        """Return the tensors that the CPU computes in a session of another provider."""
+        if not self.provider or self.provider.is_host:
+            return set()
+        outputs = [list(filter(None, node.output)) for node in model.graph.node]
+        if not all(name in self._left for names in outputs for name in names):
+            left: Collection[int] = ()
+            with suppress(RunError):
+                found = placement(self.runtime, model, self.provider).left
+                left = {top for top, nodes in found.items() if model.graph.node[top] in nodes}
+            for top, names in enumerate(outputs):
+                self._left.update(dict.fromkeys(names, top in left))
+        return {name for names in outputs for name in names if self._left[name]}
+
+    def pin_rule(self, model: Model, needed: bool = True) -> PinRule:
+        """Return the pins that copy nothing on the provider. An accelerator gets only `needed` ones."""
+        kind = (self.provider or Provider(self.runtime.requested)).traits.pin
+        if not kind or (self.device == "accelerator" and not needed):
+            return no_pin
+        return pin_on if kind == "Size" else partial(slice_pin_on, self.left_on_cpu(model))
+
+    def _can_measure(self) -> bool:
+        """Say whether peaks can be measured, and warn if the provider is why they cannot."""
+        provider = self.provider  # without it, no CPU figure may stand in for the device's
+        if (
+            self.may_measure
+            and provider
+            and not (provider.reports_memory and provider.writes_graph)
+        ):
+            self._warn_unmeasurable(provider)
+            return False
+        return self.may_measure and provider is not None
+
+    def _warn_unmeasurable(self, provider: Provider) -> None:
+        why = "before onnxruntime 1.28" if provider.is_host else f"on {provider.name}"
+        self.warn(f"memory cannot be measured {why}, so every figure is an estimate")
 
     def observe(
         self, model: Model, level: str = "default", run: bool = False
     ) -> Observation | None:
         """Load a model, if it loads. With `run`, measure it, unless that is off or fails."""
-        provider = self._provider  # without it, no CPU figure may stand in for the device's
-        run = run and self.may_measure and provider is not None and self._can_run(model)
+        provider = self.provider or self.runtime.host
+        run = run and self._can_measure() and self._can_run(model)
+        if not provider.writes_graph:
+            return self._as_written(model, provider)
         progress.step("measuring memory" if run else "asking onnxruntime what it fuses")
         ran = None
         try:
             with self.runtime.open(
-                model, level, profile=run, save=True, provider=provider or "cpu"
+                model, level, profile=run, save=True, provider=provider
             ) as session:
                 proto, _ = read_proto(session.folder / "optimised.onnx")
                 store_control_edges(proto, [])
@@ -130,8 +183,12 @@ class Probe:
                 return None
             self._failed("memory was not measured", RunError(str(error)))
             return Observation(ran)
-        on_device = [s for s in steps if (s.provider == child.CPU) == (provider == "cpu")]
+        on_device = [s for s in steps if (s.provider == HOST) == provider.is_host]
         if steps and not any(step.after for step in on_device):  # a profile without memory figures
+            if on_device:
+                self._warn_unmeasurable(provider)
+            else:
+                self.warn(f"memory was not measured, as {provider.name} takes no node")
             return Observation(ran, outputs=outputs)
         peak = max((step.after - on_device[0].before for step in on_device), default=0)
         work = sum(step.output_bytes + _NODE_WORK for step in steps)
@@ -144,10 +201,16 @@ class Probe:
         }
         return Observation(ran, Measurement(peak, work), facts, outputs)
 
+    def _as_written(self, model: Model, provider: Provider) -> Observation | None:
+        """Stand in for the graph of a provider that compiles its nodes, and shows none of them."""
+        with suppress(RunError), self.runtime.open(model, "default", provider=provider):
+            return Observation(in_default_order(model))
+        return None
+
     def outputs(self, model: Model) -> Mapping[str, Any]:
         """Return what a part gives to later ones, if those are to be measured."""
-        if self.may_measure and self._provider and self._can_run(model):
-            with suppress(RunError), self.runtime.open(model) as session:
+        if self.may_measure and self.provider and self._can_run(model):
+            with suppress(RunError), self.runtime.open(model, provider=self.provider) as session:
                 return session.run(self.feeds)
         return {}
 

@@ -61,9 +61,9 @@ def output_facts(node: pb.NodeProto, step: Step) -> dict[str, ValueFacts]:
 
 
 def trace(runtime: Runtime, model: Model, feeds: Values) -> Trace:
-    """Run the model on the CPU. Raises `RunError` if it does not run."""
+    """Run the model, on the CPU if it loads there. Raises `RunError` if it does not run."""
     model = _with_distinct_names(model)
-    with runtime.open(model, profile=True, provider="cpu") as session:
+    with runtime.open_for_facts(model, profile=True) as session:
         session.run(feeds)
         steps = sorted(session.profile(), key=lambda s: sum(math.prod(d) for _, d in s.outputs))
     return Trace(model, {step.name: step for step in steps})

@@ -79,7 +79,7 @@ def adapted(
 
 
 def _cast(source: str, target: str, element: int) -> pb.NodeProto:
-    node = pb.NodeProto(op_type="Cast", input=[source], output=[target])
+    node = pb.NodeProto(op_type="Cast", name=target, input=[source], output=[target])
     node.attribute.add(name="to", type=pb.AttributeProto.INT, i=element)
     if element in _SATURATING:  # or infinity would become the largest number
         node.attribute.add(name="saturate", type=pb.AttributeProto.INT, i=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import mmap
 import os
@@ -26,6 +27,32 @@ def shared_memory() -> int:
     return -1
 
 
+class _Pickler(pickle.Pickler):
+    """Sends arrays in plain terms, as numpy's own pickles do not load in all its releases."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return _scalar, (np.asarray(value),)
+        if not isinstance(value, np.ndarray):
+            return NotImplemented
+        if value.dtype.hasobject:
+            return _objects, (value.ravel().tolist(), value.shape)
+        content = pickle.PickleBuffer(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return _array, (content, value.dtype.str, value.shape)
+
+
+def _array(content: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, content)
+
+
+def _objects(items: list[Any], shape: tuple[int, ...]) -> Any:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _scalar(array: Any) -> Any:
+    return array[()]
+
+
 @dataclass
 class Channel:
     """One side. The sides take turns, so they can use the same shared memory."""
@@ -47,7 +74,7 @@ class Channel:
 
     def send(self, message: object) -> None:
         buffers: list[pickle.PickleBuffer] = []
-        head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        _Pickler(head := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(message)
         views = [buffer.raw() for buffer in buffers]
         sizes = [view.nbytes for view in views]
         places = []
@@ -58,7 +85,7 @@ class Channel:
                 places = self._places(sizes)
         for place, view in zip(places, views, strict=False):
             place[:] = view
-        pickle.dump((head, sizes, bool(places)), self.outgoing)
+        pickle.dump((head.getvalue(), sizes, bool(places)), self.outgoing, protocol=5)
         self.outgoing.writelines(() if places else views)
         self.outgoing.flush()
 

@@ -1,30 +1,32 @@
-"""The child process that holds onnxruntime's sessions. It imports nothing of onnx."""
+"""The child process that holds onnxruntime's sessions.
+
+It may be another environment's Python, so what it imports needs only numpy and onnxruntime.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import json
 import os
-import re
 import signal
 import sys
 import timeit
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graphcut.ort import devices
+from graphcut.ort.assignment import Assignment, is_recorded, read_assignment
 from graphcut.ort.channel import Channel
+from graphcut.ort.native import captured_log, explain, native, ort
+from graphcut.ort.providers import Provider, Use
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-#: onnxruntime's log level for fatal errors only. Other errors reach us as exceptions.
-_LOG_FATAL = 4
+#: onnxruntime's log levels for everything, and for fatal errors only. Errors reach us as exceptions.
+_LOG_VERBOSE, _LOG_FATAL = 0, 4
 #: A timing is the best of this many runs, as the first one warms up.
 _TIMED_RUNS = 3
-#: onnxruntime may quote a whole node in an error.
-_MESSAGE_CHARACTERS = 600
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,7 @@ class Spec:
     """How to open one session."""
 
     path: str
-    #: `cpu`, `cuda` or `cuda:N`.
-    provider: str
+    provider: Provider
     #: `off`, `extended` (fusions that keep tensor names) or `default`.
     optimise: str = "off"
     #: Where the external data lies, if not beside `path`.
@@ -42,9 +43,21 @@ class Spec:
     profile: str = ""
     #: Write the optimised model here.
     save: str = ""
-    #: `check` trades speed for results that repeat: no TF32, no algorithms chosen by timing.
-    #: `serve` is for many quick runs, and `once` for one run in little memory.
-    use: str = "check"
+    use: Use = "check"
+    #: Find out which nodes are on the CPU only because onnxruntime prefers them there.
+    reasons: bool = False
+
+
+@dataclass(frozen=True)
+class Loaded:
+    #: What onnxruntime infers for each output: its type in words, and its shape.
+    declared: dict[str, tuple[str, list[Any]]]
+    #: None on the CPU provider.
+    assignment: Assignment | None
+
+
+class NotLoadedError(RuntimeError):
+    """onnxruntime carried on without the provider."""
 
 
 @dataclass(frozen=True)
@@ -62,22 +75,6 @@ class Step:
     after: int
 
 
-def ort() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    return onnxruntime
-
-
-def device_id(provider: str) -> int:
-    return int(provider.partition(":")[2] or 0)
-
-
-def _native(path: str) -> str | bytes:
-    """Return a path for onnxruntime, which would encode a str as UTF-8 whatever the locale."""
-    return path if os.name == "nt" else os.fsencode(path)
-
-
 @dataclass(frozen=True)
 class _ModelPath:
     """A path in bytes. A session would take plain bytes for the model's content."""
@@ -85,10 +82,37 @@ class _ModelPath:
     path: str
 
     def __fspath__(self) -> str | bytes:
-        return _native(self.path)
+        return native(self.path)
 
 
 def open_session(spec: Spec) -> Any:
+    return open_assigned(spec)[0]
+
+
+def open_assigned(spec: Spec) -> tuple[Any, Assignment | None]:
+    """Return a session, and the nodes that its provider took."""
+    runtime, options = ort(), session_options(spec)
+    source: _ModelPath | bytes = _ModelPath(spec.path)
+    if spec.data_folder:
+        entry = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(entry, native(spec.data_folder))
+        source = Path(spec.path).read_bytes()
+    name, providers = devices.attach(spec.provider, spec.use, options)
+    if spec.provider.is_host:
+        return runtime.InferenceSession(source, options, providers, enable_fallback=0), None
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if reads_log := spec.reasons or not is_recorded(runtime.InferenceSession):
+        options.log_severity_level = _LOG_VERBOSE
+    with ExitStack() as stack:
+        log = stack.enter_context(captured_log()) if reads_log else []
+        session = runtime.InferenceSession(source, options, providers, enable_fallback=0)
+    # onnxruntime only logs a provider that fails to load, and carries on with the CPU.
+    if name not in session.get_providers():
+        raise NotLoadedError(f"onnxruntime could not load {name}")
+    return session, read_assignment(session, log)
+
+
+def session_options(spec: Spec) -> Any:
     runtime = ort()
     options = runtime.SessionOptions()
     options.log_severity_level = _LOG_FATAL
@@ -105,39 +129,22 @@ def open_session(spec: Spec) -> Any:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if spec.profile:
         options.enable_profiling = True
-        options.profile_file_prefix = _native(os.path.join(spec.profile, "profile"))
+        options.profile_file_prefix = native(os.path.join(spec.profile, "profile"))
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if spec.save:
-        options.optimized_model_filepath = _native(spec.save)
+        options.optimized_model_filepath = native(spec.save)
         entry = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(entry, "optimised.data")
-    source: _ModelPath | bytes = _ModelPath(spec.path)
-    if spec.data_folder:
-        entry = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(entry, _native(spec.data_folder))
-        source = Path(spec.path).read_bytes()
-    providers: list[Any] = [CPU]
-    if spec.provider != "cpu":
-        runtime.preload_dlls()
-        settings: dict[str, object] = {"device_id": device_id(spec.provider)}
-        if spec.use == "check":
-            settings |= {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
-            options.use_deterministic_compute = True
-        providers.insert(0, (CUDA, settings))
-    session = runtime.InferenceSession(source, options, providers, enable_fallback=0)
-    # onnxruntime only logs a CUDA that fails to load, and carries on with the CPU.
-    if spec.provider != "cpu" and CUDA not in session.get_providers():
-        raise RuntimeError("onnxruntime could not load its CUDA provider")
-    return session
+    return options
 
 
 _sessions: dict[int, Any] = {}
 
 
-def load(key: int, spec: Spec) -> dict[str, tuple[str, list[Any]]]:
-    """Open a session; return the type and shape that onnxruntime infers for each output."""
-    _sessions[key] = session = open_session(spec)
-    return {output.name: (output.type, output.shape) for output in session.get_outputs()}
+def load(key: int, spec: Spec) -> Loaded:
+    session, assignment = open_assigned(spec)
+    _sessions[key] = session
+    return Loaded({out.name: (out.type, out.shape) for out in session.get_outputs()}, assignment)
 
 
 def run(key: int, feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
@@ -185,28 +192,6 @@ def close(key: int) -> None:
 
 def op_names() -> list[str]:
     return [schema.name for schema in ort().capi._pybind_state.get_all_operator_schema()]
-
-
-def gpu_name(provider: str) -> str:
-    driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
-    if (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(device), device_id(provider))
-        or driver.cuDeviceGetName(name, len(name), device)
-    ):
-        raise RuntimeError(f"the NVIDIA driver finds no GPU {device_id(provider)}")
-    return name.value.decode(errors="replace")
-
-
-def explain(error: BaseException) -> str:
-    """Return onnxruntime's message without its codes and C++ locations."""
-    text = str(error)
-    if isinstance(error, UnicodeDecodeError) and b"[ONNXRuntimeError]" in error.object:
-        text = error.object.decode(errors="backslashreplace")  # it quotes a path that is not UTF-8
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", text)
-    text = re.sub(r"/\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with [^\]]*\])? )?", "", text)
-    return " ".join(text.split())[:_MESSAGE_CHARACTERS] or type(error).__name__
 
 
 def _die_with_parent(lifeline: int) -> None:

@@ -7,7 +7,8 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ort import child
 from graphcut.ort.adapt import NARROW, Seeds, adapted, unseeded, wide_name
+from graphcut.ort.assignment import Assignment
+from graphcut.ort.finder import Finder, Setup
+from graphcut.ort.providers import AUTO, CPU, Provider
 from graphcut.ort.worker import RunError, Worker
 from graphcut.storage.staging import writing
 from graphcut.storage.temporary import temporary_folder
@@ -24,15 +28,6 @@ from graphcut.storage.write import write_view
 Values = dict[str, Any]
 
 _T = pb.TensorProto
-
-
-def check_provider_name(provider: str, auto: bool = True) -> str:
-    name = provider.strip().lower()
-    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name) and not (auto and name == "auto"):
-        raise InputError(
-            f"unknown provider '{provider}'\nchoose {'auto, ' * auto}cpu, cuda or cuda:N"
-        )
-    return name
 
 
 def element_named(name: str) -> int:
@@ -69,6 +64,16 @@ class Session:
     declared: dict[str, tuple[str, list[Any]]]
     #: A scratch folder that lives as long as the session.
     folder: Path
+    #: Which nodes the provider took; None on the CPU.
+    assignment: Assignment | None
+
+    def __post_init__(self) -> None:
+        self._start = self._worker.starts
+
+    @property
+    def lost(self) -> bool:
+        """Whether its process has died."""
+        return not self._worker.running or self._worker.starts != self._start
 
     def run(self, values: Mapping[str, Any], names: Sequence[str] | None = None) -> Values:
         """Run on those of `values` that are inputs; return the outputs in `names`, or all."""
@@ -86,16 +91,16 @@ class Session:
         return self._worker.call(child.profile, self._key)
 
 
-@dataclass
 class Runtime:
-    """Opens sessions in one child process."""
+    """Opens sessions, in one child process for each environment."""
 
-    requested: str = "auto"
-    seed: int = 0
-    _unmatched: Collection[str] = ()
-    worker: Worker = field(default_factory=Worker)
-    _gpus: dict[str, str | RunError] = field(default_factory=dict)
-    _keys: Iterator[int] = field(default_factory=itertools.count)
+    def __init__(self, requested: str = AUTO, seed: int = 0, setup: Setup | None = None) -> None:
+        #: The name of the provider, as the user gave it.
+        self.requested, self.seed = requested, seed
+        self.finder = Finder(setup or Setup())
+        self._chosen: Provider | None = None
+        self._unmatched: Collection[str] = ()
+        self._keys = itertools.count()
 
     def pair(self, reference: Model, candidates: Sequence[Model]) -> None:
         """Make the random ops of two sides draw the same numbers."""
@@ -106,32 +111,46 @@ class Runtime:
         self._unmatched = ours ^ theirs if ours - theirs and theirs - ours else ()
 
     @property
-    def provider(self) -> str:
-        """The provider that sessions use. Raises if the user named one that does not work."""
-        if self.requested == "auto":
-            return "cpu" if isinstance(self._gpu("cuda"), RunError) else "cuda"
-        self.device(self.requested)
-        return self.requested
+    def provider(self) -> Provider:
+        """The provider that sessions use by default. Raises if the one named does not work."""
+        return self._chosen or self.find(self.requested)
 
-    def device(self, provider: str) -> str:
-        """Return the name of a provider's device. Raises if the provider does not work."""
-        name = "CPU" if provider == "cpu" else self._gpu(provider)
-        if isinstance(name, RunError):
-            raise CheckError(
-                f"CUDA does not work here: {name}\n"
-                "it needs an NVIDIA GPU, its driver and graphcut's cuda extra; nothing ran on the CPU instead"
-            )
-        return name
+    def use(self, provider: Provider) -> None:
+        self._chosen = provider
 
-    def _gpu(self, provider: str) -> str | RunError:
-        if provider not in self._gpus:
+    def find(self, name: str) -> Provider:
+        """Return a provider of the environment that the user chose. Raises if it does not work."""
+        return self.finder.find(name)
+
+    @property
+    def host(self) -> Provider:
+        """The CPU provider in the environment of `provider`."""
+        if self._chosen and not self._chosen.environment.python:
+            return self.finder.own_cpu
+        return self.find(CPU)
+
+    @property
+    def worker(self) -> Worker:
+        """The child process of the environment that the user chose."""
+        return self.finder.worker(self.finder.setup.environment)
+
+    @contextmanager
+    def open_for_facts(
+        self, model: Model, *, expose: Collection[str] = (), profile: bool = False
+    ) -> Iterator[Session]:
+        """Load a model on the CPU or, if it loads only there, on the provider."""
+        with ExitStack() as stack:
+            open_on = partial(self.open, model, expose=expose, profile=profile)
             try:
-                self._gpus[provider] = self.worker.call(child.gpu_name, provider)
-                with self.open(_probe(), provider=provider) as session:
-                    session.run({})
+                session = stack.enter_context(open_on(provider=self.host))
             except RunError as error:
-                self._gpus[provider] = error
-        return self._gpus[provider]
+                try:
+                    if error.out_of_memory or self.provider.is_host:
+                        raise
+                except CheckError:
+                    raise error from None
+                session = stack.enter_context(open_on())
+            yield session
 
     @contextmanager
     def open(
@@ -142,18 +161,19 @@ class Runtime:
         expose: Collection[str] = (),
         profile: bool = False,
         save: bool = False,
-        provider: str | None = None,
+        provider: Provider | None = None,
+        reasons: bool = False,
     ) -> Iterator[Session]:
         """Load a model, with the values in `expose` as further outputs.
 
         With `save`, the session's folder gets the optimised model as `optimised.onnx`.
         """
         provider = provider or self.provider
-        key = next(self._keys)
+        key, worker = next(self._keys), self.finder.worker(provider.environment)
         cleanup = ExitStack()
         scratch = cleanup.enter_context(temporary_folder())
 
-        def load(proto: pb.ModelProto | None) -> dict[str, tuple[str, list[Any]]]:
+        def load(proto: pb.ModelProto | None) -> child.Loaded:
             path, data = str(scratch / "model.onnx"), ""
             if proto is not None:
                 with writing(Path(path)):
@@ -165,41 +185,33 @@ class Runtime:
                 data,
                 profile=str(scratch) if profile else "",
                 save=str(scratch / "optimised.onnx") if save else "",
+                use="measure" if profile else "check",
+                reasons=reasons,
             )
             try:
-                return self.worker.call(child.load, key, spec)
+                return worker.call(child.load, key, spec)
             except RunError as error:
                 if not save or error.crashed or error.out_of_memory:
                     raise
                 # If it loads without saving, the fault is not the model's: the disk may be full.
-                self.worker.call(child.load, key, replace(spec, save=""))
+                worker.call(child.load, key, replace(spec, save=""))
                 raise InputError(f"cannot write the optimised model: {error}") from None
 
         try:
             inputs = {value.name for value in model.feedable}
             seeds = Seeds(self.seed, self._unmatched)
-            declared = load(adapted(model, seeds, expose))
+            loaded = load(adapted(model, seeds, expose))
+            declared = loaded.declared
             narrow = [name for name, (kind, _) in declared.items() if element_named(kind) in NARROW]
             if narrow:
-                self.worker.call(child.close, key)
+                worker.call(child.close, key)
                 load(adapted(model, seeds, expose, narrow))
             wide = {name: wide_name(name) for name in narrow}
-            yield Session(self.worker, key, inputs, wide, declared, scratch)
+            yield Session(worker, key, inputs, wide, declared, scratch, loaded.assignment)
         finally:
             with cleanup, suppress(RunError):
-                if self.worker.running:
-                    self.worker.call(child.close, key)
+                if worker.running:
+                    worker.call(child.close, key)
 
     def close(self) -> None:
-        self.worker.close()
-
-
-def _probe() -> Model:
-    """Return a model whose run shows that a provider computes."""
-    proto = pb.ModelProto(ir_version=8, opset_import=[pb.OperatorSetIdProto(version=17)])
-    proto.graph.name = "probe"
-    proto.graph.initializer.add(name="x", data_type=_T.FLOAT, dims=[1, 1, 1], float_data=[2])
-    proto.graph.node.add(op_type="Conv", input=["x", "x"], output=["h"])
-    proto.graph.node.add(op_type="MatMul", input=["h", "x"], output=["y"])
-    proto.graph.output.add(name="y")
-    return Model(proto)
+        self.finder.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import pickle
 import re
@@ -24,11 +25,29 @@ _NO_MEMORY = re.compile(
 )
 #: How long a child that has closed its pipe gets to exit, so that its own exit code is reported.
 _EXIT_SECONDS = 5
-#: The child must import this very package, and nothing from the user's working folder.
-_CHILD = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "import graphcut.ort.child as child; child.serve(*map(int, sys.argv[2:]))"
-)
+#: The child imports this very package, and nothing else from beside it: that would put our
+#: onnxruntime into another environment. Nor does it import from the user's working folder.
+#: What a start-up script prints comes before the greeting, and is skipped.
+_CHILD = """
+import sys
+sys.path[:] = filter(None, sys.path)
+try:
+    if sys.version_info < (3, 10):
+        raise ImportError("it is Python %d.%d" % sys.version_info[:2])
+    import importlib.machinery, importlib.util
+    spec = importlib.machinery.PathFinder.find_spec("graphcut", [sys.argv[1]])
+    sys.modules["graphcut"] = importlib.util.module_from_spec(spec)
+    import graphcut.ort.child as child
+except Exception as error:
+    print("\\ngraphcut: " + " ".join(str(error).split()))
+else:
+    print("\\ngraphcut:")
+    sys.stdout.flush()
+    child.serve(*map(int, sys.argv[2:]))
+"""
+_GREETING = b"graphcut:"
+#: A program that prints this many lines and no greeting is not running that script.
+_LINES_BEFORE_GREETING = 1000
 
 
 class RunError(Exception):
@@ -49,9 +68,13 @@ class Worker:
 
     _channel: Channel
 
-    def __init__(self) -> None:
+    def __init__(self, python: str = "") -> None:
+        """`python` is the interpreter of another environment."""
+        self._python = python or sys.executable
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
+        #: How many children have been started.
+        self.starts = 0
         self._descriptors = ExitStack()
 
     @property
@@ -94,6 +117,7 @@ class Worker:
 
     def _start(self) -> None:
         self.close()
+        self.starts += 1
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         try:
             # Nothing is written to the lifeline. The child is killed when our end of it closes.
@@ -102,7 +126,7 @@ class Worker:
             for descriptor in {lifeline, ours, shared} - {-1}:
                 self._descriptors.enter_context(open(descriptor, "rb", 0))  # noqa: SIM115
             self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _CHILD, home, str(shared), str(lifeline)],
+                [self._python, "-c", _CHILD, home, str(shared), str(lifeline)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -110,9 +134,22 @@ class Worker:
             )
         except OSError as error:
             self.close()
-            raise CheckError(f"cannot start a process for onnxruntime: {error.strerror}") from None
+            raise CheckError(
+                f"cannot start a process for onnxruntime with {self._python}: {error.strerror}"
+            ) from None
         assert process.stdin and process.stdout
         self._channel, self._owner = Channel(process.stdout, process.stdin, shared), os.getpid()
+        try:
+            lines = itertools.islice(process.stdout, _LINES_BEFORE_GREETING)
+            greeting = next((line for line in lines if line.startswith(_GREETING)), None)
+            if greeting is None:
+                cause = "it does not start as Python" * (self._python != sys.executable)
+                raise RunError(cause or self._cause_of_death(), crashed=True)
+            if fault := greeting.removeprefix(_GREETING).strip():
+                raise RunError(fault.decode(errors="replace"), crashed=True)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         process, self._process = self._process, None

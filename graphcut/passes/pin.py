@@ -27,10 +27,19 @@ class Pin:
         return Outcome(enforced(model, context) if self.enabled else model.with_pins(()), None)
 
 
+def repinned(model: Model, context: PassContext) -> Model:
+    """Replace pins that were written for the CPU, if they would copy a tensor on this provider."""
+    if not model.pins or (rule := context.probe.pin_rule(model)) is pin_on:
+        return model
+    facts = context.probe.types.typed(model, model.pins)
+    return model.with_pins(filter(None, (rule(name, facts[name]) for name in model.pins)))
+
+
 def enforced(model: Model, context: PassContext) -> Model:
     """Pin the source of each control edge, and each unread node, which could outrank the pins."""
     if not model.control_edges:
         return model
+    model, rule = repinned(model, context), context.probe.pin_rule(model)
     index = model.index
     dag = index.dag
     sources = {before for before, _ in dag.control}
@@ -39,7 +48,7 @@ def enforced(model: Model, context: PassContext) -> Model:
     facts = context.probe.types.typed(model, [index.names[v] for n in order for v in dag.writes[n]])
     constant = model.constant_nodes(ordered_too=True)
     known = {dag.producer[index.ids[name]]: name for name in model.pins}
-    tensors = {node: known.get(node) or pin_for(index, node, facts) for node in order}
+    tensors = {node: known.get(node) or pin_for(index, node, facts, rule) for node in order}
     result, ran = made_loadable(model.with_pins(filter(None, tensors.values())), context)
     place = {
         name: at for at, node in enumerate(ran.graph.node if ran else ()) for name in node.output
@@ -54,7 +63,10 @@ def enforced(model: Model, context: PassContext) -> Model:
         # onnxruntime's own order decides, where both nodes can be found in it.
         return constant[before] or not (first and second) or place[first] < place[second]
 
-    edges = zip(dag.control, model.control_edges, strict=True)
+    edges = list(zip(dag.control, model.control_edges, strict=True))
+    left = context.probe.left_on_cpu(model)
+    on_cpu = [not left.isdisjoint(node.output) for node in index.nodes]
+    warn_across(context, [names for (a, b), names in edges if on_cpu[a] != on_cpu[b]])
     warn_unenforced(context, [names for edge, names in edges if not obeyed(*edge)])
     return result
 
@@ -78,9 +90,18 @@ def made_loadable(model: Model, context: PassContext) -> tuple[Model, Model | No
         moved = (_survivor(model, node, plain.ran.index.ids) for node in pinned_nodes(model))
         names = list(dict.fromkeys(filter(None, moved)))
         facts = context.probe.types.typed(model, names)
-        model = model.with_pins(filter(None, (pin_on(name, facts[name]) for name in names)))
+        rule = context.probe.pin_rule(model)
+        model = model.with_pins(filter(None, (rule(name, facts[name]) for name in names)))
         seen = context.probe.observe(model)
     return model, seen.ran if seen else None
+
+
+def warn_across(context: PassContext, edges: list[tuple[str, str]]) -> None:
+    if edges:
+        context.warn(
+            f"the control edge {some(f'{a} -> {b}' for a, b in edges)} joins two providers; "
+            "in one session they wait for each other's data only, so the two may overlap"
+        )
 
 
 def warn_unenforced(context: PassContext, edges: list[tuple[str, str]]) -> None:

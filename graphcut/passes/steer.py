@@ -10,12 +10,12 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from graphcut.analysis.order import default_order
+from graphcut.analysis.order import in_default_order
 from graphcut.ir.model import Model
-from graphcut.ir.rewriter import Rewriter, permuted
+from graphcut.ir.rewriter import permuted
 from graphcut.measure.fused import FusedGraph
 from graphcut.measure.observed import Measurement, Observation
-from graphcut.passes.pin import enforced
+from graphcut.passes.pin import enforced, repinned
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.search import History, keep_best
 from graphcut.plan.dag import post_order
@@ -105,7 +105,7 @@ def steered(model: Model, context: PassContext, effort: float) -> tuple[Trial, T
 
 def _first_look(model: Model, context: PassContext) -> tuple[_Seen, bool]:
     """Return what onnxruntime makes of the model, and whether it loads it."""
-    pinned = enforced(model, context)
+    pinned = enforced(repinned(model, context), context)
     if seen := _look(model, context, True, pinned):
         return seen, True
     context.warn("onnxruntime does not load the model, so its fusions are not allowed for")
@@ -119,15 +119,12 @@ def _look(
 ) -> _Seen | None:
     """Return what onnxruntime makes of a permutation of `source`, or else what it would make."""
     probe = context.probe
-    if loads:
-        seen = probe.observe(model, level, run=level == "default")
-    else:
-        edit = Rewriter(permuted(model, default_order(model)))
-        edit.set_control_edges([])
-        seen = Observation(edit.finish(model.pins))
+    run = level == "default"
+    seen = probe.observe(model, level, run) if loads else Observation(in_default_order(model))
     if seen is None:
         return None
-    fused = FusedGraph(source, seen, probe.sized(source), not probe.dims, level)
+    rule = probe.pin_rule(source, needed=False)
+    fused = FusedGraph(source, seen, probe.sized(source), not probe.dims, level, rule)
     return _Seen(Trial(model.unindexed(), fused.peak, seen.measured), fused)
 
 

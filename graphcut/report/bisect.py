@@ -6,7 +6,7 @@ import math
 import shlex
 
 from graphcut.api.bisect import BisectResult, Culprit
-from graphcut.report.terminal import figure, line, table
+from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table
 from graphcut.units import count
 
 _CULPRITS = 6
@@ -19,11 +19,13 @@ def _row(culprit: Culprit) -> list[str]:
 
 
 def summary(result: BisectResult) -> str:
-    providers = result.reference_provider, result.provider
+    where = show_device(result.provider, result.device, result.python, result.onnxruntime)
+    same = result.compared == "models" and result.reference_provider == result.provider
+    providers = where if same else result.reference_provider, where
     sides = {
         "models": f"two models on {' and '.join(dict.fromkeys(providers))}",
         "providers": " against ".join(providers[::-1]),
-        "optimisations": f"optimisations off and on, on {result.provider}",
+        "optimisations": f"optimisations off and on, on {where}",
     }
     found = count(len(result.culprits), "culprit") if result.culprits else "no culprit"
     how = "errors accumulated" if result.accumulate else "each on the reference's values"
@@ -42,6 +44,8 @@ def show(result: BisectResult) -> None:
         for m in result.modules
     ]
     table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, 40)
+    if result.cpu_nodes:
+        line(show_cpu_nodes(result.cpu_nodes))
     line(summary(result))
     if folder := result.reproducer:
         models = (
@@ -51,4 +55,6 @@ def show(result: BisectResult) -> None:
         )
         command = ["graphcut", "validate", *(str(folder / name) for name in models)]
         command += ["--feeds", str(folder / "inputs.npz")]
+        command += ["--provider", result.provider] * (result.provider != "cpu")
+        command += ["--python", result.python] if result.python else []
         line(f"reproduce with: {shlex.join(command)} --rtol 0 --atol 0")

@@ -31,13 +31,13 @@ def to_junit(result: Validation, title: str) -> str:
             suite, "testcase", classname=safe(subject), name=safe(output.name)
         )
         if not output.ok:
-            ElementTree.SubElement(case, "failure", message=safe(output.failure()))
+            _report(case, "failure", output.failure())
     kind = "failure" if result.status == "mismatch" else "error"
     for number, problem in enumerate(result.problems, 1):
         case = ElementTree.SubElement(
             suite, "testcase", classname="model", name=f"problem {number}"
         )
-        ElementTree.SubElement(case, kind, message=safe(problem.replace("\n", "; ")))
+        _report(case, kind, problem)
     for element in (root, suite):
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(attribute, str(len(suite.findall(f".//{tag}"))))
@@ -45,6 +45,12 @@ def to_junit(result: Validation, title: str) -> str:
     ElementTree.SubElement(suite, "system-out").text = "\n".join(map(safe, notes))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
+
+
+def _report(case: ElementTree.Element, kind: str, text: str) -> None:
+    """GitLab shows the element's text, and others its message."""
+    lines = [safe(line) for line in text.split("\n")]
+    ElementTree.SubElement(case, kind, message="; ".join(lines)).text = "\n".join(lines)
 
 
 def _escaped(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphcut.api.run import RunResult
 from graphcut.errors import some
-from graphcut.report.terminal import line, table
+from graphcut.report.terminal import line, show_cpu_nodes, show_device, table
 from graphcut.units import count
 
 
@@ -12,5 +12,10 @@ def show(result: RunResult) -> None:
     table(["output", "type"], result.outputs.items())
     for provider in dict.fromkeys(result.providers.values()):
         parts = [part for part, name in result.providers.items() if name == provider]
-        line(f"ran {count(len(parts), 'part')} on {provider}: {some(parts)}")
+        where = show_device(provider, result.devices[parts[0]])
+        line(f"ran {count(len(parts), 'part')} on {where}: {some(parts)}")
+    if left := [node for nodes in result.cpu_nodes.values() for node in nodes]:
+        line(show_cpu_nodes(left))
+    if kept := result.kept_on_device:
+        line(f"{count(len(kept), 'value')} stayed on the device between parts: {some(kept, 4)}")
     line(f"wrote {some(result.files)}")

@@ -5,10 +5,14 @@ from __future__ import annotations
 from graphcut.api.parts import Part
 from graphcut.api.split import SplitResult
 from graphcut.errors import some
+from graphcut.passes.reports import Placement
 from graphcut.report.rewrite import show_memory, show_pruned
 from graphcut.report.terminal import line, show_dims, table
 from graphcut.report.validation import verdict
 from graphcut.units import count, show_size
+
+#: The rows that --explain prints, unless the host has more nodes.
+_PLACEMENTS = 40
 
 
 def show_parts(parts: list[Part], dims: dict[str, int], most: int = 100) -> None:
@@ -29,17 +33,22 @@ def show_parts(parts: list[Part], dims: dict[str, int], most: int = 100) -> None
         line(f"sizes at {show_dims(dims)}")
 
 
+def _show_placements(placements: list[Placement]) -> None:
+    """Print all of the host's nodes, grouped by reason, and then some of the accelerator's."""
+    groups: dict[tuple[bool, str], list[Placement]] = {}
+    for placement in placements:
+        groups.setdefault((placement.device == "host", placement.reason), []).append(placement)
+    ordered = sorted(groups.items(), key=lambda group: (not group[0][0], len(group[1])))
+    rows = [[p.node, p.op, p.part, p.reason] for _, group in ordered for p in group]
+    on_host = sum(placement.device == "host" for placement in placements)
+    table(["node", "op", "part", "why"], rows, most=max(_PLACEMENTS, on_host))
+
+
 def show(result: SplitResult) -> None:
     if result.pruned:
         show_pruned(result.pruned)
     if result.placements:
-        placements = sorted(result.placements, key=lambda placement: placement.device != "host")
-        rows = [[p.node, p.op, p.part, p.reason] for p in placements]
-        table(
-            ["node", "op", "part", "why"],
-            rows,
-            most=max(40, sum(p.device == "host" for p in placements)),
-        )
+        _show_placements(result.placements)
         line()
     show_parts(result.parts, result.dims)
     if result.max_memory is not None:

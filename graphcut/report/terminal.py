@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import click
 
+from graphcut.errors import some
 from graphcut.report.text import safe
+from graphcut.units import count
 
 #: The most rows of a table, or items of a list, that are printed; --json has them all.
 ROWS = 20
@@ -48,6 +50,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int | N
 
 def show_dims(dims: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in dims.items())
+
+
+def show_device(
+    provider: str | None, device: str | None, python: str | None = None, release: str | None = None
+) -> str:
+    notes = [str(device)] * (provider != "cpu") + [f"onnxruntime {release} of {python}"] * bool(
+        python
+    )
+    return f"{provider} ({'; '.join(notes)})" if notes else str(provider)
+
+
+def show_cpu_nodes(nodes: Sequence[str]) -> str:
+    return f"{count(len(nodes), 'node')} stayed on the CPU: {some(nodes, 4)}"
 
 
 def figure(number: float | None) -> str:

@@ -6,7 +6,7 @@ import shlex
 
 from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import some
-from graphcut.report.terminal import figure, line, show_dims, table
+from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, show_dims, table
 from graphcut.units import count
 
 HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ">top-1", ""]
@@ -45,12 +45,18 @@ def verdict(result: Validation) -> str:
         return "NOT CHECKED" + ": nothing was compared" * (not result.elements)
     if not result.samples:
         return "MISMATCH: nothing was compared"
-    device = "" if result.provider == "cpu" else f" ({result.device})"
+    where = show_device(result.provider, result.device, result.python, result.onnxruntime)
+    if result.across_runtimes:
+        where += " against graphcut's own cpu"
+    elif result.reference_provider != result.provider:
+        where += f" against {result.reference_provider}"
+    if result.host_parts:
+        where += f", with {count(len(result.host_parts), 'host part')} on cpu"
     amount = f"{count(result.elements, 'element')} in {count(result.samples, 'sample')}"
     if not result.ok:
         agree = bool(result.outputs) and all(output.ok for output in result.outputs)
         also = ", which are within tolerance" * agree
-        return f"MISMATCH on {result.provider}{device}: compared {amount}{also}"
+        return f"MISMATCH on {where}: compared {amount}{also}"
     optimised = [output.max_abs_error for output in result.outputs if output.optimised]
     also = f"; with default optimisations, within {max(optimised):.2g}" if optimised else ""
     if optimised and not max(optimised):
@@ -60,15 +66,14 @@ def verdict(result: Validation) -> str:
     if optimised and (checked := result.coverage.optimised_samples) < result.samples:
         also += f", in {checked:,} of them"
     how = "identical" if result.exact else "within tolerance"
-    return f"validated on {result.provider}{device}: {amount} {how}{also}"
+    also += f"; {count(len(result.cpu_nodes), 'node')} stayed on the CPU" * bool(result.cpu_nodes)
+    return f"validated on {where}: {amount} {how}{also}"
 
 
 def details(result: Validation) -> list[str]:
     lines = _coverage(result)
     if result.cpu_nodes:
-        lines.append(
-            f"{count(len(result.cpu_nodes), 'node')} stayed on the CPU: {some(result.cpu_nodes, 4)}"
-        )
+        lines.append(show_cpu_nodes(result.cpu_nodes))
     noise = result.reference_self_error
     if noise is not None and (noise or result.provider != "cpu"):
         lines.append(f"the reference differs from itself by up to {noise:.3g} between two sessions")

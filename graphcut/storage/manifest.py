@@ -46,6 +46,11 @@ class Manifest:
     def models(self) -> list[str]:
         return [part.file for part in self.parts] + ([self.parent] if self.parent else [])
 
+    def host_parts(self) -> set[str]:
+        """Return the parts that run on the CPU while the others run on a provider."""
+        names = {part.name for part in self.parts if part.device == "host"}
+        return names if len(names) < len(self.parts) else set()
+
     def dump(self, path: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
         for entry, optional in (

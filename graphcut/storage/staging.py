@@ -64,7 +64,9 @@ def _scratch(where: Path, target: Path) -> Iterator[tuple[Path, Watchdog]]:
     prefix = f".graphcut-{target.resolve().name[:_NAME_CHARACTERS]}-"
     with writing(target):
         where.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(".tmp", prefix, where))
+        # On Windows, a folder of mode 0o700 leaves its files private after they are moved out.
+        folder = where.absolute() / f"{prefix}{os.urandom(4).hex()}.tmp"
+        folder.mkdir(0o777 if os.name == "nt" else 0o700)
         watchdog = Watchdog(folder)
         try:
             yield folder, watchdog

@@ -15,10 +15,11 @@ from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.reports import Placement
+from graphcut.passes.split.by_provider import Support, ask_provider
 from graphcut.passes.split.by_tags import run_names
 from graphcut.passes.split.cut import Choice, Split, bonds, crossing_costs
 from graphcut.passes.split.qdq import QdqGroups
-from graphcut.plan.partition.alternate import ACCELERATOR, HOST, alternate, groups
+from graphcut.plan.partition.alternate import ACCELERATOR, HOST, alternate, groups, settled
 from graphcut.plan.partition.labels import COPIED
 from graphcut.units import count
 
@@ -27,7 +28,8 @@ _DEVICES = ["accelerator", "host"]
 
 @dataclass(frozen=True)
 class BySupport:
-    ops: OpSpec
+    #: None asks the provider which nodes it takes.
+    ops: OpSpec | None
     #: Whether `ops` are those that the accelerator has, or those that it lacks.
     supported: bool
     min_nodes: int = 1
@@ -36,8 +38,12 @@ class BySupport:
         constant = model.constant_nodes()
         index = model.index
         dag = index.dag
+        if self.ops is None:
+            support = ask_provider(model, context.probe)
+        else:
+            support = Support(self._refusals(self.ops, model, context))
         #: Why each node that runs on the host does.
-        why = self._refusals(model, context)
+        why = dict(support.refusals)
         copied = [False] * len(dag)
         for node in index.order:  # what the accelerator cannot compute is no constant to it
             copied[node] = (
@@ -76,6 +82,8 @@ class BySupport:
                 COPIED if copied[n] or n in qdq.floating else HOST if n in why else ACCELERATOR
                 for n in range(len(dag))
             ]
+            anywhere = {n for n in support.anywhere if n not in why and members[group[n]] == 1}
+            device = settled(bypassed, device, anywhere) if anywhere else device
             planned = alternate(bypassed, device, group, costs, pairs)
             partition = replace(planned, part_of=qdq.regroup(planned.part_of))
             sizes = Counter(partition.part_of)
@@ -90,6 +98,11 @@ class BySupport:
 
         names = run_names(_DEVICES, partition.labels)
         devices = [_DEVICES[label] for label in partition.labels]
+        why = {
+            **support.notes,
+            **dict.fromkeys(anywhere, "shape arithmetic, which may be anywhere"),
+            **why,
+        }
         for node in qdq.floating:
             why[node] = "it dequantises an input of this part's ops"
         placements = [
@@ -108,10 +121,10 @@ class BySupport:
         home = [len(names) - 1 if part == COPIED else part for part in planned.part_of]
         return cut(Choice(partition, names, home, devices, placements))
 
-    def _refusals(self, model: Model, context: PassContext) -> dict[int, str]:
+    def _refusals(self, spec: OpSpec, model: Model, context: PassContext) -> dict[int, str]:
         index, known = model.index, walk.functions(model.proto)
         entries: dict[str, list[OpEntry]] = defaultdict(list)
-        for item in read_ops(self.ops, model.proto, context.probe.runtime_ops):
+        for item in read_ops(spec, model.proto, context.probe.runtime_ops):
             entries[item.op].append(item)
         by_type = any(entry.element for listed in entries.values() for entry in listed)
         elements = _element_types(model, context) if by_type else {}

@@ -80,6 +80,8 @@ def split_model(
             if dump:
                 replace(dump, part=stem).write(part.model, 1, "cut")
             later = dump and replace(dump, done=dump.done + 1, part=stem)
+            if part.device:
+                here = here.with_probe(replace(here.probe, device=part.device))
             done = run_passes(part.model, then, here, later)
             parts[number] = replace(part, model=done.model, reports=done.report)
             if any(done.report) and number < len(parts) - 1:  # a pass that reports may measure
@@ -146,5 +148,7 @@ def _cut(model: Model, choice: Choice, context: PassContext) -> list[PartModel]:
             nodes, (ins[n] for n in inputs[part]), (outs[n] for n in outputs[part])
         )
         device = choice.devices[part] if choice.devices else None
+        if device == "accelerator":  # those that a control edge needs are made again
+            carved = carved.with_pins(())
         made.append(PartModel(carved, choice.names[part], list(after[part]), device))
     return made

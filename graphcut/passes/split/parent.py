@@ -9,7 +9,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.pin import made_loadable, warn_unenforced
+from graphcut.passes.pin import made_loadable, warn_across, warn_unenforced
 from graphcut.passes.pipeline import PassContext, verify
 from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import file_stems
@@ -30,6 +30,8 @@ def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
         proto.opset_import.add(domain=DOMAIN, version=1)
 
     edges = [(before, part.name) for part in split.parts for before in part.after]
+    device = {part.name: part.device for part in split.parts}
+    warn_across(context, [(a, b) for a, b in edges if device[a] != device[b]])
     ordered = pin and bool(edges or any(part.model.pins for part in split.parts))
     pins = _hoisted_pins(split, context) if ordered else [[] for _ in split.parts]
     taken = {function.name for function in proto.functions}
@@ -103,8 +105,13 @@ def _hoisted_pins(split: Split, context: PassContext) -> list[list[str]]:
     facts = context.probe.types.typed(
         whole, [n for index, nodes in pairs for node in nodes for n in index.nodes[node].output]
     )
+    rule = context.probe.pin_rule(whole)
     return [
-        [name for node in nodes if (name := pin_for(index, node, facts)) and name not in copied]
+        [
+            name
+            for node in nodes
+            if (name := pin_for(index, node, facts, rule)) and name not in copied
+        ]
         for index, nodes in pairs
     ]
 

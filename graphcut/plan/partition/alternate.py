@@ -39,6 +39,24 @@ def crossing(dag: Dag, part_of: Sequence[int], cost: Sequence[int]) -> int:
     )
 
 
+def settled(dag: Dag, device: Sequence[int], anywhere: Collection[int]) -> list[int]:
+    """Give each node in `anywhere` the device of the first part that it can be in.
+
+    No other choice for those nodes needs fewer parts.
+    """
+    found = []
+    for first in (ACCELERATOR, HOST):
+        level, chosen = [0] * len(dag), list(device)
+        for node in range(len(dag)):
+            if device[node] != COPIED:
+                least = max((level[pred] for pred in dag.preds[node]), default=0)
+                if node in anywhere:
+                    chosen[node] = (least + first) % 2
+                level[node] = least + (least + first + chosen[node]) % 2
+        found.append((max(level, default=0), chosen))
+    return min(found, key=lambda pair: pair[0])[1]
+
+
 def alternate(
     dag: Dag,
     device: Sequence[int],

@@ -1,0 +1,161 @@
+"""The device suite. It runs on the provider that --provider names, and fails if that does not work."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import DEMO, DEMO_FEEDS, X, names, run, save
+from mutations import mutate
+
+import graphcut
+
+pytestmark = pytest.mark.device
+
+ML = '"" : 17, "ai.onnx.ml" : 1'
+#: No accelerator has the ops of ai.onnx.ml.
+SANDWICH = """g (float[N, 4] x) => (float[N, 4] y) <int64[1] zero = {0}, int64[1] rest = {-1}> {
+    [a] a = Relu(x)  [b] b = Mul(a, x)
+    [scale] c = ai.onnx.ml.Scaler <scale = [0.5], offset = [1.0]> (b)
+    [shape] s = Shape(c)  [rows] n = Gather(s, zero)  [target] t = Concat <axis = 0> (n, rest)
+    [d] d = Add(c, a)  [e] e = Reshape(d, t)  [y] y = Sigmoid(e) }"""
+ROWS = {"x": np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)}
+#: Each wide value has a small reader, which onnxruntime runs last unless pins say otherwise.
+WIDE = (
+    "g (float[64, 64] v0) => (float[64, 64] v4, float m1, float m2, float m3) {"
+    + "".join(f"[m{n}] m{n} = ReduceMax <keepdims = 0> (v{n}) " for n in (1, 2, 3))
+    + "".join(f"[v{n + 1}] v{n + 1} = Sin(v{n}) " for n in range(4))
+    + "}"
+)
+
+
+@pytest.fixture(scope="module")
+def status(where):
+    listed = graphcut.providers(python=where["python"]).providers
+    found = next(each for each in listed if each.name == where["provider"].partition(":")[0])
+    assert found.works, found.problem
+    return found
+
+
+@pytest.fixture
+def accelerator(where):
+    if where["provider"] == "cpu":
+        pytest.skip("this needs a provider other than the CPU")
+    return where["provider"]
+
+
+def assert_close(expected, actual):
+    assert list(expected) == list(actual)
+    for name in expected:  # CUDA multiplies in TF32 when it serves
+        np.testing.assert_allclose(actual[name], expected[name], atol=1e-2)
+
+
+def test_a_model_equals_itself_on_the_cpu(where, status):
+    result = graphcut.validate(DEMO, **where)
+    assert result.ok, result.failures()
+    assert (result.provider, result.reference_provider) == (where["provider"], "cpu")
+    assert (result.device, result.software) == (status.device, status.software)
+    assert not (result.software and "GPU" in result.device)
+    assert len(result.cpu_nodes) < len(names(DEMO)) / 2
+
+
+def test_a_changed_model_is_caught_and_its_node_found(where):
+    mutant = mutate(onnx.load(DEMO), "zero", 1)
+    given = where | {"feeds": DEMO_FEEDS}
+    assert graphcut.validate(DEMO, save(mutant.model), **given).status == "mismatch"
+    assert {c.node for c in graphcut.bisect(DEMO, "model.onnx", **given).culprits} == mutant.nodes
+
+
+def test_bisect_against_the_cpu_finds_no_culprit(where):
+    pair = "cpu", where["provider"]
+    result = graphcut.bisect(DEMO, providers=pair, python=where["python"], feeds=DEMO_FEEDS)
+    assert (result.reference_provider, result.provider) == pair and not result.culprits
+    assert len(result.cpu_nodes) < result.nodes / 2
+
+
+def test_a_model_with_the_cpus_pins_computes_the_same(where):
+    pinned = graphcut.topo(save(WIDE, opsets=ML), mem_efficient=True, provider="cpu")
+    assert pinned.pins and graphcut.validate(pinned.output, **where).ok
+
+
+def test_ordering_measures_memory_or_says_that_it_cannot(where, status):
+    result = graphcut.topo(save(WIDE, opsets=ML), mem_efficient=True, **where)
+    assert result.validation.ok and bool(result.pins) == status.follows_pins
+    if status.measures_memory:
+        assert 0 < result.memory.measured_after < result.memory.measured_before
+    else:
+        assert result.memory.measured_after is None
+        assert any("memory cannot be measured" in warning for warning in result.warnings)
+
+
+def test_values_stay_on_the_device_between_parts(where):
+    parts = graphcut.split(DEMO, "out", validate=False).parts
+    crossing = {name for part in parts[:-1] for name in part.outputs}
+    with graphcut.Runner("out", **where) as runner:
+        for _ in range(2):
+            assert_close(run(DEMO, np.load(DEMO_FEEDS)), runner.run(DEMO_FEEDS))
+        has_memory = where["provider"].startswith(("cuda", "tensorrt", "webgpu"))
+        assert set(runner.kept_on_device) == (crossing if has_memory else set())
+
+
+def test_device_host_device_in_turn(where):
+    """`a` is read on the device by the last part, and `b` on the host before that."""
+    source = save(SANDWICH, opsets=ML)
+    result = graphcut.split(source, "out", unsupported="Scaler", **where)
+    assert result.validation.ok and len(result.parts) == 3
+    with graphcut.Runner("out", **where) as runner:
+        assert list(runner.providers.values()) == [where["provider"], "cpu", where["provider"]]
+        assert_close(run(source, ROWS), runner.run(ROWS))
+        assert "b" not in runner.kept_on_device
+
+
+def test_a_value_that_both_the_host_and_the_device_read(where):
+    source = save("""g (float[4] x) => (float[4] a, float[4] y) {
+        ["/one/a"] a = Neg(x)  ["/two/b"] b = Abs(a)  ["/three/y"] y = Add(a, b) }""")
+    graphcut.split(source, "out", validate=False)
+    with graphcut.Runner("out", on={"two": "cpu"}, **where) as runner:
+        assert_close(run(source, X), runner.run(X))
+
+
+def test_parts_for_a_budget_run_one_at_a_time(where):
+    result = graphcut.split(DEMO, "out", max_memory="90KiB", feeds=DEMO_FEEDS, **where)
+    assert result.validation.ok and len(result.parts) > 1
+    with graphcut.Runner("out", **where) as runner:
+        assert_close(run(DEMO, np.load(DEMO_FEEDS)), runner.run(DEMO_FEEDS))
+        assert not runner.kept_on_device
+
+
+def test_split_for_the_provider(where, accelerator):
+    source = save(SANDWICH, opsets=ML)
+    result = graphcut.split(source, for_provider=accelerator, python=where["python"], explain=True)
+    assert [part.device for part in result.parts] == ["accelerator", "host", "accelerator"]
+    refused = [p for p in result.placements if "does not take" in p.reason]
+    assert [(p.node, p.device) for p in refused] == [("scale", "host")]
+    assert result.validation.ok and result.validation.provider == accelerator
+    assert result.validation.host_parts == [result.parts[1].name]
+    assert "scale" not in result.validation.cpu_nodes
+
+
+def test_a_provider_that_takes_no_node_is_refused(where, accelerator):
+    text = "g (float[4] x) => (float[4] y) { y = ai.onnx.ml.Scaler <scale = [2.0], offset = [1.0]> (x) }"
+    source = save(text, opsets=ML)
+    for models in ([source], [source, source]):
+        result = graphcut.validate(*models, **where)
+        assert result.status == "unchecked" and "takes no node" in result.problems[0]
+    graphcut.split(source, "out", parts=1, validate=False)
+    python = where["python"]
+    for command in (
+        lambda: graphcut.bisect(source, providers=["cpu", accelerator], python=python),
+        lambda: graphcut.split(source, "again", for_provider=accelerator, python=python),
+        lambda: graphcut.run("out", X, **where),
+    ):
+        with pytest.raises(graphcut.CheckError, match="takes no node"):
+            command()
+
+
+def test_random_ops_are_no_mismatch(where):
+    text = """g (float[4] x) => (float[4] y) {
+        a = Relu(x)  [draw] r = RandomUniformLike(a)  y = Add(a, r) }"""
+    source = save(text, opsets=ML)
+    result = graphcut.validate(source, **where)
+    assert result.ok or (result.status == "unchecked" and "random ops" in result.problems[0])
+    found = graphcut.bisect(source, providers=["cpu", where["provider"]], python=where["python"])
+    assert not found.culprits and found.unchecked == ["draw"]
