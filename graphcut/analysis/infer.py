@@ -37,6 +37,8 @@ _UNKNOWN = ValueFacts()
 _CALL_BUDGET = 2_000_000
 #: Likewise for walking the bodies of nested loops again in search of an invariant.
 _LOOP_BUDGET = 50_000
+#: Progress is reported once in this many nodes, as a report costs more than most nodes do.
+_PROGRESS_NODES = 4096
 #: The key under which a model keeps the facts that `assume` was given.
 _ASSUMED = "assumed"
 #: Exporters give these names to any dynamic dimension, so two that share one may differ.
@@ -110,7 +112,7 @@ class _Inference:
             declared |= {value.name: value for value in owner.output}
         inner: dict[str, Sequence[Facts | None]] = {}
         for done, number in enumerate(index.order):
-            if top and not done % 4096:
+            if top and not done % _PROGRESS_NODES:
                 progress.step("inferring shapes", done, len(index.nodes))
             node = index.nodes[number]
             function = self._functions.get(walk.callee(node)) if self._functions else None

@@ -23,6 +23,7 @@ _ENTRY = re.compile(
     rf"(?:(?P<domain>[\w.-]+?)(?:::|:|\.))??(?P<op>[\w*?]+)(?:[ :(\[]+(?P<type>{'|'.join(ELEMENT_TYPES)})[)\]]?)?",
     re.IGNORECASE,
 )
+#: No entry is longer. The limit bounds the time of the regular expression, and a message's length.
 _LONGEST = 200
 
 

@@ -82,17 +82,17 @@ def cut_places(model: Model, facts: Facts, most: int = 3) -> list[CutPlace]:
         own.append(sum(size for weight, size in weights[node].items() if weight not in seen) + 1)
         seen.update(weights[node])
     so_far = [0, *itertools.accumulate(own)]
-    chosen: dict[int, None] = {}
+    chosen: dict[int, int] = {}
     for width in (*CUT_WIDTHS, dag.values):
+        if chosen and width not in CUT_WIDTHS:  # a cut of any width is a last resort
+            break
         places = linearize(dag, order, side, width)[1:-1]
-        for share in range(1, most + 1):
+        for share in set(range(1, most + 1)).difference(chosen):
             off = {place: abs(so_far[place] / so_far[-1] * (most + 1) - share) for place in places}
             if near := [place for place in places if off[place] <= 0.5]:
-                chosen[min(near, key=lambda place: (crossing[place], off[place]))] = None
-        if chosen:
-            break
+                chosen[share] = min(near, key=lambda place: (crossing[place], off[place]))
     found, lasting = [], spans(dag, order)
-    for place in sorted(chosen):
+    for place in sorted(set(chosen.values())):
         values = [value for value, (first, last) in lasting.items() if first < place <= last]
         known = all(buffers.known[value] is not None for value in values)
         names = [index.names[value] for value in values if value not in side]

@@ -6,7 +6,6 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,8 @@ class Generator:
         """`candidates` are a model, or parts in order, whose constants are worth trying too."""
         self.seed, self._fixed = seed, fixed.values
         self._required = {value.name for value in model.inputs}
-        self._flows = [Flow([model]), *([Flow(candidates)] if candidates else [])]
+        # The flows are not kept, as each takes about twice its graph's memory.
+        flows = [Flow([model]), *([Flow(candidates)] if candidates else [])]
         #: The defaults that samples may override.
         self.defaults = _defaults(model)
         #: The inputs whose values are chosen here.
@@ -51,8 +51,8 @@ class Generator:
             if value.name not in fixed.values
             and (value.name in self._required or value.name in self.defaults)
         }
-        self.roles = find_roles(self._flows[0], self.inputs.values())
-        for flow in self._flows[1:]:
+        self.roles = find_roles(flows[0], self.inputs.values())
+        for flow in flows[1:]:
             theirs = find_roles(flow, self.inputs.values(), infer=False)
             self.roles = {n: role.with_candidate(theirs[n]) for n, role in self.roles.items()}
         self.kinds: dict[str, Kind] = {
@@ -61,12 +61,9 @@ class Generator:
         shapes = {n: v.shape for n, v in fixed.values.items() if isinstance(v, np.ndarray)}
         axes = {n: self.roles[n].axes if n in self.roles else {} for n in self._required}
         self.sizes = Sizes(model.inputs, fixed.dims, {**fixed.shapes, **shapes}, axes)
-
-    @cached_property
-    def lengths(self) -> Lengths:
-        """The reference's limits, and the other lengths that either model marks."""
-        ours, *others = map(find_lengths, self._flows)
-        return Lengths(ours.limits, ours.marks.union(*(o.limits | o.marks for o in others)))
+        ours, *others = map(find_lengths, flows)
+        #: The reference's limits, and the other lengths that either model marks.
+        self.lengths = Lengths(ours.limits, ours.marks.union(*(o.limits | o.marks for o in others)))
 
     def candidates(self, sample: int) -> Iterator[tuple[Style, Dims]]:
         return self.sizes.candidates(sample)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 EARLY, LATE = "early", "late"
+#: An infinite capacity, as an integer so that flows stay exact.
 _UNCUTTABLE = 1 << 120
 
 
@@ -71,7 +72,7 @@ class MinCut:
         return level
 
     def _push(self, level: list[int]) -> int:
-        """Fill every shortest path."""
+        """Find a blocking flow: saturate every shortest augmenting path."""
         heads, room = self._head, self._room
         tried = [0] * len(level)
         path: list[int] = []

@@ -37,18 +37,18 @@ def _plotly() -> Path:
 
 
 def _timeline(timeline: Timeline) -> dict[str, Any]:
-    """Return the highest step of each stretch, with the largest tensors alive at it."""
+    """Downsample to the peak step of each bucket, with the largest tensors alive at it."""
     sizes = timeline.bytes
-    stretch = max(-(-len(sizes) // _POINTS), 1)
+    bucket = max(-(-len(sizes) // _POINTS), 1)
     steps = [
-        max(range(at, min(at + stretch, len(sizes))), key=sizes.__getitem__)
-        for at in range(0, len(sizes), stretch)
+        max(range(at, min(at + bucket, len(sizes))), key=sizes.__getitem__)
+        for at in range(0, len(sizes), bucket)
     ]
     alive: list[list[int]] = [[] for _ in steps]
-    room = list(range(len(steps) + 1))  # from each point, the way to the next one that is not full
+    room = list(range(len(steps) + 1))  # union-find: the next point that is not full
     listed: dict[int, int] = {}
     for number, tensor in enumerate(timeline.tensors):
-        point = tensor.first // stretch
+        point = tensor.first // bucket
         while True:
             while room[point] != point:
                 room[point] = room[room[point]]
@@ -69,7 +69,7 @@ def _timeline(timeline: Timeline) -> dict[str, Any]:
 
 
 def _largest(modules: list[Module]) -> list[Module]:
-    """A module is no larger than its parent, and comes after it, so the kept ones form a tree."""
+    """Return the largest modules. They form a tree, as none is larger than its parent."""
     kept = {m.scope for m in sorted(modules, key=lambda module: -module.nodes)[:_MODULES]}
     return list({module.scope: module for module in modules if module.scope in kept}.values())
 

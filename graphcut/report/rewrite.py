@@ -9,6 +9,11 @@ from graphcut.report.terminal import ROWS, line, show_dims, table
 from graphcut.report.validation import verdict
 from graphcut.units import count, show_size
 
+#: A smaller ratio of peaks would print as 1.00x, and is not mentioned.
+_NOTABLE = 1.005
+#: The points of the trade-off curve that are printed; --json has them all.
+_POINTS = 8
+
 
 def show_pruned(pruned: Pruned) -> None:
     weights = f" ({show_size(pruned.weight_bytes)})"
@@ -27,7 +32,7 @@ def show_pruned(pruned: Pruned) -> None:
 
 
 def change(before: int, after: int) -> str:
-    ratio = f" ({before / after:.2f}x lower)" if before > after * 1.005 > 0 else ""
+    ratio = f" ({before / after:.2f}x lower)" if before > after * _NOTABLE > 0 else ""
     return f"{show_size(before)} -> {show_size(after)}{ratio}"
 
 
@@ -55,7 +60,7 @@ def show_memory(memory: MemoryReport) -> None:
     estimated = change(memory.estimated_before, memory.estimated_after)
     line(f"  estimated  {estimated}{', optimal' * memory.optimal}, for the graph as written")
     bound = f"  bound      {show_size(memory.lower_bound)}, for the graph as written"
-    if memory.best_found < memory.estimated_after * 0.995:
+    if memory.best_found * _NOTABLE < memory.estimated_after:
         bound += f"; the best order found for that takes {show_size(memory.best_found)}"
     line(bound)
     if memory.unknown_sizes:
@@ -67,7 +72,9 @@ def show_memory(memory: MemoryReport) -> None:
 def show_recomputed(report: RecomputeReport) -> None:
     curve = report.curve
     if len(curve) > 1:
-        shown = dict.fromkeys(curve[round(n * (len(curve) - 1) / 7)] for n in range(8))
+        shown = dict.fromkeys(
+            curve[round(n * (len(curve) - 1) / (_POINTS - 1))] for n in range(_POINTS)
+        )
         table(
             [">budget", ">added time"],
             ([show_size(p.peak_bytes), f"{p.added_time:.0%}"] for p in shown),

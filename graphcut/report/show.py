@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, Protocol, TypeVar
 
 from graphcut import progress
+from graphcut.errors import CheckError
 from graphcut.report.text import notice, plain, print_json, safe
 
 
@@ -36,7 +37,7 @@ def result(outcome: R, printer: Callable[[R], None], as_json: bool) -> int:
         print_json(plain(outcome), exit_code)
     else:
         printer(outcome)
-    if exit_code == 3:
+    if exit_code == CheckError.exit_code:
         notice("error", "could not check: " + "\n".join(verdict.problems))
     return exit_code
 

@@ -24,6 +24,8 @@ from graphcut.storage.manifest import MANIFEST
 MAX_FILE = 2**31 - 1
 #: Real models nest a few calls deep, and onnxruntime inlines them by recursion.
 MAX_CALL_DEPTH = 32
+#: The first bytes of a file, which are enough to recognise another format.
+_HEAD = 64
 #: The tag of ir_version, which writers put first. No text starts with it.
 _BINARY_START = b"\x08"
 _LFS = b"version https://git-lfs"
@@ -85,7 +87,7 @@ def read_proto(path: Path) -> tuple[pb.ModelProto, bytes]:
                 f"this is {'a folder' if path.is_dir() else 'no plain file'}, not a model"
             )
         with open(path, "rb") as stream:
-            head, size = stream.read(64), os.fstat(stream.fileno()).st_size
+            head, size = stream.read(_HEAD), os.fstat(stream.fileno()).st_size
             if kind := _other_format(head):
                 raise InputError(kind)
             if size > MAX_FILE:

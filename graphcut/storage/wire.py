@@ -20,7 +20,10 @@ LARGE = 1024
 #: protobuf's own limit on messages inside messages; each body takes three levels.
 MAX_DEPTH = 100
 
+#: protobuf's wire types.
 _VARINT, _FIXED64, _BYTES, _GROUP, _GROUP_END, _FIXED32 = range(6)
+#: The most bytes in a varint of 32 bits, as tags and lengths are, and in one of 64.
+_VARINT32, _VARINT64 = 5, 10
 _TENSOR = pb.TensorProto.DESCRIPTOR.full_name
 #: Packed floats and doubles have the same bytes as raw_data, so they can stay on disk too.
 _BULK = (RAW_DATA, pb.TensorProto.FLOAT_DATA_FIELD_NUMBER, pb.TensorProto.DOUBLE_DATA_FIELD_NUMBER)
@@ -65,16 +68,16 @@ def _fields(stream: BinaryIO, at: int, end: int, least: int) -> Iterator[tuple[i
     seek, read = stream.seek, stream.read
     while at < end:
         seek(at)
-        head = read(16)
-        tag, used = (head[0], 1) if head and head[0] < 0x80 else _read_varint(head, 0, 5)
+        head = read(_VARINT32 + _VARINT64)
+        tag, used = (head[0], 1) if head and head[0] < 0x80 else _read_varint(head, 0, _VARINT32)
         kind, length = tag & 7, 0
         if kind == _BYTES:
             if len(head) > used and head[used] < 0x80:
                 length, used = head[used], used + 1
             else:
-                length, used = _read_varint(head, used, 5)
+                length, used = _read_varint(head, used, _VARINT32)
         elif kind == _VARINT:
-            used = _read_varint(head, used, 10)[1]
+            used = _read_varint(head, used, _VARINT64)[1]
         elif kind in (_FIXED64, _FIXED32):
             used += 8 if kind == _FIXED64 else 4
         elif kind in (_GROUP, _GROUP_END):

@@ -18,6 +18,8 @@ from graphcut.plan.order.search import WindowSearch
 WORK = 1_500_000
 #: Nodes and edges visited for the lower bound at an effort of 1.
 _BOUND_WORK = 300_000
+#: The bound before the search only tells it when to stop, and does this many times less work.
+_FIRST_BOUND = 4
 #: A graph of up to this many nodes is searched to the end, with every byte counted.
 EXACT = 28
 #: How many nodes on each side of the peak are searched at first, and the most searched at once.
@@ -59,7 +61,7 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
     orders += [_eager(coarse, succs, order, gain) for gain in _GAINS for order in orders]
     order = min(orders, key=lambda order: peak(coarse, order))
     tries = max(1, int(_BOUND_WORK * effort) // len(problem))
-    bound = lower_bound(coarse, order, tries // 4 + 1)
+    bound = lower_bound(coarse, order, tries // _FIRST_BOUND + 1)
     if order:
         bound = _improve(coarse, order, bound, int(WORK * effort) * (_EXACT_WORK if small else 1))
     light = [node for node in starts[0] if node not in number]

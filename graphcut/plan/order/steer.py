@@ -25,6 +25,10 @@ _FEWEST_TRIES, _MOST_MOVES = 8, 600
 _MOVE_SPANS = (3, 8, 24)
 #: A move may be taken that makes the score this much worse, to leave a local minimum.
 _UPHILL = 0.3
+#: The allowance is drawn as a uniform number to this power, so that it is seldom large.
+_SELDOM = 4
+#: The score sums each step's excess to this power, so that the highest steps dominate.
+_POWER = 4
 
 
 class DepthFirstOrder:
@@ -168,7 +172,7 @@ def _improve(
         steps = pinning.steps(order, ends)
         # A model often reaches its peak once in each layer, and each has to come down.
         return (
-            (max(steps), sum((step - floor) ** 4 for step in steps if step > floor)),
+            (max(steps), sum((step - floor) ** _POWER for step in steps if step > floor)),
             order,
             steps,
         )
@@ -190,7 +194,7 @@ def _improve(
             late = reach([pins[low]], dag.succs, between.__contains__)
             pins[low : high + 1] = sorted(pins[low : high + 1], key=late.__contains__)
         trial = judge(pins)
-        if trial[0][1] <= score[1] * (1 + _UPHILL * rng.random() ** 4):
+        if trial[0][1] <= score[1] * (1 + _UPHILL * rng.random() ** _SELDOM):
             score, order, steps = trial
             best = min(best, trial)
     return best[1]

@@ -19,6 +19,8 @@ _PLACES, _PLACES_A_PART = 300, 6
 
 #: A node without weights counts as this share of the mean, so that it gets places to cut too.
 _WEIGHTLESS = 0.25
+#: Added to each profiled time, so that no node is free and the running total always grows.
+_LEAST_SECONDS = 1e-9
 
 #: Parts are uneven if the smallest is below this share of the largest.
 _UNEVEN = 0.5
@@ -54,7 +56,7 @@ class Balancer:
         own = [sum(chain.weights[node].values()) for node in chain.order]
         floor = sum(own) / len(own) * _WEIGHTLESS + 1
         loads = (
-            [chain.seconds[node] + 1e-9 for node in chain.order]
+            [chain.seconds[node] + _LEAST_SECONDS for node in chain.order]
             if chain.seconds
             else [w + floor for w in own]
         )

@@ -58,7 +58,7 @@ def label_preds(dag: Dag, labels: Sequence[int], count: int) -> Edges:
 
 
 def label_cycle(dag: Dag, labels: Sequence[int], count: int) -> list[int]:
-    """Return labels that wait for each other in a ring, or nothing."""
+    """Return labels that form a cycle, or nothing."""
     try:
         stable_order(label_preds(dag, labels, count))
     except CycleError as cycle:
@@ -78,7 +78,7 @@ def absorb(dag: Dag, labels: Sequence[int], count: int) -> list[int]:
     for label in sorted(tangled, key=lambda label: members[label][0]):
         own = [node for node in members[label] if labels[node] == label]
         hull = sorted(reach(own, succs) & reach(own, preds))
-        # Tie the finished part into a ring, so that later labels see it as one node.
+        # Make the finished part strongly connected, so later labels treat it as one node.
         for node, following in zip(hull, hull[1:] + hull[:1], strict=True):
             labels[node] = label
             succs[node] = [*succs[node], following]

@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def merit(self) -> int:
-        """What plans are ranked by, lowest first: reordering reaches a peak between the two."""
+        """The rank of a plan, lowest first: between its peaks with and without buffer reuse."""
         return self.peak + self.bare_peak
 
 
@@ -101,7 +101,7 @@ def make_plan(graph: Graph, sequence: Sequence[int]) -> Plan:
 def cheap_plans(
     graph: Graph, order: Sequence[int], cheap: Collection[int], tries: int
 ) -> list[Plan]:
-    """Recompute, one at a time, the value that waits across the peak and saves the most."""
+    """Greedily rematerialise the value that is live across the peak and saves the most."""
     plans = [make_plan(graph, order)]
     for _ in range(tries):
         sequence = plans[-1].sequence
@@ -146,7 +146,7 @@ def _rematerialise(
     )
     again, best = set(views), None
     while len(again) <= _DEPTH + len(views) and all(cheap[step] for step in again):
-        # What the copies read must now last until they run, if it did not anyway.
+        # The copies extend the live ranges of their operands.
         made = {b for step in again for b in problem.makes[step]}
         extended = {
             b

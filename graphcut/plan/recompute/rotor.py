@@ -66,7 +66,7 @@ class Rotor:
         return min(-(-size // self.slot), self._slots + 1)
 
     def _less(self, times: Times, size: int) -> Times:
-        """Return `times` for when `size` bytes of the free memory are taken."""
+        """Return `times` shifted, as if `size` bytes less were free."""
         taken = self._count(size)
         return np.concatenate([np.full(taken, np.inf), times[: len(times) - taken]])
 

@@ -17,7 +17,7 @@ from graphcut.plan.recompute.rotor import Block, Rotor, Step
 MAX_BLOCKS = 100
 #: Wider cuts are tried until the sweep has this many blocks to choose checkpoints from.
 _FEWEST_BLOCKS = 4
-#: A value counts as held for long once it has waited for this share of the graph.
+#: A value counts as long-lived once it has waited for this share of the graph.
 _LONG_WAIT = 1 / 20
 #: An input that is read again within this share of the sweep is a residual, and not a mask.
 _RESIDUAL_SPAN = 1 / 4
@@ -48,7 +48,7 @@ def along_critical_path(dag: Dag) -> tuple[list[int], list[int]]:
 
 
 def turning_point(graph: Graph, order: Sequence[int], path: Sequence[int]) -> int:
-    """Return the node of the path after which the most is held for long."""
+    """Return the end of the forward sweep: where long-lived values take the most memory."""
     waits = [0] * graph.dag.values
     for value, (first, last) in spans(graph.dag, order).items():
         waits[value] = (
@@ -79,7 +79,7 @@ class Sweep:
 def find_sweep(
     graph: Graph, order: Sequence[int], turn: int, side: Collection[int], inputs: set[int]
 ) -> Sweep:
-    """Cut what `turn` waits for into blocks, and the rest into their backward steps."""
+    """Divide the ancestors of `turn` into blocks, and the rest into their backward steps."""
     dag = graph.dag
     ahead = reach([turn], dag.preds)
     forward, backward = [n for n in order if n in ahead], [n for n in order if n not in ahead]
@@ -135,11 +135,11 @@ def find_sweep(
 
 
 def _assign_blocks(wishes: list[list[tuple[int, int]]], count: int) -> list[int]:
-    """Give each backward node a block, never rising, so that most bytes are read in their own."""
+    """Assign backward nodes to blocks in non-increasing order, maximising block-local reads."""
     events = [at for at, wish in enumerate(wishes) if wish]
     score, tables = [0] * count, []
     for at in events:
-        # The best so far at each block or above; of equals, the highest.
+        # Suffix maximum over the blocks; ties go to the highest block.
         best = list(
             itertools.accumulate(((s, k) for k, s in reversed(list(enumerate(score)))), max)
         )[::-1]
