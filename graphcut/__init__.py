@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
     from graphcut.api.inspect import InspectResult, inspect
+    from graphcut.api.merge import merge
     from graphcut.api.providers import ProvidersResult, providers
     from graphcut.api.prune import prune
     from graphcut.api.recompute import recompute
     from graphcut.api.rewrite import RewriteResult
     from graphcut.api.run import Runner, RunResult, run
+    from graphcut.api.specialize import specialize
     from graphcut.api.split import SplitResult, split
     from graphcut.api.topo import topo
     from graphcut.api.validate import validate
@@ -42,10 +44,12 @@ __all__ = [
     "bisect",
     "extract",
     "inspect",
+    "merge",
     "providers",
     "prune",
     "recompute",
     "run",
+    "specialize",
     "split",
     "topo",
     "validate",

@@ -28,6 +28,14 @@ class GraphError(InputError):
     """The file is a model, but its graph is broken."""
 
 
+class NoMatchError(InputError):
+    """The main graph has no node that matches `pattern`, or no `tensor` of that name or pattern."""
+
+    def __init__(self, message: str, pattern: str = "", tensor: str = "") -> None:
+        super().__init__(message)
+        self.pattern, self.tensor = pattern, tensor
+
+
 class CheckError(GraphcutError):
     """The check could not be made: the provider is missing or the reference does not run."""
 

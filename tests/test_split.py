@@ -1,6 +1,8 @@
+import base64
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +71,12 @@ def test_a_value_read_inside_and_outside_keeps_its_inner_readers():
 def test_manifest_is_as_documented():
     source = save('g (float[4] x) => (float[4] y) { ["/a/h"] h = Relu(x)  ["/b/y"] y = Exp(h) }')
     graphcut.split(source, "out", validate=False)
-    assert manifest("out") == {
+    listed = manifest("out")
+    original = onnx.load_from_string(base64.b64decode(listed.pop("signature")))
+    assert original.graph.input == onnx.load(source).graph.input and not original.graph.node
+    for part in listed["parts"]:
+        assert int(part.pop("crc32"), 16) == zlib.crc32(Path("out", part["file"]).read_bytes())
+    assert listed == {
         "format": 1,
         "inputs": ["x"],
         "outputs": ["y"],

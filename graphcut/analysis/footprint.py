@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphcut.ir import walk
 from graphcut.ir.facts import Facts
@@ -37,6 +37,13 @@ class Footprint:
     folded: Collection[int]
     #: For a node with bodies or a call, those that may run.
     bodies: dict[int, list[Footprint]]
+    #: Whether it runs in the file's order, and not in onnxruntime's.
+    in_file_order: bool = False
+
+    def following_file(self) -> Footprint:
+        """Return the footprint for a runtime that follows the file's order, in bodies too."""
+        bodies = {n: [body.following_file() for body in inner] for n, inner in self.bodies.items()}
+        return replace(self, bodies=bodies, in_file_order=True)
 
     @property
     def unknown(self) -> int:
@@ -60,7 +67,9 @@ class Footprint:
         return build_problem(dag, self.size, self.aliases, self.in_place, released, self.scratch())
 
     def default_peak(self) -> int:
-        return peak(self.problem(), DepthFirstOrder(self.index.dag).order())
+        index = self.index
+        order = index.order if self.in_file_order else DepthFirstOrder(index.dag).order()
+        return peak(self.problem(), order)
 
     def bound(self, order: Sequence[int]) -> int:
         """Return a peak that no order of the graph and its bodies beats. It rests on no guess."""

@@ -27,6 +27,7 @@ from graphcut.ir import walk
 from graphcut.ir.dims import unexplained, unknown
 from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index, build_index
+from graphcut.ir.inline import bind_attributes
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
@@ -42,13 +43,13 @@ _PROGRESS_NODES = 4096
 #: The key under which a model keeps the facts that `assume` was given.
 _ASSUMED = "assumed"
 #: Exporters give these names to any dynamic dimension, so two that share one may differ.
-_ANONYMOUS = ("-1", "*", "None", "none", "dynamic", "unk")
+ANONYMOUS = ("-1", "*", "None", "none", "dynamic", "unk")
 
 #: Walks a body with these inputs and inherited facts; returns its facts and its outputs'.
 _BodyWalk = Callable[[Index, Sequence[ValueFacts], Facts | None], tuple[Facts, list[ValueFacts]]]
 
 
-def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
+def opsets_of(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
     return tuple(("" if o.domain in walk.ONNX_DOMAINS else o.domain, o.version) for o in imports)
 
 
@@ -78,12 +79,12 @@ class _Inference:
             elif not self._concrete or value.name not in facts:
                 dims = list(declared.dims or ())
                 for axis, dim in enumerate(dims):
-                    if dim is None or dim in _ANONYMOUS:
+                    if dim is None or dim in ANONYMOUS:
                         dims[axis] = name = walk.fresh(axis_name(value.name, axis), taken)
                         taken.add(name)
                 facts[value.name] = declared._replace(dims=declared.dims and tuple(dims))
-        self._input_dims = taken.difference(_ANONYMOUS)
-        found = self._walk(model.index, facts, _opsets(model.proto.opset_import), old, top=True)
+        self._input_dims = taken.difference(ANONYMOUS)
+        found = self._walk(model.index, facts, opsets_of(model.proto.opset_import), old, top=True)
         traced = bool(old and old.traced and not self._open)
         return replace(found, conflict=self._conflict, traced=traced)
 
@@ -202,7 +203,7 @@ class _Inference:
         bound = {
             attribute.name: attribute for attribute in (*proto.attribute_proto, *node.attribute)
         }
-        found = self._walk(function, facts, _opsets(proto.opset_import) or opsets, None, bound)
+        found = self._walk(function, facts, opsets_of(proto.opset_import) or opsets, None, bound)
         return [facts[name] for name in proto.output], found
 
     def _bodies(
@@ -358,12 +359,5 @@ def _bind(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> pb.Node
     """Return a function's node with the attributes that the call gives it."""
     if not any(attribute.ref_attr_name for attribute in node.attribute):
         return node
-    result = pb.NodeProto()
-    result.CopyFrom(node)
-    walk.drop(result.attribute, lambda a: a.ref_attr_name and a.ref_attr_name not in bound)
-    for attribute in result.attribute:
-        if attribute.ref_attr_name:
-            name = attribute.name
-            attribute.CopyFrom(bound[attribute.ref_attr_name])
-            attribute.name = name
+    bind_attributes(result := walk.copied(node), bound)
     return result

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphcut.analysis.scopes import Scopes, components
-from graphcut.errors import InputError, some
+from graphcut.errors import InputError, NoMatchError, some
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -107,7 +107,7 @@ def _match(
             nodes = marked.get(pattern) or scopes.select(pattern)
             if not nodes:
                 hint = f"\nthe model's tags: {some(marked)}" if marked else scopes.hint(pattern)
-                raise InputError(f"tag '{name}' matches no node: {pattern}{hint}")
+                raise NoMatchError(f"tag '{name}' matches no node: {pattern}{hint}", pattern)
             matches.append((len(nodes), -len(components(pattern)), tag, nodes))
     of = [-1] * len(scopes.of)
     for _, _, tag, nodes in sorted(matches, key=lambda match: match[:3], reverse=True):

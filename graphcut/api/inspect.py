@@ -12,17 +12,22 @@ from typing import Unpack
 from graphcut.analysis import survey
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.order import best_order
+from graphcut.analysis.selectors import selecting_flags
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline
 from graphcut.api.context import CommandContext, open_context
+from graphcut.api.inside import specialize_command
 from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.execute.folder import Folder
 from graphcut.ir.model import Model
+from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
-from graphcut.ir.values import show_type
+from graphcut.ir.values import facts_of, show_type
+from graphcut.measure.taken import Opened, opened
+from graphcut.passes.reports import Branch
 
 #: How many tensors at the peak, and how many points of the timeline, a result lists.
 _LARGEST, _POINTS = 20, 60
@@ -77,6 +82,10 @@ class InspectResult:
     suggestions: list[str]
     warnings: list[str]
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
+    #: The nodes in bodies and functions.
+    nested_nodes: int = 0
+    #: The branches that these inputs take, and whose nodes the figures are of.
+    branches: list[Branch] = field(default_factory=list)
 
 
 def inspect(
@@ -101,26 +110,31 @@ def inspect(
         peaks = _peaks(context, context.folder.models if context.folder else [model]) if run else []
         measured = max(peaks) if peaks else None
 
+        whole, live = model, model.index.dag.live()
+        dead = [model.index.label(node) for node in model.index.order if node not in live]
+        model, branches = (model, []) if parts else opened(model, probe)
+        facts = probe.sized(model)
         index, buffers = model.index, footprint(model, facts)
         timeline = build_timeline(model, facts, index.order if parts else None)
         best = best_order(model, buffers, _EFFORT)
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None
-        live = index.dag.live()
-        dead = [index.label(node) for node in index.order if node not in live]
         modules = survey.modules(model, facts)
         stretch = max(-(-len(timeline.bytes) // _POINTS), 1)
+        suggestions = _to_specialize(context, branches, peak)
+        suggestions += _suggestions(context, dead, peak, timeline)
+        nested = sum(len(graph.nodes) for graph in whole.graphs() if graph is not whole.index)
         return InspectResult(
             path=None if context.in_memory else context.path,
             inputs=_signature(model.inputs),
             outputs=_signature(model.graph.output),
-            nodes=len(index.nodes),
-            weight_bytes=model.weight_bytes(),
+            nodes=len(whole.graph.node),
+            weight_bytes=whole.weight_bytes(),
             dims=probe.dims,
             modules=modules,
             dead_nodes=dead,
-            control_edges=model.control_edges,
-            pins=len(model.pins),
+            control_edges=whole.control_edges,
+            pins=len(whole.pins) + body_pins(whole.proto),
             cuts=[] if parts else survey.cut_places(model, facts),
             peak_bytes=peak,
             provider=None if measured is None else context.runtime.provider.name,
@@ -133,9 +147,11 @@ def inspect(
             unknown_sizes=buffers.unknown,
             parts=parts,
             flows=flows,
-            suggestions=[] if parts else _suggestions(context, dead, peak, timeline),
+            suggestions=[] if parts else suggestions,
             warnings=context.warnings,
             _pictures=Pictures({"as it runs": timeline}, modules, flows),
+            nested_nodes=nested - body_pins(whole.proto),
+            branches=[Branch(b.model.index.label(b.node), b.branch, b.nodes) for b in branches],
         )
 
 
@@ -154,6 +170,28 @@ def _peaks(context: CommandContext, models: list[Model]) -> list[int]:
 
 def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
     return {value.name: show_type(value.type) for value in values}
+
+
+def _to_specialize(context: CommandContext, branches: list[Opened], peak: PeakBytes) -> list[str]:
+    model, probe, found = context.reference, context.probe, []
+    for first in branches[:1]:
+        label = first.model.index.label(first.node)
+        for branch in dict.fromkeys([first.branch, "then", "else"]):
+            if (flags := selecting_flags(model, first.node, branch, probe.feeds)) is not None:
+                command = specialize_command(context, flags)
+                found.append(f"{command}  # keeps only the {branch} branch of {label}")
+    facts = probe.sized(model)
+    for value in model.graph.output:
+        shape, declared = facts[value.name].shape or (), facts_of(value.type).dims or ()
+        computed = model.index.dag.producer[model.index.ids[value.name]] >= 0
+        axes = [axis for axis, size in enumerate(shape[:-1]) if size > 1]
+        if computed and axes and 2 * (facts[value.name].size or 0) > peak.estimated:
+            # A length is the likeliest axis: a dynamic one that is not the batch.
+            dynamic = [n for n, dim in enumerate(declared) if n and not isinstance(dim, int)]
+            axis = min(axes, key=lambda n: (n not in dynamic, n == 0))
+            command = specialize_command(context, ["--slice", f"{value.name}[{':,' * axis}-1:]"])
+            return [*found, f"{command}  # this output is most of the peak; keep the part you need"]
+    return found
 
 
 def _suggestions(

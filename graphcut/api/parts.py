@@ -17,6 +17,7 @@ from graphcut.passes.pipeline import report_of
 from graphcut.passes.reports import MemoryReport
 from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import PARENT, Manifest, PartEntry, file_stems
+from graphcut.storage.split_folder import signature_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def manifest_of(split: Split, parent: bool, budget: int | None) -> Manifest:
     read = set(inputs).union(name for entry in entries for name in entry.inputs)
     unread = [value.name for value in split.whole.feedable if value.name not in read]
     outputs = split.whole.output_names
-    return Manifest(inputs, outputs, PARENT if parent else None, entries, [], budget, unread)
+    manifest = Manifest(inputs, outputs, PARENT if parent else None, entries, [], budget, unread)
+    return replace(manifest, signature=signature_of(split.whole, crossing_names(manifest), unread))
 
 
 def describe_parts(

@@ -16,10 +16,11 @@ from graphcut.check.results import Validation
 from graphcut.errors import InputError, MismatchError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
-from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+from graphcut.passes.reports import MemoryReport, Merged, Pruned, RecomputeReport, Specialized
 from graphcut.storage.companions import companions, copied_into
 from graphcut.storage.staging import check_target, staged_model
 from graphcut.units import count
@@ -50,6 +51,8 @@ class RewriteResult:
     warnings: list[str]
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
     _model: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
+    specialized: Specialized | None = None
+    merged: Merged | None = None
 
     @cached_property
     def model(self) -> pb.ModelProto:
@@ -90,7 +93,7 @@ def pin_passes(context: CommandContext) -> list[Pass]:
     """Return the last pass of a command: it holds control edges by pins, or removes pins."""
     model, pin = context.reference, context.settings.pin
     ordered = bool(model.control_edges or context.settings.control_edges)
-    if not ordered and (pin or not model.pins):
+    if not ordered and (pin or not (model.pins or body_pins(model.proto))):
         return []
     from graphcut.passes.pin import Pin
 
@@ -168,9 +171,9 @@ def rewrite(
     output: PathLike | None,
     suffix: str,
     is_subgraph: bool = False,
-    own_check: Callable[[Path, Sequence[object]], Validation] | None = None,
+    own_check: Callable[[Path], Validation] | None = None,
 ) -> RewriteResult:
-    """`own_check` gets the staged file and the reports, if the reference will not do as it is."""
+    """`own_check` gets the staged file, if the reference will not do as it is."""
     target = target_of(context, output, f".{suffix}.onnx")
     written = output is not None or not context.in_memory
     nodes_before = len(context.reference.graph.node)
@@ -184,7 +187,7 @@ def rewrite(
     with staged_model(model, target, context.settings.storage) as staged:
         context.warnings += staged.warnings
         if own_check and context.settings.validate:
-            validation = own_check(staged.path, reports)
+            validation = own_check(staged.path)
         else:
             validation = check(context, staged.path, is_subgraph)
         if validation.status == "unchecked" and is_input(context, target):
@@ -199,12 +202,13 @@ def rewrite(
         output=target if written else None,
         nodes_before=nodes_before,
         nodes_after=len(model.graph.node),
-        pins=len(model.pins),
+        pins=len(model.pins) + body_pins(model.proto),
         inputs=[value.name for value in model.inputs],
         outputs=model.output_names,
         pruned=report_of(Pruned, reports),
         memory=report_of(MemoryReport, reports),
         recomputed=report_of(RecomputeReport, reports),
+        specialized=report_of(Specialized, reports),
         validation=validation,
         warnings=context.warnings,
         _pictures=pictures,

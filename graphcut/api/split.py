@@ -13,6 +13,7 @@ from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
 from graphcut.api.context import open_context
+from graphcut.api.inside import bulk_advice, pointing_inside
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
 from graphcut.api.pictures import Pictures, flows_between
@@ -159,9 +160,12 @@ def split(
         if each_part:  # the parts inherit these sizes
             context.probe.sized(done.model)
         each_part += rewrite.pin_passes(context)
-        cut = split_model(
-            done.model, splitter, each_part, passes, rewrite.dump(context, len(first))
-        )
+        with pointing_inside(context, whole=True):
+            cut = split_model(
+                done.model, splitter, each_part, passes, rewrite.dump(context, len(first))
+            )
+        if advice := bulk_advice(context):
+            context.warn(f"most of the model stays in one piece, as {advice}")
         del done, splitter
         rewrite.warn_if_unpinned(context, bool(cut.whole.control_edges))
         manifest = manifest_of(cut, parent and budget is None, budget)

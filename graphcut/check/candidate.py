@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphcut.check import signature
-from graphcut.errors import GraphError
+from graphcut.errors import GraphError, InputError, some
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.plan.dag import reach
+from graphcut.storage.edits import edited_parts
 from graphcut.storage.manifest import order_problems, read_manifest
 from graphcut.storage.read import read_model
 
@@ -86,8 +88,17 @@ def _folder(reference: Model, folder: Path) -> Candidate:
         ]
         problems += [f"{entry.file} is not as the manifest says: {problem}" for problem in unlisted]
     pipelines = [[(f"part {e.name}", part) for e, part in zip(manifest.parts, parts, strict=True)]]
-    if manifest.parent:
-        parent = read_model(folder / manifest.parent)
+    file = folder / (manifest.parent or "")
+    parent = read_model(file) if manifest.parent and file.exists() else None
+    edited = edited_parts(folder, manifest, parts, parent) if manifest.parent else []
+    if manifest.parent and not parent and not edited:
+        raise InputError(f"{file}: No such file or directory")
+    if parent and edited:
+        problems.append(
+            f"{manifest.parent} is stale: the part {some(map(repr, edited))} was changed after the "
+            f"split. Run `graphcut merge {shlex.quote(str(folder))}`, or delete {manifest.parent}"
+        )
+    elif parent:
         problems += [f"parent: {problem}" for problem in signature.differences(reference, parent)]
         pipelines.append([("parent", parent)])
     on_host = frozenset(f"part {name}" for name in manifest.host_parts())

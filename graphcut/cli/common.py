@@ -149,7 +149,7 @@ input_options: Callable[[Any], Any] = _together(
         multiple=True,
         metavar="NAME=N",
         callback=_dims,
-        help="The size of a dynamic dimension. Repeatable.",
+        help="A size to plan and check at; only specialize changes the file. Repeatable.",
     ),
     provider_options,
     click.option(

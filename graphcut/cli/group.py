@@ -12,10 +12,12 @@ from graphcut.cli import (
     bisect,
     extract,
     inspect,
+    merge,
     providers,
     prune,
     recompute,
     run,
+    specialize,
     split,
     topo,
     validate,
@@ -33,7 +35,20 @@ _PRINTING_FLAGS = frozenset({"--dry-run", "--help", "-h", "--version"})
 @click.group(
     commands=[
         m.command
-        for m in (split, extract, topo, prune, recompute, validate, bisect, run, inspect, providers)
+        for m in (
+            split,
+            merge,
+            extract,
+            specialize,
+            topo,
+            prune,
+            recompute,
+            validate,
+            bisect,
+            run,
+            inspect,
+            providers,
+        )
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="\b\nExample:\n  graphcut split model.onnx --tags",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from graphcut.errors import GraphError, InputError, nearest, some
+from graphcut.errors import GraphError, InputError, NoMatchError, nearest, some
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
 from graphcut.plan.dag import CycleError, Dag, stable_order
@@ -53,7 +53,8 @@ class Index:
     def value(self, name: str) -> int:
         """Return the number of a value that a user named."""
         if name not in self.ids:
-            raise InputError(f"the model has no tensor '{name}'{nearest(name, self.ids)}")
+            hint = nearest(name, self.ids)
+            raise NoMatchError(f"the model has no tensor '{name}'{hint}", tensor=name)
         return self.ids[name]
 
     def graphs(self) -> Iterator[Index]:

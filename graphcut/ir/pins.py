@@ -7,7 +7,7 @@ around them. onnxruntime starts from the unread node that is last in the file.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
@@ -53,6 +53,30 @@ def take_pins(proto: pb.ModelProto) -> list[str]:
         walk.drop(proto.functions, lambda function: function.domain == _DOMAIN)
         walk.drop(proto.opset_import, lambda opset: opset.domain == _DOMAIN)
     return tensors
+
+
+def body_pins(proto: pb.ModelProto) -> int:
+    """Count the pins inside branches. Unlike those of the main graph, they stay nodes in memory."""
+    return sum(map(is_body_pin, _in_bodies(proto)))
+
+
+def is_body_pin(node: pb.NodeProto) -> bool:
+    return walk.is_op(node, "Size", "Slice") and bool(_NAME.fullmatch(walk.text(node.name)))
+
+
+def drop_body_pins(proto: pb.ModelProto) -> None:
+    bodies = [
+        body for node in walk.nested(proto.graph.node) for body in walk.bodies(node.attribute)
+    ]
+    for body in bodies:
+        walk.drop(body.node, lambda node: is_body_pin(node) or node.name == _ZERO)
+
+
+def _in_bodies(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
+    holders = (node for node in proto.graph.node if node.op_type == "If")
+    return walk.nested(
+        n for node in holders for body in walk.bodies(node.attribute) for n in body.node
+    )
 
 
 def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Collection, Iterator, Sequence
 
-from graphcut.errors import InputError
+from graphcut.errors import NoMatchError
 from graphcut.ir import walk
 from graphcut.ir.index import Index
 
@@ -43,6 +43,6 @@ def select_tensors(index: Index, listed: Listed, preferred: Collection[str]) -> 
             weights = set(walk.weight_names(index.owner))
             found = matching(item, preferred) or matching(item, index.names)
             if not (found := [name for name in found if name in preferred or name not in weights]):
-                raise InputError(f"no tensor matches '{item}'")
+                raise NoMatchError(f"no tensor matches '{item}'", tensor=item)
             names += found
     return list(dict.fromkeys(names))

@@ -138,6 +138,11 @@ def is_op(node: pb.NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and node.domain in ONNX_DOMAINS
 
 
+def domain(name: str) -> str:
+    """Return a domain's name, with one spelling for ONNX's own."""
+    return "" if name in ONNX_DOMAINS else name
+
+
 def copied(message: M) -> M:
     copy = type(message)()
     copy.CopyFrom(message)

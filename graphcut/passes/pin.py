@@ -10,6 +10,8 @@ from typing import ClassVar
 from graphcut.analysis.order import pin_for, pin_on, pinned_nodes, valid_default_order
 from graphcut.errors import some
 from graphcut.ir.model import Model
+from graphcut.ir.pins import body_pins, drop_body_pins
+from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
 
@@ -24,7 +26,7 @@ class Pin:
     enabled: bool = True
 
     def apply(self, model: Model, context: PassContext) -> Outcome[None]:
-        return Outcome(enforced(model, context) if self.enabled else model.with_pins(()), None)
+        return Outcome(enforced(model, context) if self.enabled else _unpinned(model), None)
 
 
 def repinned(model: Model, context: PassContext) -> Model:
@@ -69,6 +71,13 @@ def enforced(model: Model, context: PassContext) -> Model:
     warn_across(context, [names for (a, b), names in edges if on_cpu[a] != on_cpu[b]])
     warn_unenforced(context, [names for edge, names in edges if not obeyed(*edge)])
     return result
+
+
+def _unpinned(model: Model) -> Model:
+    edit = Rewriter(model)
+    if body_pins(model.proto):
+        drop_body_pins(edit.proto)
+    return edit.finish(pins=())
 
 
 def _survivor(model: Model, node: int, surviving: Container[str]) -> str | None:

@@ -10,6 +10,7 @@ from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
+from graphcut.ir.pins import is_body_pin
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.selection import Listed, select_tensors
@@ -71,7 +72,10 @@ def _remove_dead(model: Model, pruned: Pruned) -> tuple[Model, bool]:
     changed = nested = False
     for graph, alive in queue:
         queue += [
-            (b, b.dag.live()) for n, bodies in graph.bodies.items() if n in alive for b in bodies
+            (b, _live_in_body(b))
+            for n, bodies in graph.bodies.items()
+            if n in alive
+            for b in bodies
         ]
         if _clear(edit, graph, alive, training if graph is index else (), pruned):
             changed, nested = True, nested or graph is not index
@@ -84,6 +88,15 @@ def _remove_dead(model: Model, pruned: Pruned) -> tuple[Model, bool]:
     walk.drop(edit.proto.functions, lambda function: walk.function_key(function) not in used)
     edit.set_control_edges(edges)
     return edit.finish(pins), nested
+
+
+def _live_in_body(body: Index) -> set[int]:
+    """A pin lives as long as its tensor."""
+    dag = body.dag
+    live = dag.live()
+    pins = (n for n, node in enumerate(body.nodes) if is_body_pin(node) and dag.reads[n])
+    held = [value for n in pins if dag.producer[dag.reads[n][0]] in live for value in dag.writes[n]]
+    return dag.live(held) if held else live
 
 
 def _training_names(proto: pb.ModelProto) -> set[str]:

@@ -83,3 +83,51 @@ class RecomputeReport:
     seconds_before: float | None
     seconds_after: float | None
     curve: list[TradeOff]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The branch that an If takes."""
+
+    node: str
+    #: `then` or `else`.
+    branch: str
+    #: Those of the branch, and of the bodies within it.
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Specialized:
+    #: The new type and shape of each, as text.
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    #: The dimensions that were fixed, and those of the inputs that were not.
+    dims: dict[str, int]
+    dynamic_dims: list[str]
+    removed_inputs: list[str]
+    #: Inputs that were read before and are not now. They must still be fed.
+    unread_inputs: list[str]
+    branches: list[Branch]
+    #: The functions whose calls were inlined.
+    functions: list[str]
+    ifs_left: int
+    #: Shape and Size nodes.
+    shape_nodes_left: int
+    static_tensors: int
+    dynamic_tensors: list[str]
+    #: The nodes that compute only a slice, and the tensors that are sliced after being computed.
+    sliced_nodes: int
+    sliced_tensors: list[str]
+
+
+@dataclass(frozen=True)
+class Merged:
+    parts: list[str]
+    #: The parts that are known to have changed since the split.
+    edited: list[str]
+    #: The old names of the values, nodes and functions that collided.
+    renamed: list[str]
+    #: The copies that were dropped.
+    shared_nodes: int
+    shared_weights: int
+    shared_bytes: int

@@ -12,7 +12,7 @@ from graphcut.report.split import show_parts
 from graphcut.report.terminal import line, show_dims, table
 from graphcut.units import count, show_size
 
-_MODULES, _TENSORS, _FLOWS = 11, 4, 12
+_MODULES, _TENSORS, _FLOWS, _BRANCHES = 11, 4, 12, 3
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -106,11 +106,16 @@ def _memory(result: InspectResult) -> None:
 def show(result: InspectResult) -> None:
     parts = f"{count(len(result.parts), 'part')}, " if result.parts else ""
     pins = f", {count(result.pins, 'pin')}" if result.pins else ""
+    nested = f" and {result.nested_nodes:,} in bodies and functions" * bool(result.nested_nodes)
     at = f"; sizes at {show_dims(result.dims)}" if result.dims else ""
-    line(
-        f"{result.path}: {parts}{count(result.nodes, 'node')}{pins}, {show_size(result.weight_bytes)} of weights{at}"
-    )
+    nodes = f"{count(result.nodes, 'node')}{nested}{pins}"
+    line(f"{result.path}: {parts}{nodes}, {show_size(result.weight_bytes)} of weights{at}")
     _signature(result)
+    for branch in result.branches[:_BRANCHES]:
+        nodes = count(branch.nodes, "node")
+        line(
+            f"these inputs take the {branch.branch} branch of {branch.node}; its {nodes} are shown below"
+        )
     line()
     if result.parts:
         show_parts(result.parts, {}, _FLOWS)

@@ -1,10 +1,11 @@
-"""What `topo`, `prune`, `extract` and `recompute` print."""
+"""What the commands that write one model print."""
 
 from __future__ import annotations
 
 from graphcut.api.rewrite import RewriteResult
 from graphcut.errors import some
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+from graphcut.report.specialize import show_merged, show_specialized
 from graphcut.report.terminal import ROWS, line, show_dims, table
 from graphcut.report.validation import verdict
 from graphcut.units import count, show_size
@@ -107,6 +108,10 @@ def show(result: RewriteResult) -> None:
         show_memory(result.memory)
     if result.recomputed:
         show_recomputed(result.recomputed)
+    if result.specialized:
+        show_specialized(result.specialized)
+    if result.merged:
+        show_merged(result.merged)
     nodes = count(result.nodes_after, "node")
     if result.nodes_after != result.nodes_before:
         nodes += f" (from {result.nodes_before:,})"

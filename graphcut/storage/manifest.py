@@ -28,6 +28,8 @@ class PartEntry:
     #: Those of `inputs` that have a default in the part, and need not be fed.
     optional_inputs: list[str] = field(default_factory=list)
     device: str | None = None
+    #: Of its data file, if it has one, and of its file, as they were written.
+    crc32: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Manifest:
     max_memory: int | None = None
     #: Inputs with a default that no part reads. They may be fed all the same.
     unread_inputs: list[str] = field(default_factory=list)
+    #: The original without its nodes and weights, as a ModelProto in base64.
+    signature: str | None = None
 
     def models(self) -> list[str]:
         return [part.file for part in self.parts] + ([self.parent] if self.parent else [])
@@ -54,8 +58,8 @@ class Manifest:
     def dump(self, path: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
         for entry, optional in (
-            (content, ["max_memory", "unread_inputs"]),
-            *((part, ["optional_inputs", "device"]) for part in content["parts"]),
+            (content, ["max_memory", "unread_inputs", "signature"]),
+            *((part, ["optional_inputs", "device", "crc32"]) for part in content["parts"]),
         ):
             for key in optional:
                 if not entry[key]:
@@ -93,6 +97,7 @@ def read_manifest(folder: Path) -> Manifest:
             after=get(part, "after", list, False),
             optional_inputs=get(part, "optional_inputs", list, False),
             device=get(part, "device", str, False),
+            crc32=get(part, "crc32", str, False),
         )
         for part in get(content, "parts", list)
     ]
@@ -104,6 +109,7 @@ def read_manifest(folder: Path) -> Manifest:
         get(content, "files", list, False),
         get(content, "max_memory", int, False),
         get(content, "unread_inputs", list, False),
+        get(content, "signature", str, False),
     )
     for file in (*manifest.models(), *manifest.files):
         spelt = PureWindowsPath(file)

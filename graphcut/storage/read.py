@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 from google.protobuf.message import DecodeError
 
 from graphcut import progress
-from graphcut.errors import InputError
+from graphcut.errors import InputError, some
 from graphcut.ir import walk
-from graphcut.ir.model import Model
+from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.pins import take_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, packed_bytes
@@ -31,8 +32,13 @@ _BINARY_START = b"\x08"
 _LFS = b"version https://git-lfs"
 
 
-def read_model(path: str | os.PathLike[str]) -> Model:
-    """Open and check a model. Its large weights stay on disk."""
+def read_model(
+    path: str | os.PathLike[str], lost_edge: Callable[[str], None] | None = None
+) -> Model:
+    """Open and check a model. Its large weights stay on disk.
+
+    With `lost_edge`, a control edge whose node is gone is reported there, and is no error.
+    """
     path = Path(path)
     progress.step(f"reading {path.name}")
     try:
@@ -40,6 +46,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         loadable = None if _is_text(path) else path  # onnxruntime reads only binary files
         if b"location" in data or b"\x70\x01" in data:  # a key, or data_location = EXTERNAL
             _find_external_data(proto, path)
+        if lost_edge:
+            _drop_lost_edges(proto, path, lost_edge)
         model = Model(proto, take_pins(proto) if b"graphcut.pin." in data else [], loadable)
         del data
         _check_calls(proto)
@@ -53,6 +61,13 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None
     return model
+
+
+def _drop_lost_edges(proto: pb.ModelProto, path: Path, warn: Callable[[str], None]) -> None:
+    edges, names = Model(proto).control_edges, {node.name for node in proto.graph.node}
+    if lost := [f"{a} -> {b}" for a, b in edges if not names.issuperset((a, b))]:
+        warn(f"the control edge {some(lost)} is left out, as {path.name} no longer has its node")
+        store_control_edges(proto, filter(names.issuperset, edges))
 
 
 def _is_text(path: Path) -> bool:

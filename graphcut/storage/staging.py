@@ -18,6 +18,7 @@ from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.stored import is_external
+from graphcut.storage.edits import checksum
 from graphcut.storage.manifest import MANIFEST, Manifest, read_manifest
 from graphcut.storage.read import data_location, read_proto
 from graphcut.storage.temporary import Watchdog
@@ -224,16 +225,19 @@ class StagedFolder:
         self._target, self.path = target, folder / "new"
         self.path.mkdir()
         self._old = owned_files(target)
-        files = []
+        files, sums = [], {}
         for name, model in zip(manifest.models(), models, strict=True):
-            files += [path.name for path in write_model(model, self.path / name, storage)]
+            written = write_model(model, self.path / name, storage)
+            files += [path.name for path in written]
+            sums[name] = None if name == manifest.parent else checksum(written)
         for name in files:
             if name not in self._old and os.path.lexists(target / name):
                 raise InputError(
                     f"{target / name} exists, and is not from an earlier split\n"
                     "move it, or choose another -o"
                 )
-        self._manifest = replace(manifest, files=files)
+        parts = [replace(part, crc32=sums[part.file]) for part in manifest.parts]
+        self._manifest = replace(manifest, parts=parts, files=files)
         self._manifest.dump(self.path / MANIFEST)
 
     def commit(self) -> None:

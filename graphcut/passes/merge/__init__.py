@@ -1,0 +1,1 @@
+"""Putting the parts of a split back together."""

@@ -1,0 +1,1 @@
+"""Narrowing a model to the way that it will be used."""
