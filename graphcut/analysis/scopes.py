@@ -26,7 +26,7 @@ _BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{},]*(?:,[^{},]*)+))\}")
 _INDEX = re.compile(r"\[(\d+)\]")
 
 
-def _spelt(node: pb.NodeProto) -> Scope:
+def spelt_scope(node: pb.NodeProto) -> Scope:
     """Return the scope as the exporter spelt it."""
     if node.metadata_props and (listed := walk.metadata(node).get(_NAME_SCOPES)):
         levels = [single or double for single, double in _QUOTED.findall(listed)]
@@ -99,7 +99,7 @@ class Scopes:
         self._nodes = nodes
         self._by_spelling: dict[Scope, list[int]] = defaultdict(list)
         for number, node in enumerate(nodes):
-            self._by_spelling[_spelt(node)].append(number)
+            self._by_spelling[spelt_scope(node)].append(number)
         self.of: list[Scope] = [()] * len(nodes)
         for spelt, members in self._by_spelling.items():
             scope = _tidy(spelt)

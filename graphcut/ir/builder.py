@@ -45,11 +45,12 @@ class Builder:
         self.nodes.append(helper.make_node(op_type, inputs, [output or name], name, **attributes))
         return output or name
 
-    def constant(self, value: Any, element: int = pb.TensorProto.INT64) -> str:
+    def constant(self, value: Any, element: int = pb.TensorProto.INT64, output: str = "") -> str:
         array = np.asarray(value, helper.tensor_dtype_to_np_dtype(element))
         key = array.dtype.name, array.shape, array.tobytes()
-        if key not in self._constants:
-            self._constants[key] = self.add("Constant", value=numpy_helper.from_array(array))
+        if output or key not in self._constants:
+            tensor = numpy_helper.from_array(array)
+            self._constants[key] = self.add("Constant", output=output, value=tensor)
         return self._constants[key]
 
     def vector(self, given: Vector) -> str:

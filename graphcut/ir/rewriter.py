@@ -19,6 +19,8 @@ class Rewriter:
 
     def __init__(self, source: Model) -> None:
         self.source = source
+        #: The last number put after each name.
+        self._numbers: dict[str, int] = {}
 
     @cached_property
     def _copy(self) -> tuple[pb.ModelProto, dict[int, Graph]]:
@@ -56,8 +58,12 @@ class Rewriter:
 
     def fresh(self, name: str) -> str:
         """Reserve a name like `name` that no value or node has, at any depth."""
-        self._taken.add(name := walk.fresh(name, self._taken))
-        return name
+        candidate = name
+        while candidate in self._taken:
+            self._numbers[name] = number = self._numbers.get(name, 1) + 1
+            candidate = f"{name}_{number}"
+        self._taken.add(candidate)
+        return candidate
 
     def set_control_edges(self, edges: Iterable[tuple[str, str]]) -> None:
         store_control_edges(self.proto, edges)

@@ -16,6 +16,12 @@ MARK = "__recompute"
 _MOST_RUNS = 1000
 
 
+def mark(node: pb.NodeProto, run: int) -> None:
+    earlier = sum(attribute.i for attribute in node.attribute if attribute.name == MARK)
+    walk.drop(node.attribute, lambda attribute: attribute.name == MARK)
+    node.attribute.add(name=MARK, type=pb.AttributeProto.INT, i=earlier * _MOST_RUNS + run)
+
+
 def cloned(source: Model, sequence: Sequence[int], shielded: Container[str] = ()) -> Model:
     """Return the model with a copy of a node for each repeat.
 
@@ -37,11 +43,6 @@ def cloned(source: Model, sequence: Sequence[int], shielded: Container[str] = ()
         if name in declared:
             graph.value_info.add(name=fresh, type=declared[name].type)
         return fresh
-
-    def mark(node: pb.NodeProto, run: int) -> None:
-        earlier = sum(attribute.i for attribute in node.attribute if attribute.name == MARK)
-        walk.drop(node.attribute, lambda attribute: attribute.name == MARK)
-        node.attribute.add(name=MARK, type=pb.AttributeProto.INT, i=earlier * _MOST_RUNS + run)
 
     def shield(name: str, run: int) -> str:
         value = latest.get(name, name)

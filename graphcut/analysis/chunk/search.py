@@ -1,0 +1,131 @@
+"""The regions worth slicing in one graph, as the spans that the planner chooses among."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from graphcut.analysis.chunk.axes import Member, follow
+from graphcut.analysis.chunk.dataflow import Dataflow
+from graphcut.analysis.chunk.estimate import span_of
+from graphcut.analysis.chunk.region import Region, region_of
+from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.scopes import Scopes
+from graphcut.ir.ops import op_of
+from graphcut.plan.chunk.cover import Span
+
+#: No plan is sought for a peak more than this many times lower.
+_DEEPEST = 64
+#: Tensors below this size gain less from slices than a loop costs.
+_SMALLEST = 16 * 1024
+#: The nodes looked at in all, at an effort of 1, in following axes and in trying regions.
+_FOLLOW_WORK, _REGION_WORK = 60_000, 250_000
+#: A loop that crosses from one numbered layer to the next counts as adding this share of the time.
+_CROSSING = 0.01
+
+
+def spans_of(flow: Dataflow, style: Style, effort: float) -> list[Span[Region]]:
+    """Return spans between places of the order, sorted by their start."""
+    layers = _layers(flow)
+    places = _places(flow, layers)
+    spans = [
+        Span[Region](start, end, max(flow.during[start:end]))
+        for start, end in itertools.pairwise(places)
+    ]
+    outputs = sum(flow.problem.size[value] for value in flow.returned)
+    floor = max(max(flow.during, default=0) / _DEEPEST, outputs, _SMALLEST)
+    hot = [0, *itertools.accumulate(during > floor for during in flow.during)]
+    axes = [(axis, _ends(flow, axis, places)) for axis in _axes(flow, floor, effort)]
+    penalty = sum(flow.time.values()) * _CROSSING
+    for axis, start, end in _stretches(axes, hot, _REGION_WORK * effort):
+        if region := region_of(flow, axis, start, end):
+            crossings = len({layers[flow.place[node]] for node in region.members} - {""}) - 1
+            if span := span_of(flow, region, style, max(crossings, 0) * penalty):
+                spans.append(span)
+    return sorted(spans, key=lambda span: span.start)
+
+
+def _layers(flow: Dataflow) -> list[str]:
+    """Return each data node's outermost numbered module, such as `encoder/layer.3`, if any."""
+    scopes, layers = Scopes(flow.index.nodes).of, []
+    for node in flow.order:
+        numbered = (n for n, level in enumerate(scopes[node], 1) if level.split(".")[-1].isdigit())
+        layers.append("/".join(scopes[node][: next(numbered, 0)]))
+    return layers
+
+
+def _places(flow: Dataflow, layers: Sequence[str]) -> list[int]:
+    """Return where a region may start or end: between layers, and where least is live between
+    two nodes that compute or resize. The last such place keeps activations with their layer."""
+    places, gap = {0, len(flow.order)}, 0
+    for at, node in enumerate(flow.order):
+        read = max(map(flow.bytes, flow.dag.reads[node]), default=0)
+        written = sum(map(flow.bytes, flow.dag.writes[node]))
+        resizes = max(read, written) >= max(2 * min(read, written), _SMALLEST)
+        if (
+            op_of(flow.index.nodes[node]).cost
+            or resizes
+            or (not flow.tilings(node) and read >= _SMALLEST)
+        ):
+            places.add(min(range(at, gap - 1, -1), key=flow.live.__getitem__))
+            gap = at + 1
+        if at and layers[at] != layers[at - 1] and max(read, written) >= _SMALLEST:
+            places.add(at)
+    return sorted(places)
+
+
+def _axes(flow: Dataflow, floor: float, effort: float) -> Iterator[Mapping[int, Member]]:
+    """Yield the axes that run through large tensors, the largest first."""
+
+    def written(node: int) -> int:
+        return flow.problem.allocations[node]
+
+    followed: set[tuple[int, int | None]] = set()
+    work = _FOLLOW_WORK * effort
+    for seed in sorted(flow.order, key=written, reverse=True):
+        if written(seed) * 8 < floor or work < 0:
+            return
+        for tiling in flow.tilings(seed) if flow.during[flow.place[seed]] > floor else ():
+            if tiling.outputs and (seed, tiling.outputs[0]) not in followed:
+                axis = follow(flow, seed, tiling)
+                followed.update((node, own.tiling.outputs.get(0)) for node, own in axis.items())
+                work -= len(axis)
+                if axis:
+                    yield axis
+
+
+def _ends(
+    flow: Dataflow, axis: Mapping[int, Member], places: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Return the stretches between neighbouring places that hold members."""
+    numbers = {bisect.bisect_right(places, flow.place[node]) for node in axis}
+    return [(places[number - 1], places[number]) for number in sorted(numbers)]
+
+
+def _stretches(
+    axes: Sequence[tuple[Mapping[int, Member], Sequence[tuple[int, int]]]],
+    hot: Sequence[int],
+    work: float,
+) -> Iterator[tuple[Mapping[int, Member], int, int]]:
+    """Yield the stretches to try. If all are too many, long ones start and end only at every
+    second place, every fourth and so on."""
+
+    def listed(fine: float) -> Iterator[tuple[Mapping[int, Member], int, int]]:
+        for axis, ends in axes:
+            for first, (start, _) in enumerate(ends):
+                last = first
+                while last < len(ends):
+                    grid = 1 << int((last - first) / fine).bit_length() >> 1 or 1
+                    whole = last == len(ends) - 1
+                    aligned = first % grid == 0 and ((last + 1) % grid == 0 or whole)
+                    if aligned and hot[ends[last][1]] > hot[start]:
+                        yield axis, start, ends[last][1]
+                    last = (
+                        len(ends) if whole else min(last + grid - (last + 1) % grid, len(ends) - 1)
+                    )
+
+    def within_work(fine: float) -> bool:
+        return all(n <= work for n in itertools.accumulate(e - s for _, s, e in listed(fine)))
+
+    return listed(next(filter(within_work, (32, 16, 11, 8, 6, 4, 3, 2, 1.5, 1)), 0.5))

@@ -1,0 +1,1 @@
+"""Rewriting regions of a graph as loops over slices."""

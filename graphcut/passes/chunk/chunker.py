@@ -1,0 +1,203 @@
+"""Chunking a model: the plans for its main graph, and writing one, with the bodies that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphcut import progress
+from graphcut.analysis.chunk.dataflow import Dataflow
+from graphcut.analysis.chunk.region import Region
+from graphcut.analysis.chunk.search import spans_of
+from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.footprint import Footprint, footprint
+from graphcut.analysis.infer import symbolic_facts
+from graphcut.ir import walk
+from graphcut.ir.builder import opset_of
+from graphcut.ir.facts import Facts
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter, permuted
+from graphcut.measure.probe import Probe
+from graphcut.passes.chunk.write import scope_of, write_cover
+from graphcut.passes.fit_reports import SlicedRegion
+from graphcut.plan.chunk.cover import Cover, Span, cheapest, front
+from graphcut.plan.order.schedule import schedule
+from graphcut.plan.order.steer import file_order
+
+#: A plan within this factor of the lowest peak is as good, so the quicker one is taken.
+_AS_LOW = 1.04
+#: Loops cross numbered layers only for a peak this many times lower. Within their layers, they
+#: leave the model as easy to split and to bisect as it was.
+_WORTH_CROSSING = 1.6
+#: The search for an order gets this share of the effort, as the regions change it anyway.
+_ORDER_EFFORT = 0.1
+
+
+@dataclass(frozen=True)
+class GraphPlans:
+    """The ways to chunk one graph or body."""
+
+    flow: Dataflow
+    spans: Sequence[Span[Region]]
+
+    @cached_property
+    def _fronts(self) -> list[list[Cover[Region]]]:
+        """The covers from the quickest to the lowest: those that keep layers apart, and all."""
+        apart = [span for span in self.spans if not span.penalty]
+        return [list(front(spans)) for spans in (apart, self.spans)]
+
+    def added_share(self, cover: Cover[Region]) -> float:
+        return cover.added_time / (sum(self.flow.time.values()) or 1)
+
+    @property
+    def whole(self) -> Cover[Region]:
+        return self._fronts[0][0]
+
+    @property
+    def front(self) -> list[Cover[Region]]:
+        return self._fronts[1]
+
+    def lowest(self, share: float) -> Cover[Region]:
+        """Return the cover with the lowest peak that adds at most `share` of the time."""
+        found = []
+        for covers in self._fronts:
+            affordable = [cover for cover in covers if self.added_share(cover) <= share]
+            as_low = (c for c in affordable if c.peak <= affordable[-1].peak * _AS_LOW)
+            found.append(min(as_low, key=lambda cover: cover.added_time))
+        return found[found[0].peak > found[1].peak * _WORTH_CROSSING]
+
+    def within(self, limit: float) -> Cover[Region] | None:
+        """Return the quickest cover whose peak is within `limit`."""
+        return cheapest(self.spans, limit)
+
+
+@dataclass(frozen=True)
+class Chunked:
+    model: Model
+    #: Estimates. The peak counts the bodies that were planned.
+    peak: int
+    added_share: float
+    regions: Sequence[SlicedRegion]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    """A graph or body, with all that planning needs."""
+
+    buffers: Footprint
+    proved: Facts
+    sized: Facts
+    weights: frozenset[str]
+    #: The label of the node that it is a body of, and the first output of that.
+    owner: str = ""
+    key: str = ""
+
+
+class Chunker:
+    def __init__(
+        self, model: Model, probe: Probe, style: Style, reorder: bool, pin: bool, effort: float
+    ) -> None:
+        """With `pin`, the file is written for onnxruntime's order."""
+        self._probe, self._reorder, self._pin, self._effort = probe, reorder, pin, effort
+        self._style = style
+        self._model = permuted(model, model.index.order)
+        self.plans = self._plans(next(self._graphs(self._model)))
+
+    def _graphs(self, model: Model) -> Iterator[_Graph]:
+        """Yield the main graph, then the bodies that run."""
+        sized = self._probe.sized(model)
+        weights = frozenset(walk.weight_names(model.graph)) - {v.name for v in model.feedable}
+        queue = [_Graph(footprint(model, sized), symbolic_facts(model), sized, weights)]
+        for graph in queue:
+            yield graph
+            index = graph.buffers.index
+            constants = (node.output[0] for node in index.nodes if walk.is_op(node, "Constant"))
+            weights = graph.weights.union(constants)
+            for number, bodies in index.bodies.items():
+                node, running = index.nodes[number], graph.buffers.bodies.get(number, ())
+                facts = zip(
+                    bodies, graph.proved.inside(node), graph.sized.inside(node), strict=False
+                )
+                for body, proved, sized_inside in facts:
+                    buffers = next((each for each in running if each.index is body), None)
+                    if buffers and proved is not None and sized_inside is not None:
+                        own = weights.intersection(body.captured).union(
+                            walk.weight_names(body.owner)
+                        )
+                        owner = index.label(number), walk.first_output(node)
+                        queue.append(_Graph(buffers, proved, sized_inside, own, *owner))
+
+    def _plans(self, graph: _Graph) -> GraphPlans:
+        progress.step("finding regions to slice")
+        order = graph.buffers.index.order
+        if self._reorder:
+            order = schedule(graph.buffers.problem(), [order], self._effort * _ORDER_EFFORT).order
+        opset = opset_of(self._model.proto)
+        flow = Dataflow(graph.buffers, order, graph.proved, graph.sized, opset, graph.weights)
+        return GraphPlans(flow, spans_of(flow, self._style, self._effort))
+
+    def write(self, cover: Cover[Region], limit: float, share: float) -> Chunked:
+        """Write a cover of the main graph. Then chunk the bodies, level by level, to within `limit`
+        or else as far as `share` of their time allows."""
+        model, regions = self._model, list[SlicedRegion]()
+        #: Each graph of this level, its cover, and the bytes in use outside it.
+        level = [(self.plans, cover, 0.0, "")]
+        peak, added = 0.0, self.plans.added_share(cover)
+        while level:
+            edit, outside = Rewriter(model), dict[str, float]()
+            for plans, chosen, held, owner in level:
+                peak = max(peak, held + chosen.peak)
+                outside |= {key: held + live for key, live in _around_bodies(plans.flow).items()}
+                if chosen.chosen:
+                    regions += self._described(plans.flow, chosen, owner)
+                    for key, option in write_cover(edit, plans.flow, chosen, self._style).items():
+                        if option.body_limit:
+                            outside[key] = held + option.peak - option.body_limit
+            if (written := edit.finish()) is not model:
+                model = self._ordered(written)
+            level = []
+            for graph in self._graphs(model) if outside else ():
+                if graph.key in outside and graph.buffers.index.nodes:
+                    plans, held = self._plans(graph), outside[graph.key]
+                    chosen = plans.within(limit - held) or plans.lowest(share)
+                    level.append((plans, chosen, held, graph.owner))
+            added += max((plans.added_share(chosen) for plans, chosen, _, _ in level), default=0)
+        return Chunked(model, int(peak), added, regions)
+
+    def _ordered(self, model: Model) -> Model:
+        """Sort every graph, so that a runtime comes closest to the order that its nodes are in."""
+        edit = Rewriter(model)
+        for graph in model.index.graphs():
+            edit.keep_nodes(graph, file_order(graph.dag, graph.order) if self._pin else graph.order)
+        return edit.finish()
+
+    def _described(
+        self, flow: Dataflow, cover: Cover[Region], owner: str
+    ) -> Iterator[SlicedRegion]:
+        for span, options in cover.chosen:
+            region = span.region
+            assert region
+            nodes, loop = list(region.members), region.loops[-1]
+            tensors = (tensor for own in region.members.values() for tensor in own.outputs.values())
+            value, label = max(tensors, key=lambda tensor: flow.bytes(tensor[0]))
+            yield SlicedRegion(
+                scope="/".join(scope_of(flow, region)),
+                inside=owner or None,
+                first_node=flow.index.label(nodes[0]),
+                last_node=flow.index.label(nodes[-1]),
+                nodes=len(nodes),
+                tensor=flow.index.names[value],
+                tensor_bytes=flow.bytes(value),
+                axis=label.axis,
+                slices=options[-1].trips,
+                passes=len(region.loops),
+                unrolled=self._style.form(flow, region, loop) in ("static", "unrolled"),
+            )
+
+
+def _around_bodies(flow: Dataflow) -> Mapping[str, int]:
+    """Return the bytes in use around each node with bodies, by its first output."""
+    nodes: Sequence[pb.NodeProto] = flow.index.nodes
+    return {walk.first_output(nodes[n]): flow.live[flow.place[n]] for n in flow.index.bodies}

@@ -1,0 +1,68 @@
+"""Giving a body its own constants, as onnxruntime fuses and changes layouts only with those."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Mapping
+
+from graphcut.ir import walk
+from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
+from graphcut.ir.stored import tensor_bytes
+
+#: Larger weights stay outside, but for those of 2-D convolutions. A body reads them as quickly
+#: from there, and a session holds a body's own weights twice.
+_SMALL = 64 * 1024
+
+
+def _wanted_inside(tensor: pb.TensorProto) -> bool:
+    return len(tensor.dims) == 4 or tensor_bytes(tensor) <= _SMALL
+
+
+def copy_constants(
+    body: pb.GraphProto,
+    weights: Mapping[str, pb.TensorProto],
+    writers: Mapping[str, pb.NodeProto],
+    constant: Container[str],
+    fresh: Callable[[str], str],
+) -> None:
+    """Copy into `body` what it reads of `weights`, and of the `constant` values of `writers`."""
+    read = dict.fromkeys(name for node in body.node for name in node.input if name in constant)
+    closure = dict.fromkeys(read)
+    queue = list(closure)
+    for name in queue:
+        for source in writers[name].input if name in writers else ():
+            if source and source not in closure:
+                closure[source] = None
+                queue.append(source)
+    # A value stays outside if it is a large weight, or is folded from one at load time.
+    inside = {name for name in closure if name in weights and _wanted_inside(weights[name])}
+    dequantised: set[str] = set()
+    nodes = [writers[name] for name in writers if name in closure]
+    for node in nodes:
+        sources = set(filter(None, node.input))
+        own = (tensor for tensor, _ in walk.attribute_tensors(node.attribute))
+        if op_of(node).quantisation == "dequantise" or not dequantised.isdisjoint(sources):
+            dequantised.update(node.output)
+            inside.update(node.output)
+        elif inside.issuperset(sources) and all(map(_wanted_inside, own)):
+            inside.update(node.output)
+    needed, copies = {name for name in read if name in inside}, []
+    for node in reversed(list({id(node): node for node in nodes}.values())):
+        if not needed.isdisjoint(node.output):
+            needed.update(
+                name for name in itertools.chain(node.input, node.output) if name in inside
+            )
+            copies.append(walk.copied(node))
+    names = {name: fresh(f"{name}_local") for name in sorted(needed) if name}
+    for name in names.keys() & weights.keys():
+        body.initializer.append(weights[name])
+        body.initializer[-1].name = names[name]
+    body.initializer.sort(key=lambda tensor: tensor.name)
+    for node in copies:
+        node.output[:] = [names.get(name, name) for name in node.output]
+        node.name = node.name and fresh(f"{walk.text(node.name)}_local")
+    rest = list(map(walk.copied, body.node))
+    body.ClearField("node")
+    body.node.extend([*reversed(copies), *rest])
+    walk.rename_reads(body.node, names)
