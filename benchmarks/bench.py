@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import bench_checks
+import bench_conversions
 import bench_memory
 import bench_shapes
 import bench_speed
@@ -20,6 +21,7 @@ SUITES = {
     "speed": bench_speed.speed,
     "split": bench_split.split,
     "checks": bench_checks.checks,
+    "conversions": bench_conversions.conversions,
     "shapes": bench_shapes.shapes,
 }
 

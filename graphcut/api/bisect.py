@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Unpack
 
 from graphcut.analysis.scopes import Scopes, outline
+from graphcut.api.bisect_result import BisectResult as BisectResult
+from graphcut.api.bisect_result import Culprit, ModuleError
 from graphcut.api.context import CommandContext, names, open_context
 from graphcut.api.options import CheckOptions, PathLike
+from graphcut.api.ranking import Ranking
+from graphcut.api.repair import check_repair, write_repair
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.candidate import Candidate
+from graphcut.check.precision import conversion
 from graphcut.check.randomness import REASON
 from graphcut.check.reproducer import check_folder, write_reproducer
 from graphcut.check.validate import validate
@@ -27,61 +31,6 @@ from graphcut.storage.temporary import temporary_folder
 _MODULES = 14
 
 
-@dataclass(frozen=True)
-class Culprit:
-    node: str
-    op: str
-    kind: Literal["mismatch", "crash"]
-    tensor: str
-    #: The length of the error over that of the reference's tensor; None if there is no telling.
-    error: float | None
-    max_abs_error: float | None
-    cosine: float | None
-    #: onnxruntime's message, or how shapes or types differ.
-    problem: str | None
-    #: Earlier nodes of the candidate whose values the reference lacks; any may be at fault.
-    includes: list[str]
-
-
-@dataclass(frozen=True)
-class ModuleError:
-    scope: str
-    nodes: int
-    culprits: int
-    error: float
-    max_abs_error: float
-
-
-@dataclass(frozen=True)
-class BisectResult:
-    compared: Literal["models", "providers", "optimisations"]
-    #: Where the candidate ran, and where the reference did.
-    provider: str
-    reference_provider: str
-    accumulate: bool
-    samples: int
-    #: The candidate's nodes whose values were compared.
-    nodes: int
-    culprits: list[Culprit]
-    modules: list[ModuleError]
-    reproducer: Path | None
-    warnings: list[str]
-    #: The candidate's device, and whether a software driver on the CPU stood in for it.
-    device: str = "CPU"
-    software: bool = False
-    #: The interpreter that `--python` named, and its onnxruntime.
-    python: str | None = None
-    onnxruntime: str | None = None
-    #: The candidate's nodes that its provider left on the CPU.
-    cpu_nodes: list[str] = field(default_factory=list)
-    #: Random nodes, which cannot be compared across providers.
-    unchecked: list[str] = field(default_factory=list)
-
-    @property
-    def exit_code(self) -> int:
-        return MismatchError.exit_code if self.culprits else 0
-
-
 def bisect(
     reference: PathLike,
     candidate: PathLike | None = None,
@@ -90,9 +39,14 @@ def bisect(
     accumulate: bool = False,
     scope: str | Sequence[str] | None = None,
     reproducer: PathLike | None = None,
+    repair: PathLike | None = None,
     **options: Unpack[CheckOptions],
 ) -> BisectResult:
-    """Find the nodes at which two models, two providers or two levels of optimisation differ."""
+    """Find the nodes at which two models, two providers or two levels of optimisation differ.
+
+    The layers of a quantised or float16 candidate are ranked by their effect on the outputs.
+    `repair` is where to write the candidate with the worst of them taken from the reference.
+    """
     listed = [parse_name(name, auto=False) for name in names(providers) or ()]
     if providers is not None and len(listed) != 2:
         raise InputError("--providers names two, such as cpu,cuda")
@@ -104,7 +58,13 @@ def bisect(
             check_folder(Path(reproducer))
         model, runtime = context.reference, context.runtime
         other = None if candidate is None else read_model(candidate)
+        if repair is not None:
+            check_repair(context, other, Path(repair))
         pair = _providers(context, listed, alone=other is None)
+        if other and ((kind := conversion(model, [other])) or repair is not None):
+            patterns = [scope] if isinstance(scope, str) else scope
+            ranking = Ranking(context, other, pair, kind, patterns, accumulate, repair is not None)
+            return _of_ranking(context, ranking, reproducer, repair)
         across = bool(listed) or pair[0] != pair[1]
         compared: Literal["models", "providers", "optimisations"] = (
             "models" if other else "providers" if across else "optimisations"
@@ -170,6 +130,32 @@ def bisect(
             bisection.assignments[1].labels,
             unchecked,
         )
+
+
+def _of_ranking(
+    context: CommandContext, ranking: Ranking, reproducer: PathLike | None, repair: PathLike | None
+) -> BisectResult:
+    ours, theirs = ranking.providers
+    ranked, samples = ranking.ranked(), len(ranking.trials.feeds)
+    return BisectResult(
+        "models",
+        theirs.name,
+        ours.name,
+        ranking.accumulate,
+        samples,
+        len(ranking.compared.findings),
+        ranking.culprits(ranked),
+        ranking.modules(),
+        None if reproducer is None else ranking.write_reproducer(Path(reproducer)),
+        context.warnings,
+        theirs.device,
+        theirs.software,
+        *theirs.origin,
+        ranking.verdict.cpu_nodes,
+        ranking=ranked,
+        search=ranking.summary(),
+        repair=None if repair is None else write_repair(context, ranking, Path(repair)),
+    )
 
 
 def _providers(

@@ -10,7 +10,11 @@ from graphcut.cli import common
 
 
 @click.command(
-    "bisect", epilog=common.example("bisect model.onnx rewritten.onnx --reproducer repro/")
+    "bisect",
+    epilog=common.example(
+        "bisect model.onnx rewritten.onnx --reproducer repro/",
+        "bisect model.onnx int8.onnx --min-cosine 0.995 --repair mixed.onnx",
+    ),
 )
 @click.argument("reference", type=common.PATH)
 @click.argument("candidate", type=common.PATH, required=False)
@@ -27,13 +31,22 @@ from graphcut.cli import common
     metavar="DIR",
     help="Write the smallest failing model and its inputs.",
 )
+@click.option(
+    "--repair",
+    type=common.PATH,
+    metavar="OUT",
+    help="Write the candidate with as few layers from the reference as it takes to pass.",
+)
 @common.check_options
 @common.html_option
 @common.json_option
 def command(scope: tuple[str, ...], **options: Any) -> int:
     """Find the nodes at which two models differ.
 
-    Tensors are matched by name. With one model and no --providers, it is compared with what
+    Tensors are matched by name. The layers of a quantised or float16 candidate are ranked by the
+    error that each causes at the outputs.
+
+    With one model and no --providers, it is compared with what
     onnxruntime's optimisations make of it; with --python, that runtime is compared with the CPU.
     """
     from graphcut.api.bisect import bisect

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import shlex
 
-from graphcut.api.bisect import BisectResult, Culprit
+from graphcut.api.bisect_result import BisectResult, Culprit
+from graphcut.report import ranking
 from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table
 from graphcut.units import count
 
@@ -18,7 +19,7 @@ def _row(culprit: Culprit) -> list[str]:
     return [culprit.node, culprit.op, figure(culprit.error), figure(culprit.max_abs_error), note]
 
 
-def summary(result: BisectResult) -> str:
+def _sides(result: BisectResult) -> str:
     where = show_device(result.provider, result.device, result.python, result.onnxruntime)
     same = result.compared == "models" and result.reference_provider == result.provider
     providers = where if same else result.reference_provider, where
@@ -27,12 +28,16 @@ def summary(result: BisectResult) -> str:
         "providers": " against ".join(providers[::-1]),
         "optimisations": f"optimisations off and on, on {where}",
     }
+    return sides[result.compared]
+
+
+def summary(result: BisectResult) -> str:
     found = count(len(result.culprits), "culprit") if result.culprits else "no culprit"
     how = "errors accumulated" if result.accumulate else "each on the reference's values"
-    return f"{found} among {count(result.nodes, 'node')}, {how} ({sides[result.compared]})"
+    return f"{found} among {count(result.nodes, 'node')}, {how} ({_sides(result)})"
 
 
-def show(result: BisectResult) -> None:
+def _show_nodes(result: BisectResult) -> None:
     if result.culprits:
         culprits = result.culprits  # with errors accumulated, the first is the one to look at
         if not result.accumulate:
@@ -47,6 +52,13 @@ def show(result: BisectResult) -> None:
     if result.cpu_nodes:
         line(show_cpu_nodes(result.cpu_nodes))
     line(summary(result))
+
+
+def show(result: BisectResult) -> None:
+    if result.search:
+        ranking.show(result, result.search, _sides(result))
+    else:
+        _show_nodes(result)
     if folder := result.reproducer:
         models = (
             ["candidate.onnx"]

@@ -61,6 +61,8 @@ def verdict(result: Validation) -> str:
     also = f"; with default optimisations, within {max(optimised):.2g}" if optimised else ""
     if optimised and not max(optimised):
         also = "; identical with default optimisations" + " too" * result.exact
+    elif optimised and any({"cosine", "top1"} & {*o.judged_by} for o in result.outputs):
+        also = "; with default optimisations too"
     elif optimised and result.optimisation_error:
         also += f" (they move the reference by {result.optimisation_error:.2g})"
     if optimised and (checked := result.coverage.optimised_samples) < result.samples:

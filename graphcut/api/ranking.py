@@ -1,0 +1,268 @@
+"""`graphcut bisect` for a conversion: the layers, ranked by what they cost at the outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from graphcut.analysis.scopes import Scopes, outline
+from graphcut.api.bisect_result import Culprit, LayerSearch, ModuleError, RankedLayer
+from graphcut.api.context import CommandContext
+from graphcut.check import signature
+from graphcut.check.bisect import Finding
+from graphcut.check.candidate import Candidate
+from graphcut.check.conversion.causes import cause_of
+from graphcut.check.conversion.harm import Harms, Trials
+from graphcut.check.conversion.layers import Layer
+from graphcut.check.conversion.pair import Compared, compare_layers, confirmed, error_of, pair
+from graphcut.check.precision import is_float
+from graphcut.check.reproducer import write_reproducer
+from graphcut.check.results import Validation
+from graphcut.check.validate import validate
+from graphcut.errors import CheckError, InputError, some
+from graphcut.ir.model import Model
+from graphcut.ort.providers import Provider
+from graphcut.ort.sessions import Values
+from graphcut.ort.worker import RunError
+
+#: The most samples that a search runs on, as each of its runs takes them all.
+_SAMPLES = 8
+#: The most layers ranked, and the most named as culprits.
+_RANKED, _CULPRITS = 10, 5
+#: A culprit has at least this share of the worst layer's harm, and this share of all harm.
+_OF_WORST, _OF_ALL = 0.1, 0.01
+#: The most differences between the signatures that are listed. None of them is a culprit.
+_SIGNATURE_WARNINGS = 3
+#: The rows of the table of modules.
+_MODULES = 14
+
+
+def verdict_on(context: CommandContext, model: Model, provider: Provider) -> Validation:
+    """Return what `validate` says of a model's values, whatever it says of its signature."""
+    other = None if provider == context.runtime.provider else provider.name
+    candidate = Candidate([[("model", model)]], provider=other)
+    result = validate(context.runtime, context.samples, candidate, context.tolerance)
+    if result.status == "unchecked":
+        raise CheckError("\n".join(["the outputs could not be compared", *result.problems]))
+    return result
+
+
+@dataclass(frozen=True)
+class _Found:
+    layer: Layer
+    harm: float
+    #: The layer's joint that differs most.
+    finding: Finding
+
+
+class Ranking:
+    def __init__(
+        self,
+        context: CommandContext,
+        candidate: Model,
+        providers: tuple[Provider, Provider],
+        kind: str | None,
+        scope: Sequence[str] | None,
+        accumulate: bool,
+        hold_out: bool,
+    ) -> None:
+        """With `hold_out`, half of the user's samples are left for checking a repair."""
+        self._context, self.candidate, self.providers = context, candidate, providers
+        self.kind, self.accumulate = kind, accumulate
+        reference, runtime = context.reference, context.runtime
+        types = context.probe.types
+        pairing = pair(reference, candidate, lambda model: types.typed(model, model.index.names))
+        for problem in signature.differences(reference, candidate)[:_SIGNATURE_WARNINGS]:
+            context.warn(problem)
+        self.verdict = verdict_on(context, candidate, providers[1])
+        self.trials = Trials(runtime, providers[1], self._feeds(hold_out))
+        if self.verdict.failing_sample:
+            self.trials.add(self.verdict.failing_sample.feeds)
+        self.pairing, self._own = confirmed(runtime, pairing, providers, self.trials.feeds)
+        self.compared: Compared = self._own
+        if accumulate:
+            self.compared = compare_layers(
+                runtime, self.pairing, providers, self.trials.feeds, True
+            )
+
+        self._layers = self._in_scope(scope)
+        errors = self._own.errors
+        changed = [la for la in self._layers if any(errors.get(name) for name in la.makes)]
+        failed = [output for output in self.verdict.outputs if not output.ok]
+        only_optimised = not self.verdict.ok and any(o.optimised for o in self.verdict.outputs)
+        level = "default" if only_optimised and failed else "off"
+        # Labels change too rarely to rank by, so they are ranked together with the scores.
+        outputs = [n for n in self.pairing.outputs if n in {output.name for output in failed}]
+        if not any(is_float(self.pairing.reference.element(name)) for name in outputs):
+            outputs = self.pairing.outputs
+        self.harms = Harms(self.trials, self.pairing, changed, self._own.findings, outputs, level)
+        self._found = self._worst()
+        self._runs = self.trials.runs
+        self._guilty = [] if self.verdict.ok else self._culprits(is_whole=scope is None)
+        self._warn(level)
+
+    def _feeds(self, hold_out: bool) -> list[Values]:
+        samples = self._context.samples
+        if given := samples.given:
+            return given[: min(math.ceil(len(given) / 2) if hold_out else len(given), _SAMPLES)]
+        return samples.run(self._context.runtime, samples.model.output_names[:1])[0]
+
+    def _in_scope(self, patterns: Sequence[str] | None) -> list[Layer]:
+        layers = self.pairing.layers
+        if patterns is None:
+            return layers
+        scopes, nodes = Scopes(self.pairing.reference.model.index.nodes), set[int]()
+        for pattern in patterns:
+            found = scopes.select(pattern)
+            if all(found.isdisjoint(layer.nodes) for layer in layers):
+                raise InputError(f"the scope matches no layer: {pattern}{scopes.hint(pattern)}")
+            nodes |= found
+        return [layer for layer in layers if not nodes.isdisjoint(layer.nodes)]
+
+    def _worst(self) -> list[_Found]:
+        harms, alone = self.harms, self.harms.search.alone
+        numbers = [n for n in harms.search.order() if alone.get(n)][:_RANKED]
+        own = {number: harms.own_harm(number) for number in numbers}
+        found = []
+        for number in sorted(numbers, key=lambda number: (-own[number], number)):
+            layer, findings = harms.layers[number], self.compared.findings
+            worst = max((findings[n] for n in layer.makes if n in findings), key=error_of)
+            found.append(_Found(layer, own[number], worst))
+        return found
+
+    def _share(self, harm: float) -> float:
+        return 1.0 if harm >= self.harms.total else harm / self.harms.total
+
+    def _culprits(self, is_whole: bool) -> list[_Found]:
+        """Return the layers that stand out. In the whole model, the worst always does."""
+        return [
+            found
+            for place, found in enumerate(self._found[:_CULPRITS])
+            if (
+                found.harm >= _OF_WORST * self._found[0].harm and self._share(found.harm) >= _OF_ALL
+            )
+            or (is_whole and not place)
+        ]
+
+    def _warn(self, level: str) -> None:
+        warn = self._context.warn
+        for message in (*self.verdict.warnings, *self.verdict.problems):
+            warn(message)
+        if level == "default":
+            warn("the outputs differ only with default optimisations, so layers ran with those")
+        if latent := self.harms.latent:
+            warn(
+                f"{some(map(repr, latent), 3)} would overflow float16 and spoil the outputs, on a "
+                "provider that does not keep float32 between ops"
+            )
+
+    def _around(self) -> dict[str, np.ndarray]:
+        """Return the reference's floats around the ranked layers, in all samples, flat."""
+        reference, feeds = self.pairing.reference, self.trials.feeds
+        around = (name for f in self._found for name in (*f.layer.makes, *f.layer.reads))
+        names = [name for name in dict.fromkeys(around) if is_float(reference.element(name))]
+        inner = [name for name in names if name not in self.pairing.inputs]
+        if not inner:
+            return {}
+        try:
+            with self._context.runtime.open(reference.model, expose=inner) as session:
+                results = [values | session.run(values, inner) for values in feeds]
+        except RunError as error:
+            self._context.warn(f"the causes are unknown, as the reference did not run: {error}")
+            return {}
+        return {n: np.concatenate([values.pop(n).ravel() for values in results]) for n in names}
+
+    def ranked(self) -> list[RankedLayer]:
+        pairing, values, rows = self.pairing, self._around(), []
+        for found in self._found:
+            layer, finding = found.layer, found.finding
+            own = max(self._own.errors.get(name, 0) for name in layer.makes)
+            problem = finding.crash or finding.difference.problem
+            cause = None if problem else cause_of(pairing, layer, own, values)
+            error = error_of(finding)
+            rows.append(
+                RankedLayer(
+                    node=pairing.label(layer),
+                    op=pairing.node(layer).op_type,
+                    scope=".".join(layer.scope),
+                    tensor=finding.name,
+                    nodes=[pairing.reference.model.index.label(node) for node in layer.nodes],
+                    share=self._share(found.harm),
+                    output_error=math.sqrt(found.harm),
+                    snr_db=-20 * math.log10(error) if 0 < error < math.inf else None,
+                    cause=cause.kind if cause else None,
+                    detail=cause.text if cause else problem,
+                )
+            )
+        return rows
+
+    def culprits(self, ranked: Sequence[RankedLayer]) -> list[Culprit]:
+        culprits = []
+        for found, row in zip(self._guilty, ranked, strict=False):
+            difference = found.finding.difference
+            problem = found.finding.crash or difference.problem
+            culprits.append(
+                Culprit(
+                    node=row.node,
+                    op=row.op,
+                    kind="crash" if found.finding.crash else "mismatch",
+                    tensor=row.tensor,
+                    error=None if problem else difference.norm_error,
+                    max_abs_error=None if problem else difference.max_abs,
+                    cosine=difference.cosine,
+                    problem=problem,
+                    includes=[node for node in row.nodes if node != row.node],
+                    share=row.share,
+                    snr_db=row.snr_db,
+                    cause=row.cause,
+                )
+            )
+        return culprits
+
+    def modules(self) -> list[ModuleError]:
+        findings, guilty = self.compared.findings, [found.layer for found in self._guilty]
+        row = outline((layer.scope for layer in self._layers), _MODULES)
+        rows: dict[tuple[str, ...], list[Layer]] = {}
+        for layer in self._layers:
+            rows.setdefault(row[layer.scope], []).append(layer)
+        modules = []
+        for scope, layers in rows.items():
+            found = [findings[n] for layer in layers for n in layer.makes if n in findings]
+            modules.append(
+                ModuleError(
+                    ".".join(scope),
+                    sum(len(layer.nodes) for layer in layers),
+                    sum(layer in guilty for layer in layers),
+                    max(map(error_of, found), default=0.0),
+                    max((finding.difference.max_abs for finding in found), default=0.0),
+                )
+            )
+        return modules
+
+    def summary(self) -> LayerSearch:
+        outputs = self.verdict.outputs
+        return LayerSearch(
+            conversion=self.kind,
+            layers=len(self._layers),
+            changed=len(self.harms.layers),
+            runs=self._runs,
+            within_tolerance=self.verdict.ok,
+            output_error=math.sqrt(self.harms.total),
+            outputs=[o for o in outputs if not o.optimised or not o.ok],
+            advice=self.verdict.conversion,
+        )
+
+    def write_reproducer(self, folder: Path) -> Path | None:
+        """Write the worst culprit, with floats at both ends."""
+        if not self._guilty:
+            return None
+        finding, runtime = self._guilty[0].finding, self._context.runtime
+        try:
+            write_reproducer(folder, self.compared.bisection, finding, runtime, self.trials.feeds)
+        except RunError as error:
+            raise CheckError(f"the reference does not run: {error}") from None
+        return folder
