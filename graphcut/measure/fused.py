@@ -19,9 +19,39 @@ from graphcut.plan.order.steer import PinProblem
 #: A tensor of this share of the peak is worth a pin that costs a copy.
 _LARGE = 0.05
 
+Origins = list[tuple[str, ...]]
 
-def _signature(node: pb.NodeProto) -> tuple[str, ...]:
-    return node.domain, node.op_type, *node.output
+
+def _origins(model: Model, fused: Index, facts: Facts) -> Origins:
+    """A change of layout renames tensors, and either keeps a node's name or makes one from its
+    old output."""
+    by_node = {node.name: node.output[0] for node in model.graph.node if node.output}
+    return [
+        tuple(
+            name
+            if name in facts
+            else by_node.get(node.name, walk.text(node.name).removesuffix("_nchwc"))
+            for name in node.output
+        )
+        for node in fused.nodes
+    ]
+
+
+def _made(model: Model, fused: Index) -> set[int]:
+    """Return the nodes that an optimisation made."""
+
+    def signature(node: pb.NodeProto) -> tuple[str, ...]:
+        return node.domain, node.op_type, *node.output
+
+    own = set(map(signature, model.graph.node))
+    return {n for n, node in enumerate(fused.nodes) if signature(node) not in own}
+
+
+def _by_place(model: Model, origins: Origins) -> list[int]:
+    """Sort the fused nodes by where their values are written in the model's file."""
+    place = {name: at for at, node in enumerate(model.graph.node) for name in node.output}
+    latest = [max((place.get(name, 0) for name in names), default=0) for names in origins]
+    return sorted(range(len(origins)), key=latest.__getitem__)
 
 
 class FusedGraph:
@@ -41,51 +71,33 @@ class FusedGraph:
     ) -> None:
         self.level = level
         index = seen.ran.index
-        by_node = {node.name: node.output[0] for node in model.graph.node if node.output}
-        #: The original's values that each node stands for. A change of layout renames tensors,
-        #: and either keeps a node's name or makes one from its old output.
-        self.origins = [
-            [
-                name
-                if name in facts
-                else by_node.get(node.name, walk.text(node.name).removesuffix("_nchwc"))
-                for name in node.output
-            ]
-            for node in index.nodes
-        ]
-        known = {
-            name: seen.facts.get(name) or facts.get(old, ValueFacts())
-            for node, origins in zip(index.nodes, self.origins, strict=True)
-            for name, old in zip(node.output, origins, strict=True)
-        }
-        inputs = {value.name: facts[value.name] for value in model.inputs}
-        fused_facts = Facts(inputs | known, facts.inner)
+        #: The original's values that each node stands for.
+        self.origins = _origins(model, index, facts)
+        known = {value.name: facts[value.name] for value in model.inputs}
+        for node, origins in zip(index.nodes, self.origins, strict=True):
+            for name, old in zip(node.output, origins, strict=True):
+                known[name] = seen.facts.get(name) or facts.get(old, ValueFacts())
+        fused_facts, made = Facts(known, facts.inner), _made(model, index)
         index = self._with_control(index, model) if model.control_edges else index
         buffers = replace(footprint(seen.ran, fused_facts, optimised=True), index=index)
         dag = index.dag
         #: The original tensor that a pin on each node would read.
         self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, facts, rule))}
-        pinned = {node: index.ids[name] for node, name in self.tensors.items()}
-        unread = {node: value for node, value in pinned.items() if not dag.readers[value]}
-        own = set(map(_signature, model.graph.node))
+        pinned = ((node, index.ids[name]) for node, name in self.tensors.items())
+        unread = {node: value for node, value in pinned if not dag.readers[value]}
         self.pinning = PinProblem(
             dag,
             buffers.problem(set(unread.values())),
             buffer_pools(index, fused_facts, static),
-            made={n for n, node in enumerate(index.nodes) if _signature(node) not in own},
-            pinnable=set(self.tensors),
+            made=made,
+            pinnable=self.tensors.keys(),
             unread=unread,
         )
         pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
         #: The peak of the order that the session chose, by the estimate.
         self.peak = max(self.pinning.steps(range(len(dag)), pins), default=0)
-        place = {name: at for at, node in enumerate(model.graph.node) for name in node.output}
-        wish = sorted(
-            range(len(dag)),
-            key=lambda n: max((place.get(o, 0) for o in self.origins[n]), default=0),
-        )
         #: The order nearest to that of the model's file.
-        self.in_file = stable_order(dag.preds, wish)
+        self.in_file = stable_order(dag.preds, _by_place(model, self.origins))
         #: Whether large tensors have lost their names.
         self.renamed = any(
             name not in facts and (size or 0) > self.peak * _LARGE

@@ -80,7 +80,9 @@ def build_problem(
         makes[node].append(len(sizes))
         uses[node].append(len(sizes))
         sizes.append(extra)
-    return Problem(dag.preds, sizes, makes, uses, invert(uses, len(sizes)), overwrites)
+    # A tuple takes half the memory of a list that was appended to.
+    made, used, users = (list(map(tuple, e)) for e in (makes, uses, invert(uses, len(sizes))))
+    return Problem(dag.preds, sizes, made, used, users, overwrites)
 
 
 def last_users(problem: Problem, order: Iterable[int]) -> dict[int, int]:
