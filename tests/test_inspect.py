@@ -77,3 +77,12 @@ def test_every_case(cli, name, tmp_path):
     graphcut.split(source, "out", parts=2, validate=False)
     assert cli("inspect", "out", "--no-run", "--json").json["nodes"] == ran.json["nodes"]
     assert cli("inspect", source, "--no-run").code == cli("inspect", "out", "--no-run").code == 0
+
+
+def test_cuts_are_found_between_layers_that_pass_on_two_tensors():
+    """Only the cut after the first node, at a quarter of the weights, has one tensor."""
+    layers = " ".join(f"h{n + 2} = Sum(h{n}, h{n + 1}, w{n + 4})" for n in range(12))
+    weights = ", ".join(f"float[2] w{n} = {{1, {n}}}" for n in range(16))
+    source = save(f"""g (float[2] x) => (float[2] h13) <{weights}> {{
+        h0 = Sum(x, w0, w1, w2, w3) h1 = Sin(h0) {layers} }}""")
+    assert [len(cut.tensors) for cut in graphcut.inspect(source, run=False).cuts] == [1, 2, 2]

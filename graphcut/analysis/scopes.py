@@ -16,7 +16,10 @@ from graphcut.ir.proto import pb
 #: A node's modules from the outside in, such as ("encoder", "layer.0", "attention").
 Scope = tuple[str, ...]
 
+#: The most alternatives that one pattern may stand for; nested braces multiply.
 MAX_EXPANSION = 10_000
+#: A hint lists this many top scopes, and compares a misspelling with this many, to stay quick.
+_HINTED, _COMPARED = 6, 20_000
 _NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _PLACEHOLDER = re.compile(r"_empty_nn_module_stack\w*")
@@ -171,14 +174,14 @@ class Scopes:
         if not names:
             return "\nthe model's nodes have no scopes; select them with op:TYPE or re:NAME"
         wanted = ".".join(components(expand(pattern)[0]))
-        tops = ", ".join(itertools.islice((name for name in names if "." not in name), 6))
+        tops = ", ".join(itertools.islice((name for name in names if "." not in name), _HINTED))
         return (
-            nearest(wanted, itertools.islice(names, 20_000), "nearest scopes")
+            nearest(wanted, itertools.islice(names, _COMPARED), "nearest scopes")
             or f"\ntop scopes: {tops}"
         )
 
     def modules(self, depth: int, counted: Sequence[bool]) -> list[str | None]:
-        """Return each node's module, `depth` levels from where the `counted` nodes' scopes part."""
+        """Return each node's module, `depth` levels below the `counted` nodes' common scope."""
         scopes = {scope for scope, counts in zip(self.of, counted, strict=True) if counts}
         deepest = max(map(len, scopes), default=0)
         parting = (

@@ -61,6 +61,8 @@ class CostModel:
         self._model, self._generator = model, generator
         self._nodes = sum(1 for _ in walk.all_nodes(model.proto))
         self._overhead = _CALL + self._nodes * _NODE + (len(outputs) + len(model.inputs)) * _VALUE
+        free = set(generator.sizes.free)
+        self._dynamic = [n for n, dims in generator.sizes.dims.items() if not free.isdisjoint(dims)]
         self._weights = model.weight_bytes()
         #: The weights that a run reads, whatever the size of its inputs.
         self._read = 0.0
@@ -76,8 +78,7 @@ class CostModel:
         table = self._generator.sizes
         ratios = (
             math.prod(table.shape(name, sizes)) / max(math.prod(table.shape(name, start)), 1)
-            for name, dims in table.dims.items()
-            if any(dim in table.free for dim in dims)
+            for name in self._dynamic
         )
         return max(ratios, default=1.0)
 

@@ -89,7 +89,8 @@ class Describer:
         if untyped := [name for name in names if not facts[name].typed]:
             raise InputError(
                 f"the type of {some(map(repr, untyped))} cannot be inferred, and the cut needs it\n"
-                f"state it, as in --type {shlex.quote(untyped[0] + '=float32[batch,8]')}, or cut elsewhere"
+                "cut elsewhere, or state it to split or extract, as in --type "
+                + shlex.quote(f"{untyped[0]}=float32[batch,8]")
             )
         if open_rank := [f"'{n}'" for n in names if facts[n].element and facts[n].dims is None]:
             self._warn(

@@ -10,7 +10,8 @@ from graphcut.report import ranking
 from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table
 from graphcut.units import count
 
-_CULPRITS = 6
+#: The most rows of the two tables, so that both fit on a screen; --json has them all.
+_CULPRITS, _MODULES = 6, 40
 
 
 def _row(culprit: Culprit) -> list[str]:
@@ -48,7 +49,7 @@ def _show_nodes(result: BisectResult) -> None:
         [m.scope or "(none)", m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
         for m in result.modules
     ]
-    table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, 40)
+    table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, _MODULES)
     if result.cpu_nodes:
         line(show_cpu_nodes(result.cpu_nodes))
     line(summary(result))

@@ -13,9 +13,11 @@ from graphcut.units import count, show_size
 
 #: The rows that --explain prints, unless the host has more nodes.
 _PLACEMENTS = 40
+#: The most parts printed; --json has them all.
+_PARTS = 100
 
 
-def show_parts(parts: list[Part], dims: dict[str, int], most: int = 100) -> None:
+def show_parts(parts: list[Part], dims: dict[str, int], most: int = _PARTS) -> None:
     columns: dict[str, list[str]] = {
         "part": [part.name for part in parts],
         "device": [part.device or "" for part in parts],

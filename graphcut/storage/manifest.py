@@ -15,6 +15,9 @@ from graphcut.storage.textfile import read_json
 FORMAT = 1
 MANIFEST = "manifest.json"
 PARENT = "parent.onnx"
+#: The longest name of a part's file, which leaves room for suffixes within 255 bytes.
+_LONGEST_STEM = 100
+#: Names that Windows keeps for devices.
 _RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
@@ -142,7 +145,7 @@ def file_stems(names: Iterable[str]) -> list[str]:
     taken = {PARENT.removesuffix(".onnx")}
     stems = []
     for name in names:
-        base = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._-")[:100] or "part"
+        base = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._-")[:_LONGEST_STEM] or "part"
         stem = base = f"_{base}" if _RESERVED.fullmatch(base) else base
         number = 1
         while stem.lower() in taken:
