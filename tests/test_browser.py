@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from conversions import convert, network
 from helpers import DEMO, ROOT, save
 from mutations import mutate
 from synth import write_model
@@ -91,6 +92,24 @@ def test_recompute(open_page):
 def test_bisect(open_page):
     page = open_page("bisect", DEMO, save(mutate(onnx.load(DEMO), "scale", 0).model), code=1)
     assert charts(page) == ["errors"] and page.locator("#errors .point").count() > 5
+
+
+def test_bisect_draws_nan_apart_and_first(open_page):
+    text = """g (float[64] x) => (float[64] y, float[64] z) {
+        ["/a/n"] y = Sin(x)  ["/b/n"] z = Abs(x) }"""
+    other = save(text.replace("Sin", "Tanh").replace("Abs", "Sqrt"), "b.onnx")
+    page = open_page("bisect", save(text), other, code=1)
+    labels = page.locator("#errors .bartext").all()
+    assert labels[0].text_content() == "NaN or no result"
+    assert labels[0].bounding_box()["y"] < labels[1].bounding_box()["y"]
+    assert page.locator("#errors .xtitle").text_content() == "relative error"
+
+
+def test_bisect_ranks_a_conversion(open_page):
+    source = save(network())
+    page = open_page("bisect", source, save(convert(source, "qdq"), "b.onnx"), code=1)
+    assert page.locator("#errors .point").count() > 4
+    assert "share" in page.locator("#errors .xtitle").text_content()
 
 
 def test_names_stay_text(open_page):

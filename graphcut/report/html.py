@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import math
 from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from graphcut.analysis.survey import Module
 from graphcut.analysis.timeline import Timeline
+from graphcut.api.bisect_result import BisectResult
 from graphcut.api.pictures import Pictures
 from graphcut.errors import InputError
 from graphcut.report.text import plain
@@ -74,6 +76,34 @@ def _largest(modules: list[Module]) -> list[Module]:
     return list({module.scope: module for module in modules if module.scope in kept}.values())
 
 
+def _errors(result: BisectResult) -> dict[str, Any]:
+    """Return a bar for each ranked layer, or else each module, worst first. NaN has no value."""
+    if result.search:
+        bars = [
+            {
+                "name": layer.node,
+                "value": layer.share if math.isfinite(layer.output_error) else math.inf,
+                "culprit": place < len(result.culprits),
+                "notes": [
+                    *([] if layer.snr_db is None else [f"SNR {layer.snr_db:.1f} dB"]),
+                    *filter(None, [layer.detail]),
+                ],
+            }
+            for place, layer in enumerate(result.ranking)
+        ]
+    else:
+        bars = [
+            {
+                "name": module.scope or "(none)",
+                "value": module.error,
+                "culprit": bool(module.culprits),
+                "notes": [f"{module.culprits} of {module.nodes} nodes at fault"],
+            }
+            for module in sorted(result.modules, key=lambda module: -module.error)[:_MODULES]
+        ]
+    return {"shares": bool(result.search), "bars": plain(bars)}
+
+
 def write_page(path: Path, title: str, summary: str, result: Any) -> None:
     """Write the page for a result; `summary` is what the terminal shows of it."""
     pictures: Pictures = getattr(result, "_pictures", None) or Pictures()
@@ -94,7 +124,7 @@ def write_page(path: Path, title: str, summary: str, result: Any) -> None:
         "allParts": len(parts),
         "flows": [asdict(flow) for flow in pictures.flows if flow.target in shown],
         "curve": plain(recomputed.curve) if recomputed else [],
-        "errors": plain(result.modules[:_MODULES]) if hasattr(result, "culprits") else [],
+        "errors": _errors(result) if isinstance(result, BisectResult) else None,
     }
     files = resources.files(__package__)
     # With every `<` escaped, no name can end the script element that holds it.

@@ -3,7 +3,7 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const [BLUE, ORANGE, GREY] = ["#2f6db5", "#d9822b", "#7b8794"];
+const [BLUE, ORANGE, GREY, RED] = ["#2f6db5", "#d9822b", "#7b8794", "#b3261e"];
 
 const text = (name) => String(name).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const short = (name, most) => text(name.length > most ? "…" + name.slice(1 - most) : name);
@@ -178,20 +178,45 @@ function modules() {
 }
 
 function errors() {
-  if (!data.errors.length) return null;
-  const highest = Math.max(...data.errors.map((row) => row.error ?? 0)) || 1;
-  const trace = {
-    type: "bar",
-    y: data.errors.map((row) => row.error ?? highest),
-    text: data.errors.map((row) => (row.error === null ? "not comparable" : row.error.toPrecision(2))),
-    hovertext: data.errors.map((row) => `${text(row.scope || "(none)")}<br>${row.culprits} of ${row.nodes} nodes at fault`),
-    hoverinfo: "text",
-    marker: { color: data.errors.map((row) => (row.culprits ? ORANGE : BLUE)) },
+  if (!data.errors?.bars.length) return null;
+  const { bars, shares } = data.errors;
+  const longest = Math.max(...bars.map((bar) => bar.value ?? 0)) || 1;
+  const end = longest * 1.25; // room for a label; a bar with no number runs off the scale
+  const figure = (value) => (shares ? `${(100 * value).toFixed(1)}%` : value.toPrecision(2));
+  const kindOf = (bar) => (bar.value === null ? "NaN or no result" : bar.culprit ? "culprit" : "no culprit");
+  const markers = {
+    "NaN or no result": { color: "#fbe3e0", line: { color: RED, width: 1.5 }, pattern: { shape: "/", fgcolor: "#eeb0a8" } },
+    culprit: { color: ORANGE },
+    "no culprit": { color: BLUE },
   };
-  const note = "The largest error of any node, relative to its tensor. Orange modules hold a culprit.";
-  return chart("errors", "Error by layer", note, [trace], {
-    xaxis: { tickvals: data.errors.map((_, at) => at), ticktext: data.errors.map((row) => short(row.scope || "(none)", 30)), automargin: true },
-    yaxis: { rangemode: "tozero" },
+  const traces = Object.entries(markers).map(([name, marker]) => {
+    const own = bars.filter((bar) => kindOf(bar) === name);
+    return {
+      type: "bar",
+      orientation: "h",
+      name,
+      marker,
+      y: own.map((bar) => bars.indexOf(bar)),
+      x: own.map((bar) => bar.value ?? end),
+      width: 0.7,
+      text: own.map((bar) => (bar.value === null ? name : figure(bar.value))),
+      textposition: own.map((bar) => (bar.value === null ? "inside" : "outside")),
+      cliponaxis: false,
+      hovertext: own.map((bar) => [bar.name, ...bar.notes].map(text).join("<br>")),
+      hoverinfo: "text",
+    };
+  });
+  const [title, note, axis] = shares
+    ? ["The worst layers", "The error at the outputs with only that layer converted, as a share of the whole candidate's.", "share of the squared error"]
+    : ["Error by module", "The largest error of any node, as a share of its tensor's length.", "relative error"];
+  const characters = innerWidth < 600 ? 20 : 48;
+  return chart("errors", title, note, traces, {
+    height: 130 + 26 * bars.length,
+    barmode: "overlay",
+    showlegend: true,
+    legend: { orientation: "h", x: 0, xref: "container", y: 1, yanchor: "bottom" },
+    xaxis: { title: { text: axis }, range: [0, end], tickformat: shares ? ".0%" : "" },
+    yaxis: { range: [bars.length - 0.5, -0.5], tickvals: bars.map((_, at) => at), ticktext: bars.map((bar) => short(bar.name, characters)), ticksuffix: " ", automargin: true },
   });
 }
 
