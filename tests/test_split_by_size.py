@@ -143,6 +143,18 @@ def test_the_other_parts_are_even_where_one_node_sets_the_largest():
     assert [part.weight_bytes // 64**2 // 4 for part in parts] == [3, 3, 3, 3, 64]
 
 
+def test_the_nodes_before_a_large_table_are_no_part_of_their_own():
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(6))
+    model = parse(f"""g (int64[4] ids, float[1] x) => (float[4, 64] h6) {{ s = Sin(x)
+        e = Gather(table, ids)  h0 = Mul(e, s)  {layers} }}""")
+    shapes = {"table": (4096, 64)} | {f"w{n}": (64, 64) for n in range(6)}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.ones(shape, "f"), name) for name, shape in shapes.items()
+    )
+    parts = graphcut.split(save(model), "out", parts=3, dry_run=True).parts
+    assert [part.weight_bytes // 64**2 // 4 for part in parts] == [64, 3, 3]
+
+
 def waiting_buffers():
     """Each width is used twice, far apart, so onnxruntime holds a buffer of it in between."""
     widths = [*range(250, 256), *range(250, 256)]

@@ -35,6 +35,8 @@ from graphcut.ort.worker import RunError
 
 #: A looser tolerance means a candidate of lower precision, which may have a smaller range too.
 _LOSSY_GAIN = 10.0
+#: Further float16 cuts widen the tolerance no more, so that it stays below a real fault's error.
+_MOST_ROUNDINGS = 9
 
 Pipeline = list[tuple[str, Model]]
 #: A subject, the name of its value, and whether the sessions were optimised.
@@ -99,8 +101,10 @@ class _Check:
             for name, model in pipeline
             if name.startswith("part ")
         ]
-        cuts = [n for m in parts for n in m.output_names if n in known and n not in finals]
-        self._inner = [*candidate.borrowed, *cuts]
+        cuts = [[n for n in m.output_names if n in known and n not in finals] for m in parts]
+        #: The inner values that the candidate is given, and those that each part hands on.
+        self._cuts = [candidate.borrowed, *cuts]
+        self._inner = [name for cut in self._cuts for name in cut]
         runtime.pair(reference, models)
         #: The candidate's types of the outputs that are floats of another width.
         self._recast = {
@@ -231,8 +235,9 @@ class _Check:
         result.dims = [dims_of(self._reference, sample.feeds) for sample in self._samples]
         # onnxruntime keeps float16 as float32 between ops on the CPU, and a cut rounds it.
         coarse = pb.TensorProto.FLOAT16
-        rounds = any(self._elements[name] == coarse for name in self._inner)
-        least = default_rtol(coarse) if rounds else 0.0
+        # The errors of several cuts add up as a random walk does.
+        roundings = sum(any(self._elements[n] == coarse for n in cut) for cut in self._cuts)
+        least = default_rtol(coarse) * math.sqrt(min(roundings, _MOST_ROUNDINGS))
         least = max([least, *map(default_rtol, self._recast.values())])
         self._judge = Judge(self._samples, self._elements, tolerance, least)
 

@@ -12,7 +12,10 @@ from graphcut.report.split import show_parts
 from graphcut.report.terminal import line, show_dims, table
 from graphcut.units import count, show_size
 
-_MODULES, _TENSORS, _FLOWS, _BRANCHES = 11, 4, 12, 3
+#: The most rows of each kind, so that the report fits on one screen.
+_MODULES, _TENSORS, _FLOWS, _BRANCHES, _VALUES = 11, 4, 12, 3, 3
+#: Up to this many numbered modules are listed one by one, if there is room.
+_UNFOLDED = 6
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -56,7 +59,7 @@ def _folded(siblings: list[Module]) -> list[tuple[str, list[Module]]]:
     sizes = Counter(stem[1] for stem in stems if stem)
     groups: dict[tuple[str, bool], list[tuple[int, Module]]] = {}
     for stem, module in zip(stems, siblings, strict=True):
-        if stem and sizes[stem[1]] > (6 if len(siblings) <= _MODULES else 1):
+        if stem and sizes[stem[1]] > (_UNFOLDED if len(siblings) <= _MODULES else 1):
             groups.setdefault((stem[1], True), []).append((int(stem[2]), module))
         else:
             groups[module.scope, False] = [(0, module)]
@@ -72,7 +75,7 @@ def _folded(siblings: list[Module]) -> list[tuple[str, list[Module]]]:
 def _signature(result: InspectResult) -> None:
     for label, values in (("in ", result.inputs), ("out", result.outputs)):
         items = [f"{name} {kind}" for name, kind in values.items()]
-        for item in items if len(items) <= 3 else [items[0], some(items[1:], 1)]:
+        for item in items if len(items) <= _VALUES else [items[0], some(items[1:], 1)]:
             line(f"  {label}  {item}")
 
 

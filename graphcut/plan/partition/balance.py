@@ -24,6 +24,9 @@ _LEAST_SECONDS = 1e-9
 
 #: Parts are uneven if the smallest is below this share of the largest.
 _UNEVEN = 0.5
+#: A part below this share of the largest is as good as empty. To avoid one, the largest may grow
+#: by as much.
+_NEGLIGIBLE = 0.01
 #: At most this many parts are settled before the rest: each takes one more solve.
 _MOST_SETTLED = 8
 
@@ -140,6 +143,14 @@ class Balancer:
         another. So while the parts are uneven, the largest is settled and the rest solved again.
         """
         load = {(start, end): each for start, ends in options.items() for end, each in ends}
+        # A large node is smallest alone, which can leave the few nodes beside it a part of their own.
+        largest = max(map(load.__getitem__, itertools.pairwise(self._best(options, parts))))
+        least, most = largest * _NEGLIGIBLE, largest * (1 + _NEGLIGIBLE)
+        solid = {
+            start: [(end, each) for end, each in ends if least <= each <= most]
+            for start, ends in options.items()
+        }
+        options = solid if self._best(solid, parts) else options
         settled: set[tuple[int, int]] = set()
         while True:
             cuts = self._best(options, parts)
@@ -178,7 +189,7 @@ class Balancer:
         return self._best(tried[counts.index(min(counts))], int(min(counts)))
 
     def _best(self, options: Options, parts: int) -> list[int]:
-        """Return the cheapest cuts into `parts` parts that make the largest load smallest."""
+        """Return the cheapest cuts into `parts` parts that make the largest load smallest, if any."""
         fewest, end = _fewest(options), max(options)
         layers: list[dict[int, float]] = [{0: 0.0}]
         for left in reversed(range(parts)):
@@ -188,7 +199,8 @@ class Balancer:
                     if fewest[stop] <= left and max(largest, load) < layer.get(stop, math.inf):
                         layer[stop] = max(largest, load)
             layers.append(layer)
-        limit = layers[-1][end]
+        if (limit := layers[-1].get(end)) is None:
+            return []
         paths: list[dict[int, tuple[int, int]]] = [{0: (0, 0)}]  # place -> (bytes, place before)
         for layer in layers[1:]:
             step: dict[int, tuple[int, int]] = {}
