@@ -1,10 +1,8 @@
 """The device suite. It runs on the provider that --provider names, and fails if that does not work."""
 
 import numpy as np
-import onnx
 import pytest
 from helpers import DEMO, DEMO_FEEDS, X, names, run, save
-from mutations import mutate
 
 import graphcut
 
@@ -14,17 +12,16 @@ ML = '"" : 17, "ai.onnx.ml" : 1'
 #: No accelerator has the ops of ai.onnx.ml.
 SANDWICH = """g (float[N, 4] x) => (float[N, 4] y) <int64[1] zero = {0}, int64[1] rest = {-1}> {
     [a] a = Relu(x)  [b] b = Mul(a, x)
-    [scale] c = ai.onnx.ml.Scaler <scale = [0.5], offset = [1.0]> (b)
+    [step] c = ai.onnx.ml.Binarizer <threshold = 0.7> (b)
     [shape] s = Shape(c)  [rows] n = Gather(s, zero)  [target] t = Concat <axis = 0> (n, rest)
     [d] d = Add(c, a)  [e] e = Reshape(d, t)  [y] y = Sigmoid(e) }"""
+FEEDS = dict(np.load(DEMO_FEEDS))
 ROWS = {"x": np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)}
-#: Each wide value has a small reader, which onnxruntime runs last unless pins say otherwise.
-WIDE = (
-    "g (float[64, 64] v0) => (float[64, 64] v4, float m1, float m2, float m3) {"
-    + "".join(f"[m{n}] m{n} = ReduceMax <keepdims = 0> (v{n}) " for n in (1, 2, 3))
-    + "".join(f"[v{n + 1}] v{n + 1} = Sin(v{n}) " for n in range(4))
-    + "}"
-)
+#: No permutation makes onnxruntime run `b` before `f`, so `e` waits unless a pin says otherwise.
+WIDE = """g (float[1] x) => (float[1, 1] y) <int64[2] big = {256, 256}> {
+    [e] e = Expand(x, big)  [a] a = ReduceMax(e)  [f] f = Expand(a, big)  [g] g = Sin(f)
+    [c] c = ReduceMax(g)  [b] b = ReduceMin(e)  [d] d = Sub(c, a)  [h] h = Expand(b, big)
+    [k] k = Cos(h)  [m] m = ReduceMin(k)  [y] y = Sub(d, m) }"""
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +55,10 @@ def test_a_model_equals_itself_on_the_cpu(where, status):
 
 
 def test_a_changed_model_is_caught_and_its_node_found(where):
-    mutant = mutate(onnx.load(DEMO), "zero", 1)
-    given = where | {"feeds": DEMO_FEEDS}
-    assert graphcut.validate(DEMO, save(mutant.model), **given).status == "mismatch"
-    assert {c.node for c in graphcut.bisect(DEMO, "model.onnx", **given).culprits} == mutant.nodes
+    source = save(SANDWICH, opsets=ML)
+    wrong = save(SANDWICH.replace("Add", "Sub"), "wrong.onnx", opsets=ML)
+    assert graphcut.validate(source, wrong, **where).status == "mismatch"
+    assert [culprit.node for culprit in graphcut.bisect(source, wrong, **where).culprits] == ["d"]
 
 
 def test_bisect_against_the_cpu_finds_no_culprit(where):
@@ -88,10 +85,10 @@ def test_ordering_measures_memory_or_says_that_it_cannot(where, status):
 
 def test_values_stay_on_the_device_between_parts(where):
     parts = graphcut.split(DEMO, "out", validate=False).parts
-    crossing = {name for part in parts[:-1] for name in part.outputs}
+    crossing = {name for part in parts[:-1] for name in part.outputs} - set(run(DEMO, FEEDS))
     with graphcut.Runner("out", **where) as runner:
         for _ in range(2):
-            assert_close(run(DEMO, np.load(DEMO_FEEDS)), runner.run(DEMO_FEEDS))
+            assert_close(run(DEMO, FEEDS), runner.run(DEMO_FEEDS))
         has_memory = where["provider"].startswith(("cuda", "tensorrt", "webgpu"))
         assert set(runner.kept_on_device) == (crossing if has_memory else set())
 
@@ -99,7 +96,7 @@ def test_values_stay_on_the_device_between_parts(where):
 def test_device_host_device_in_turn(where):
     """`a` is read on the device by the last part, and `b` on the host before that."""
     source = save(SANDWICH, opsets=ML)
-    result = graphcut.split(source, "out", unsupported="Scaler", **where)
+    result = graphcut.split(source, "out", unsupported="Binarizer", **where)
     assert result.validation.ok and len(result.parts) == 3
     with graphcut.Runner("out", **where) as runner:
         assert list(runner.providers.values()) == [where["provider"], "cpu", where["provider"]]
@@ -119,7 +116,7 @@ def test_parts_for_a_budget_run_one_at_a_time(where):
     result = graphcut.split(DEMO, "out", max_memory="90KiB", feeds=DEMO_FEEDS, **where)
     assert result.validation.ok and len(result.parts) > 1
     with graphcut.Runner("out", **where) as runner:
-        assert_close(run(DEMO, np.load(DEMO_FEEDS)), runner.run(DEMO_FEEDS))
+        assert_close(run(DEMO, FEEDS), runner.run(DEMO_FEEDS))
         assert not runner.kept_on_device
 
 
@@ -128,14 +125,14 @@ def test_split_for_the_provider(where, accelerator):
     result = graphcut.split(source, for_provider=accelerator, python=where["python"], explain=True)
     assert [part.device for part in result.parts] == ["accelerator", "host", "accelerator"]
     refused = [p for p in result.placements if "does not take" in p.reason]
-    assert [(p.node, p.device) for p in refused] == [("scale", "host")]
+    assert [(p.node, p.device) for p in refused] == [("step", "host")]
     assert result.validation.ok and result.validation.provider == accelerator
     assert result.validation.host_parts == [result.parts[1].name]
-    assert "scale" not in result.validation.cpu_nodes
+    assert "step" not in result.validation.cpu_nodes
 
 
 def test_a_provider_that_takes_no_node_is_refused(where, accelerator):
-    text = "g (float[4] x) => (float[4] y) { y = ai.onnx.ml.Scaler <scale = [2.0], offset = [1.0]> (x) }"
+    text = "g (float[4] x) => (float[4] y) { y = ai.onnx.ml.Binarizer (x) }"
     source = save(text, opsets=ML)
     for models in ([source], [source, source]):
         result = graphcut.validate(*models, **where)
@@ -153,7 +150,7 @@ def test_a_provider_that_takes_no_node_is_refused(where, accelerator):
 
 def test_random_ops_are_no_mismatch(where):
     text = """g (float[4] x) => (float[4] y) {
-        a = Relu(x)  [draw] r = RandomUniformLike(a)  y = Add(a, r) }"""
+        [draw] r = RandomUniformLike(x)  y = Add(x, r) }"""
     source = save(text, opsets=ML)
     result = graphcut.validate(source, **where)
     assert result.ok or (result.status == "unchecked" and "random ops" in result.problems[0])

@@ -62,14 +62,14 @@ def test_a_plugin_is_loaded_from_its_file_and_gets_its_options(cli):
 
 
 def test_pins_hold_the_order_and_copy_nothing():
-    source, feeds = save(WIDE, opsets=ML), {"v0": np.ones((64, 64), np.float32)}
+    source, feeds = save(WIDE, opsets=ML), {"x": X["x"][:1]}
     on_cpu = graphcut.topo(source, "cpu.onnx", mem_efficient=True, provider="cpu").output
     again = graphcut.topo(on_cpu, "out.onnx", mem_efficient=True, provider="webgpu").output
     before, sized, after = (steps(path, feeds) for path in (source, on_cpu, again))
 
     def early(run):
         order = [step.name for step in run]
-        return order.index("m1") < order.index("v3")
+        return max(order.index("a"), order.index("b")) < min(order.index("f"), order.index("h"))
 
     def copies(run):
         return sum(step.op.startswith("Memcpy") for step in run)
@@ -82,9 +82,9 @@ def test_an_accelerators_part_has_pins_only_for_a_control_edge():
     source = save(WIDE, opsets=ML)
     graphcut.split(source, "plain", for_provider="webgpu", mem_efficient=True)
     assert not pins("plain/accelerator.onnx")
-    graphcut.split(source, "ordered", for_provider="webgpu", control_edges=[("m1", "v2")])
-    order = [s.name for s in steps("ordered/accelerator.onnx", {"v0": np.ones((64, 64), "f")})]
-    assert order.index("m1") < order.index("v2")
+    graphcut.split(source, "ordered", for_provider="webgpu", control_edges=[("b", "f")])
+    order = [s.name for s in steps("ordered/accelerator.onnx", {"x": X["x"][:1]})]
+    assert order.index("b") < order.index("f")
     assert "Size" not in {node.op_type for node in pins("ordered/accelerator.onnx")}
 
 

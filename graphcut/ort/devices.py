@@ -140,7 +140,8 @@ def describe(provider: Provider) -> tuple[str, bool]:
         return name.strip(), False
     if traits.hardware == "NVIDIA GPU":
         return _nvidia_name(provider.device_id or 0), False
-    return "its default device", False
+    default = re.search(rf"{re.escape(provider.kind)}_(\w+)", ort().get_device(), re.IGNORECASE)
+    return default[1] if default else "its default device", False  # as in CPU-OPENVINO_NPU
 
 
 def _software_driver() -> str | None:

@@ -34,6 +34,7 @@ def explain(error: BaseException | str) -> str:
         text = error.object.decode(errors="backslashreplace")  # it quotes a path that is not UTF-8
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", text)
     text = re.sub(r"/\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with [^\]]*\])? )?", "", text)
+    text = re.sub(r"onnxruntime::[^<]*<lambda\(\)> .*? was false\. ", "", text)
     hint = _CUSTOM_OPS_HINT * (_UNKNOWN_OP in text and _CUSTOM_OPS_HINT not in text)
     return (" ".join(text.split())[:_MESSAGE_CHARACTERS] or type(error).__name__) + hint
 
