@@ -150,7 +150,7 @@ def test_a_provider_that_takes_no_node_is_refused(where, accelerator):
 
 def test_random_ops_are_no_mismatch(where):
     text = """g (float[4] x) => (float[4] y) {
-        [draw] r = RandomUniformLike(x)  y = Add(x, r) }"""
+        [draw] r = RandomUniformLike(x)  h = Add(x, r)  s = Sin(h)  y = Mul(s, h) }"""
     source = save(text, opsets=ML)
     result = graphcut.validate(source, **where)
     assert result.ok or (result.status == "unchecked" and "random ops" in result.problems[0])

@@ -88,6 +88,18 @@ def test_an_accelerators_part_has_pins_only_for_a_control_edge():
     assert "Size" not in {node.op_type for node in pins("ordered/accelerator.onnx")}
 
 
+def test_a_scalar_is_pinned_by_a_view():
+    source = save(WIDE.replace("ReduceMin(e)", "ReduceMin <keepdims = 0> (e)"), opsets=ML)
+    result = graphcut.topo(source, provider="webgpu", control_edges=[("b", "f")])
+    ran = steps(result.output, {"x": X["x"][:1]})
+    order = [step.name for step in ran]
+    assert order.index("b") < order.index("f") and not result.warnings
+    assert {step.provider for step in ran} == {"WebGpuExecutionProvider"}
+    again = graphcut.prune(result.output, provider="webgpu", validate=False).output
+    assert [n.op_type for n in pins(again)] == [n.op_type for n in pins(result.output)]
+    assert "Flatten" in {node.op_type for node in pins(again)}
+
+
 def test_an_edge_between_two_providers_is_a_warning():
     text = (
         "g (float[1, 4] x) => (float[1, 4] a, float[1, 4] b) { [a] a = Hardmax(x)  [b] b = Neg(x) }"

@@ -9,7 +9,7 @@ from graphcut.analysis.footprint import Footprint, footprint
 from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
-from graphcut.ir.pins import SlicePin
+from graphcut.ir.pins import ScalarPin, SlicePin
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
 from graphcut.ir.values import ValueFacts
@@ -22,7 +22,7 @@ _T = pb.TensorProto
 #: The element types that onnxruntime's `Size` takes. Strings are left out, as CUDA claims such a
 #: node and then cannot be given its input.
 PINNABLE = frozenset(range(_T.FLOAT, _T.UINT64 + 1)) - {_T.STRING}
-#: The element types that a device's `Slice` is known to take.
+#: The element types that a device's `Slice` and `Flatten` are known to take.
 _SLICEABLE = _T.FLOAT, _T.FLOAT16, _T.INT32
 #: Returns the pin for a value, if it can have one.
 PinRule = Callable[[str, ValueFacts], str | None]
@@ -50,7 +50,9 @@ def slice_pin_on(on_host: Container[str], name: str, fact: ValueFacts) -> str | 
     """The rule for a device with no `Size`, where each kind of pin copies the other side's values."""
     if name in on_host:
         return str(name) if fact.element in PINNABLE - {_T.FLOAT16} else None
-    return SlicePin(name) if fact.element in _SLICEABLE and fact.dims else None
+    if fact.element not in _SLICEABLE or fact.dims is None:
+        return None
+    return SlicePin(name) if fact.dims else ScalarPin(name)
 
 
 def no_pin(_name: str, _fact: ValueFacts) -> None:

@@ -234,10 +234,11 @@ def _small_faults(
             tuple(side.index.nodes[node].op_type for node in side.nodes([name])) for side in sides
         }
 
+    same_kernels = pair[0] == pair[1] and pair[0].writes_graph  # a compiler's depend on the graph
     changed = {
         f.name
         for f in small
-        if pair[0] == pair[1] and len(both := ops(f.name)) == 1 and len(min(both)) == 1
+        if same_kernels and len(both := ops(f.name)) == 1 and len(min(both)) == 1
     }
     if not changed and (faults or not small):
         return set()

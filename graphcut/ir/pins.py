@@ -24,6 +24,13 @@ class SlicePin(str):
     """The name of a tensor whose pin is an empty `Slice`, as a `Size` would make a copy of it."""
 
 
+class ScalarPin(str):
+    """The name of a scalar whose pin is a `Flatten`, which is a view. A scalar cannot be sliced."""
+
+
+_OPS = "Size", "Slice", "Flatten"
+
+
 def take_pins(proto: pb.ModelProto) -> list[str]:
     """Remove the pin nodes; return the pinned tensors, the first to run first."""
     graph = proto.graph
@@ -35,15 +42,17 @@ def take_pins(proto: pb.ModelProto) -> list[str]:
     pins = [
         node
         for node in named
-        if (walk.is_op(node, "Size", "Slice") or node.domain == _DOMAIN)
-        and read.isdisjoint(node.output)
+        if (walk.is_op(node, *_OPS) or node.domain == _DOMAIN) and read.isdisjoint(node.output)
     ]
     inner = (
         node for function in proto.functions if function.domain == _DOMAIN for node in function.node
     )
-    sliced = {node.input[0] for node in (*pins, *inner) if node.op_type == "Slice" and node.input}
+    classes = {"Slice": SlicePin, "Flatten": ScalarPin}
+    kinds = {
+        n.input[0]: classes[n.op_type] for n in (*pins, *inner) if n.op_type in classes and n.input
+    }
     read_by_pins = (name for node in reversed(pins) for name in node.input if name != _ZERO)
-    tensors = [SlicePin(name) if name in sliced else name for name in read_by_pins]
+    tensors = [kinds[name](name) if name in kinds else name for name in read_by_pins]
     results = {name for node in pins for name in node.output}
     gone = {id(node) for node in pins}
     walk.drop(graph.node, lambda node: id(node) in gone or node.name == _ZERO)
@@ -61,7 +70,7 @@ def body_pins(proto: pb.ModelProto) -> int:
 
 
 def is_body_pin(node: pb.NodeProto) -> bool:
-    return walk.is_op(node, "Size", "Slice") and bool(_NAME.fullmatch(walk.text(node.name)))
+    return walk.is_op(node, *_OPS) and bool(_NAME.fullmatch(walk.text(node.name)))
 
 
 def drop_body_pins(proto: pb.ModelProto) -> None:
@@ -111,7 +120,10 @@ def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:
 
 def _pin(name: str, tensor: str, opset: int) -> pb.NodeProto:
     node = pb.NodeProto(op_type="Size", name=name, input=[tensor], output=[name])
-    if isinstance(tensor, SlicePin):
+    if isinstance(tensor, ScalarPin):
+        node.op_type = "Flatten"
+        node.attribute.add(name="axis", type=pb.AttributeProto.INT, i=0)
+    elif isinstance(tensor, SlicePin):
         node.op_type = "Slice"
         node.input.extend([_ZERO, _ZERO] if opset >= _SLICE_INPUTS else [])
         for bound in () if opset >= _SLICE_INPUTS else ("starts", "ends"):
