@@ -251,6 +251,14 @@ def test_planning_finds_the_length_that_a_branch_demands():
     assert result.dims["n"] > 200 and result.peak_bytes.measured and not result.warnings
 
 
+@pytest.mark.parametrize("op", ["Conv<strides = [5]>(x, w)", "MaxPool<kernel_shape = [400]>(x)"])
+def test_planning_finds_a_length_that_holds_a_window(op):
+    graph = f"(float[b,1,n] x) => (float[b,1,m] y) {{ y = {op} }}"
+    pairs.save(Path("m.onnx"), graph, {"w": pairs.normal(1, 1, 400)})
+    result = graphcut.inspect("m.onnx")
+    assert result.dims["n"] >= 400 and result.peak_bytes.measured and not result.warnings
+
+
 def test_many_unnamed_dimensions_stay_small():
     names = [f"x{number}" for number in range(300)]
     inputs = ", ".join(f"float[?, ?] {name}" for name in names)

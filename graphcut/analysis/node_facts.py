@@ -133,6 +133,7 @@ def node_facts(
         for at, (inferred, fact) in enumerate(zip(results, ruled, strict=False)):
             dims = fact.dims if concrete else _undisputed(fact.dims, inferred.dims)
             results[at] = ValueFacts(inferred.element or fact.element, dims)
+        conflict |= concrete and _window_too_large(node, list(known.values()), results)
     if node.domain in walk.ONNX_DOMAINS and results and results[0].element:
         with suppress(*_NONSENSE):
             found = shape_math.contents(node, given, results, dict(opsets)) or ()
@@ -140,6 +141,14 @@ def node_facts(
                 if (shape := results[at].shape) is not None and math.prod(shape) == len(content):
                     results[at] = results[at]._replace(content=content)
     return results, conflict
+
+
+def _window_too_large(
+    node: pb.NodeProto, operands: Sequence[ValueFacts], results: Sequence[ValueFacts]
+) -> bool:
+    """Say whether a convolution or pooling leaves nothing of its input, which onnx lets pass."""
+    slides = node.op_type == "Conv" or walk.attribute(node, "kernel_shape")
+    return bool(slides and results and all(f.size for f in operands) and not results[0].size)
 
 
 def _undisputed(
