@@ -10,6 +10,7 @@ import bench_checks
 import bench_conversions
 import bench_memory
 import bench_shapes
+import bench_specialize
 import bench_speed
 import bench_split
 from harness import Bench
@@ -20,6 +21,8 @@ SUITES = {
     "recompute": bench_memory.recompute,
     "speed": bench_speed.speed,
     "split": bench_split.split,
+    "specialize": bench_specialize.specialize,
+    "merge": bench_specialize.merge,
     "checks": bench_checks.checks,
     "conversions": bench_conversions.conversions,
     "shapes": bench_shapes.shapes,

@@ -33,7 +33,8 @@ def test_a_mutation_is_caught_and_located(kind, seed):
 def test_a_model_has_no_culprit_against_itself(name, tmp_path):
     source = write_case(name, tmp_path)
     result = graphcut.bisect(source, source, feeds=CASES[name]().feeds)
-    assert not result.culprits and result.nodes == len(CASES[name]().model.graph.node)
+    inner = name == "nested-function-in-branch"  # its If and calls give way to one node more
+    assert not result.culprits and result.nodes == len(CASES[name]().model.graph.node) + inner
 
 
 def test_all_culprits_are_found_and_none_that_inherits(cli):

@@ -128,3 +128,24 @@ def test_branches_are_ordered_for_a_runtime_that_follows_the_file():
     for attribute in result.model.graph.node[-1].attribute:
         order = [node.name for node in attribute.g.node]
         assert order.index("/layers.0/peek") < order.index("/layers.2/step")
+
+
+@pytest.mark.parametrize(("op", "wrong"), [("Add", "Sub"), ("Mul", "Div")])
+def test_bisect_finds_the_branch_at_fault_and_the_node_in_it(op, wrong):
+    candidate = text().replace(f"h4 = {op}(", f"h4 = {wrong}(")
+    result = graphcut.bisect(parse(text()), parse(candidate))
+    assert [(c.node, c.op) for c in result.culprits] == [("/layers.3/step", wrong)]
+    assert "not inside the" in result.warnings[0]
+
+
+def test_bisect_blames_a_condition_and_not_its_branch():
+    result = graphcut.bisect(parse(text()), parse(text("Less(rate, high)")), feeds=feeds(16000))
+    assert [culprit.op for culprit in result.culprits] == ["Less"]
+
+
+def test_bisect_goes_into_functions():
+    model = """g (float[4] x) => (float[4] y) { ["/a/F"] t = local.F(x) ["/b/F"] y = local.F(t) }
+    <domain: "local", opset_import: ["" : 21]>
+    F (a) => (b) { [first] h = Sin(a) [second] b = Cos(h) }"""
+    sides = (parse(m, '"" : 21, "local" : 1') for m in (model, model.replace("Sin", "Tanh")))
+    assert [c.node for c in graphcut.bisect(*sides).culprits] == ["/a/F/first", "/b/F/first"]

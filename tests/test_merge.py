@@ -210,3 +210,13 @@ def test_other_commands_say_merge_it_first(cli):
         ran = cli(command, "out")
         assert ran.code == 2 and "merge it first: graphcut merge out" in ran.err
     assert "belongs to the split" in cli("merge", "out", "-o", "out/a.onnx").err
+
+
+def test_bisect_takes_a_folder(cli):
+    split()
+    part = onnx.load("out/b.onnx")
+    part.graph.node[-2].op_type = "Add"
+    onnx.save(part, "out/b.onnx")
+    for sides in (("model.onnx", "out"), ("out", "model.onnx")):
+        ran = cli("bisect", *sides, "--json")
+        assert ran.code == 1 and [c["node"] for c in ran.json["culprits"]] == ["/b/sub"]

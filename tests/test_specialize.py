@@ -371,3 +371,15 @@ def test_a_slice_moves_through_windows(layers, cut, static):
         whole = run(source, feeds)["y"]  # noqa: F841
         expected = eval(f"whole[:,:,{cut}]")
         np.testing.assert_allclose(run("out.onnx", feeds)["y"], expected, atol=1e-4, strict=True)
+
+
+def test_an_output_that_becomes_constant_is_still_sliced():
+    source = save("g (float[a, b, c] x) => (int64[3] y) { y = Shape(x) }")
+    output = quick(source, shapes={"x": [2, 3, 4]}, slices="y[1:]")
+    assert run(output, {"x": ramp(2, 3, 4)})["y"].tolist() == [3, 4]
+
+
+def test_a_custom_op_keeps_its_declared_dimensions():
+    text = "g (float[n, 4] x) => (float[n, 2] y) <float[n, 2] h> { h = my.Op(x)\n y = Neg(h) }"
+    output = quick(save(text, opsets='"" : 21, "my" : 1'), dims={"n": 3})
+    assert shapes(output) == {"x": [3, 4], "h": [3, 2], "y": [3, 2]}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack
 
@@ -11,9 +13,11 @@ from graphcut.analysis.scopes import Scopes, outline
 from graphcut.api.bisect_result import BisectResult as BisectResult
 from graphcut.api.bisect_result import Culprit, ModuleError
 from graphcut.api.context import CommandContext, names, open_context
+from graphcut.api.opening import open_branches, whole_model
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.api.ranking import Ranking
 from graphcut.api.repair import check_repair, write_repair
+from graphcut.api.sources import FolderSource, ModelSource
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.candidate import Candidate
 from graphcut.check.precision import conversion
@@ -32,8 +36,8 @@ _MODULES = 14
 
 
 def bisect(
-    reference: PathLike,
-    candidate: PathLike | None = None,
+    reference: ModelSource | FolderSource,
+    candidate: ModelSource | FolderSource | None = None,
     *,
     providers: str | Sequence[str] | None = None,
     accumulate: bool = False,
@@ -50,17 +54,26 @@ def bisect(
     listed = [parse_name(name, auto=False) for name in names(providers) or ()]
     if providers is not None and len(listed) != 2:
         raise InputError("--providers names two, such as cpu,cuda")
+    warnings: list[str] = []
+    opened = partial(whole_model, inline=repair is None, warn=warnings.append)
     with (
-        open_context(reference, options, CheckOptions, providers=listed) as context,
+        opened(reference, "model") as (path, model),
+        nullcontext((None, None)) if candidate is None else opened(candidate, "candidate") as (
+            _,
+            other,
+        ),
+        open_context(path, options, CheckOptions, reference=model, providers=listed) as context,
         temporary_folder() as scratch,
     ):
+        context.warnings += warnings
         if reproducer is not None:
             check_folder(Path(reproducer))
-        model, runtime = context.reference, context.runtime
-        other = None if candidate is None else read_model(candidate)
+        runtime = context.runtime
         if repair is not None:
             check_repair(context, other, Path(repair))
         pair = _providers(context, listed, alone=other is None)
+        if other and repair is None:  # a repaired model must keep all its branches
+            other, model = open_branches(context, other, pair[1].name), context.reference
         if other and ((kind := conversion(model, [other])) or repair is not None):
             patterns = [scope] if isinstance(scope, str) else scope
             ranking = Ranking(context, other, pair, kind, patterns, accumulate, repair is not None)
@@ -69,7 +82,9 @@ def bisect(
         compared: Literal["models", "providers", "optimisations"] = (
             "models" if other else "providers" if across else "optimisations"
         )
-        other = other or (model if across else _optimised(context, scratch))
+        if other is None:
+            other = model if across else _optimised(context, scratch)
+            other, model = open_branches(context, other, pair[1].name), context.reference
         feeds = context.samples.given or context.samples.run(runtime, model.output_names[:1])[0]
         bisection = Bisection(runtime, (model, other), pair, feeds, context.tolerance)
         findings = bisection.run(_in_scope(bisection, scope), accumulate)

@@ -22,6 +22,7 @@ from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Merged, Pruned, RecomputeReport, Specialized
 from graphcut.storage.companions import companions, copied_into
+from graphcut.storage.manifest import MANIFEST
 from graphcut.storage.staging import check_target, staged_model
 from graphcut.units import count
 
@@ -196,7 +197,8 @@ def rewrite(
             context.warn(f"an unchecked result never replaces its input, so it is in {target}")
         held = target.absolute() if written else load(staged.path)
         if written:
-            with copied_into(target.parent, companions([model], context.path, context.warn)):
+            beside = context.path / MANIFEST if context.path.is_dir() else context.path
+            with copied_into(target.parent, companions([model], beside, context.warn)):
                 staged.commit(target)
     return RewriteResult(
         output=target if written else None,

@@ -85,10 +85,8 @@ class Union:
         }
         for node in walk.all_nodes(piece.proto) if new_names else ():
             node.op_type = new_names.get(walk.callee(node), node.op_type)
-        walk.drop(
-            piece.proto.functions,
-            lambda f: walk.function_key(f) in self._functions.keys() - new_names.keys(),
-        )
+        shared = {key for key in known if key in self._functions and key not in new_names}
+        walk.drop(piece.proto.functions, lambda function: walk.function_key(function) in shared)
         for function in piece.proto.functions:
             function.name = new_names.get(walk.function_key(function), function.name)
             self._functions[walk.function_key(function)] = self._function(function)

@@ -59,35 +59,21 @@ class ConstantFolder:
         pins = [name for name in model.pins if name not in gone]
         return edit.finish(pins if gone else None, same_values=not self.evaluated)
 
-    def _fold_graph(self, edit: Rewriter, graph: Reached, constants: Constants | None) -> set[str]:
-        """Return the values that no node writes any more. Without `constants`, no session is used."""
+    def _fold_graph(self, edit: Rewriter, graph: Reached, constants: Constants) -> set[str]:
+        """Return the values that no node writes any more."""
         index, model = graph.index, edit.source
         dag, names = index.dag, index.names
-        computable = set() if constants is None else _computable(model, graph, constants)
-        room, wanted = self._room, self._choose(graph, computable)
-        tensors = {
-            name: numpy_helper.from_array(shape_math.array(graph[name]), name)
-            for results in wanted.values()
-            for name in results
-            if graph[name].exact
-        }
-        if rest := [name for results in wanted.values() for name in results if name not in tensors]:
-            assert constants is not None
-            computed = self._evaluate(model, graph, constants, rest)
-            if computed is None:
-                self._room = room
-                return self._fold_graph(edit, graph, None)
-            for name, tensor in computed.items():
-                if graph[name].size is not None or self._affords([tensor_bytes(tensor)]):
-                    tensors[name], self.evaluated = tensor, True
-        replaced = {n: results for n, results in wanted.items() if tensors.keys() >= set(results)}
+        replaced, tensors = self._constants(model, graph, constants)
         if not replaced:
             return set()
+        # Before IR 4 each weight must be an input. An output stays the result of a node.
+        weights_allowed = model.proto.ir_version >= 4
+        returned = {names[value] for value in dag.outputs}
         twin, order = edit.twin(index), []
         for node in index.order:
             order += [] if node in replaced else [node]
             for name in replaced.get(node, ()):
-                if isinstance(twin, pb.GraphProto) and model.proto.ir_version >= 4:
+                if isinstance(twin, pb.GraphProto) and weights_allowed and name not in returned:
                     twin.initializer.append(tensors[name])
                 else:
                     order.append(len(twin.node))
@@ -99,6 +85,34 @@ class ConstantFolder:
         }
         walk.drop(twin.value_info, lambda value: value.name in gone)
         return gone
+
+    def _constants(
+        self, model: Model, graph: Reached, constants: Constants
+    ) -> tuple[dict[int, list[str]], dict[str, pb.TensorProto]]:
+        """Return the nodes to replace, with the results that are still read, and their values."""
+        index, room = graph.index, self._room
+        computable = _computable(model, graph, constants)
+        while True:
+            self._room = room
+            chosen = self._choose(graph, computable)
+            wanted = [name for results in chosen.values() for name in results]
+            rest = [name for name in wanted if not graph[name].exact]
+            tensors = self._evaluate(model, graph, constants, rest) if rest else {}
+            if tensors is None:
+                computable.clear()
+            elif over := [
+                name
+                for name, tensor in tensors.items()
+                if graph[name].size is None and not self._affords([tensor_bytes(tensor)])
+            ]:
+                computable.difference_update(index.dag.producer[index.ids[n]] for n in over)
+            else:
+                break
+        self.evaluated |= bool(tensors)
+        for name in wanted:
+            if name not in tensors:
+                tensors[name] = numpy_helper.from_array(shape_math.array(graph[name]), name)
+        return chosen, tensors
 
     def _choose(self, graph: Reached, computable: set[int]) -> dict[int, list[str]]:
         """Return the nodes to replace, each with those of its results that are still read."""

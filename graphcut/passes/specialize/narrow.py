@@ -17,6 +17,7 @@ from graphcut.inputs.feeds import load_feeds
 from graphcut.inputs.sizes import MOST_ELEMENTS, check_dims, input_dims
 from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.ops.shapes.rule import CONTRIB
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import Dim, facts_of, show_type
@@ -91,6 +92,13 @@ class Narrow:
                 set_sizes(value.type, array.shape)
             elif value.name in self.shapes or value.name in required:
                 set_sizes(value.type, self.shape_of(value))
+        # The declarations are all that is known of a custom op's outputs, so they follow suit.
+        custom = (n for n in graph.node if walk.domain(n.domain) not in ("", *CONTRIB))
+        written = {name for node in custom for name in node.output}
+        for value in (*graph.value_info, *graph.output) if written else ():
+            for dim in value.type.tensor_type.shape.dim if value.name in written else ():
+                if dim.dim_param in self.dims and dim.dim_param not in ANONYMOUS:
+                    dim.dim_value = self.dims[dim.dim_param]
         if model.proto.ir_version >= 4:  # before, every weight is listed as an input
             walk.drop(graph.input, lambda value: value.name in self.values)
         return Outcome(edit.finish(same_values=False), None)
