@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import DEMO, DEMO_FEEDS, X, names, run, save
+from helpers import DEMO, DEMO_FEEDS, X, names, parse, run, save
+from onnx.numpy_helper import from_array
 
 import graphcut
 
@@ -15,13 +16,26 @@ SANDWICH = """g (float[N, 4] x) => (float[N, 4] y) <int64[1] zero = {0}, int64[1
     [step] c = ai.onnx.ml.Binarizer <threshold = 0.7> (b)
     [shape] s = Shape(c)  [rows] n = Gather(s, zero)  [target] t = Concat <axis = 0> (n, rest)
     [d] d = Add(c, a)  [e] e = Reshape(d, t)  [y] y = Sigmoid(e) }"""
-FEEDS = dict(np.load(DEMO_FEEDS))
+LAYER_FEEDS = {"x0": np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)}
 ROWS = {"x": np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)}
 #: No permutation makes onnxruntime run `b` before `f`, so `e` waits unless a pin says otherwise.
 WIDE = """g (float[1] x) => (float[1, 1] y) <int64[2] big = {256, 256}> {
     [e] e = Expand(x, big)  [a] a = ReduceMax(e)  [f] f = Expand(a, big)  [g] g = Sin(f)
     [c] c = ReduceMax(g)  [b] b = ReduceMin(e)  [d] d = Sub(c, a)  [h] h = Expand(b, big)
     [k] k = Cos(h)  [m] m = ReduceMin(k)  [y] y = Sub(d, m) }"""
+
+
+def layers(count):
+    """Return a perceptron with 4 KiB of weights in each layer."""
+    lines = (
+        f'["/l{n}/MatMul"] h{n} = MatMul(x{n}, w{n})  ["/l{n}/Sin"] x{n + 1} = Sin(h{n})'
+        for n in range(count)
+    )
+    text = f"g (float[2, 32] x0) => (float[2, 32] x{count}) {{ {' '.join(lines)} }}"
+    model = parse(text, opsets='"" : 17')
+    weights = np.random.default_rng(0).standard_normal((count, 32, 32), np.float32) / 6
+    model.graph.initializer.extend(from_array(w, f"w{n}") for n, w in enumerate(weights))
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +60,7 @@ def assert_close(expected, actual):
 
 
 def test_a_model_equals_itself_on_the_cpu(where, status):
-    result = graphcut.validate(DEMO, **where)
+    result = graphcut.validate(DEMO, feeds=DEMO_FEEDS, **where)
     assert result.ok, result.failures()
     assert (result.provider, result.reference_provider) == (where["provider"], "cpu")
     assert (result.device, result.software) == (status.device, status.software)
@@ -63,9 +77,9 @@ def test_a_changed_model_is_caught_and_its_node_found(where):
 
 def test_bisect_against_the_cpu_finds_no_culprit(where):
     pair = "cpu", where["provider"]
-    result = graphcut.bisect(DEMO, providers=pair, python=where["python"], feeds=DEMO_FEEDS)
+    result = graphcut.bisect(save(layers(3)), providers=pair, python=where["python"])
     assert (result.reference_provider, result.provider) == pair and not result.culprits
-    assert len(result.cpu_nodes) < result.nodes / 2
+    assert result.nodes == 6 and len(result.cpu_nodes) < 6
 
 
 def test_a_model_with_the_cpus_pins_computes_the_same(where):
@@ -84,13 +98,13 @@ def test_ordering_measures_memory_or_says_that_it_cannot(where, status):
 
 
 def test_values_stay_on_the_device_between_parts(where):
-    parts = graphcut.split(DEMO, "out", validate=False).parts
-    crossing = {name for part in parts[:-1] for name in part.outputs} - set(run(DEMO, FEEDS))
+    source = save(layers(3))
+    graphcut.split(source, "out", validate=False)
     with graphcut.Runner("out", **where) as runner:
         for _ in range(2):
-            assert_close(run(DEMO, FEEDS), runner.run(DEMO_FEEDS))
+            assert_close(run(source, LAYER_FEEDS), runner.run(LAYER_FEEDS))
         has_memory = where["provider"].startswith(("cuda", "tensorrt", "webgpu"))
-        assert set(runner.kept_on_device) == (crossing if has_memory else set())
+        assert runner.kept_on_device == (["x1", "x2"] if has_memory else [])
 
 
 def test_device_host_device_in_turn(where):
@@ -113,10 +127,11 @@ def test_a_value_that_both_the_host_and_the_device_read(where):
 
 
 def test_parts_for_a_budget_run_one_at_a_time(where):
-    result = graphcut.split(DEMO, "out", max_memory="90KiB", feeds=DEMO_FEEDS, **where)
-    assert result.validation.ok and len(result.parts) > 1
+    source = save(layers(3))
+    result = graphcut.split(source, "out", max_memory="6KiB", **where)
+    assert result.validation.ok and len(result.parts) == 3
     with graphcut.Runner("out", **where) as runner:
-        assert_close(run(DEMO, FEEDS), runner.run(DEMO_FEEDS))
+        assert_close(run(source, LAYER_FEEDS), runner.run(LAYER_FEEDS))
         assert not runner.kept_on_device
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime_ep_webgpu
 import pytest
-from helpers import DEMO, DEMO_FEEDS, X, manifest, names, parts_of, run, save
+from helpers import X, manifest, parts_of, run, save
 from test_device import ML, ROWS, SANDWICH, WIDE, assert_close
 
 import graphcut
@@ -174,8 +174,9 @@ def test_a_manifest_does_not_choose_the_provider():
 
 
 def test_ray_runs_parts_on_the_provider():
-    graphcut.split(DEMO, "out", validate=False)
-    with graphcut.Runner("out", provider="webgpu", on={"encoder": "cpu"}, ray=True) as runner:
+    source = save(SANDWICH, opsets=ML)
+    graphcut.split(source, "out", for_provider="webgpu", validate=False)
+    with graphcut.Runner("out", provider="webgpu", ray=True) as runner:
         assert list(runner.providers.values()) == ["webgpu", "cpu", "webgpu"]
-        assert_close(run(DEMO, np.load(DEMO_FEEDS)), runner.run(DEMO_FEEDS))
-        assert set(runner.cpu_nodes.get("embed", ())) < set(names("out/embed.onnx"))
+        assert_close(run(source, ROWS), runner.run(ROWS))
+        assert [*runner.cpu_nodes.values()] == [["rows", "target"]]

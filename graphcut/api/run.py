@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +18,10 @@ from graphcut.errors import InputError
 from graphcut.execute.cluster import LOCAL, Cluster
 from graphcut.execute.folder import Folder, LocalParts
 from graphcut.execute.gate import Gate
-from graphcut.execute.parts import Record
 from graphcut.execute.placing import Placing
 from graphcut.inputs.feeds import save_npz
 from graphcut.ort.finder import Finder
-from graphcut.ort.providers import Provider, parse_name
+from graphcut.ort.providers import parse_name
 from graphcut.storage.temporary import temporary_folder
 
 #: `run` checks all feeds before it runs any. It keeps this many bytes of them in memory, and reads
@@ -55,45 +54,33 @@ class Runner:
             path = stack.enter_context(on_disk(folder))
             self._folder = folder if isinstance(folder, Folder) else Folder(path)
             setup = setup_of(Settings.parse(options, RuntimeOptions))
-            self._placing = Placing.of(self._folder.manifest, on or {}, provider)
-            self._record = Record()
-            setup.check_used([parse_name(provider), *self._placing.wanted.values()])
+            self._placing = placing = Placing.of(self._folder.manifest, on or {}, provider)
+            setup.check_used([parse_name(provider), *placing.wanted.values()])
             scratch = stack.enter_context(temporary_folder())
             if ray:
                 cluster = Cluster(LOCAL if ray is True else ray, gate, setup)
                 self._parts = stack.enter_context(closing(cluster))
-                self._find(cluster.find)
-                loadable = self._folder.loadable(self._providers, seed, scratch)
-                self._review(cluster.start(loadable, self._folder.manifest.outputs))
+                loadable = self._folder.loadable(placing.find(cluster.find), seed, scratch)
+                placing.review(cluster.start(loadable, self._folder.manifest.outputs))
             else:
                 with closing(Finder(setup)) as finder:
-                    self._find(finder.find)
-                loadable = self._folder.loadable(self._providers, seed, scratch)
-                parts = LocalParts(self._folder, loadable, gate, self._review)
+                    loadable = self._folder.loadable(placing.find(finder.find), seed, scratch)
+                parts = LocalParts(self._folder, loadable, gate, placing.review)
                 self._parts = stack.enter_context(closing(parts))
             self._open = stack.pop_all()
-
-    def _find(self, find: Callable[[str], Provider]) -> None:
-        wanted = self._placing.wanted
-        working = {name: find(name) for name in dict.fromkeys(wanted.values())}
-        self._providers = {part: working[name] for part, name in wanted.items()}
         #: The provider that each part runs on, and its device.
-        self.providers = {part: found.name for part, found in self._providers.items()}
-        self.devices = {part: found.device for part, found in self._providers.items()}
-
-    def _review(self, record: Record) -> None:
-        self._placing.check(self._providers, record.assignments)
-        self._record = record
+        self.providers = {part: found.name for part, found in placing.providers.items()}
+        self.devices = {part: found.device for part, found in placing.providers.items()}
 
     @property
     def cpu_nodes(self) -> dict[str, list[str]]:
         """After a run, the nodes of each part that its provider left on the CPU."""
-        return {part: a.labels for part, a in self._record.assignments.items() if a.left}
+        return {part: a.labels for part, a in self._placing.record.assignments.items() if a.left}
 
     @property
     def kept_on_device(self) -> list[str]:
         """After a run, the values that went from part to part without leaving their device."""
-        return self._record.kept_on_device
+        return self._placing.record.kept_on_device
 
     def run(self, feeds: Feed) -> dict[str, Any]:
         """Return the outputs, by name, for one set of inputs."""

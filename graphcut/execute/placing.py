@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from graphcut.errors import CheckError, InputError, nearest, some
-from graphcut.ort.assignment import Assignment
+from graphcut.execute.parts import Record
 from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
 from graphcut.storage.manifest import Manifest
 
 
-@dataclass(frozen=True)
+@dataclass
 class Placing:
     #: The name of each part's provider, which may be `auto`.
     wanted: dict[str, str]
     #: The parts for which the user named a provider one by one.
     named: frozenset[str]
+    #: Each part's provider, after `find`, and what the parts have done on them.
+    providers: dict[str, Provider] = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
 
     @classmethod
     def of(cls, manifest: Manifest, on: Mapping[str, str], default: str) -> Placing:
@@ -38,8 +41,14 @@ class Placing:
         }
         return cls(wanted, frozenset(on))
 
-    def check(self, providers: Mapping[str, Provider], found: Mapping[str, Assignment]) -> None:
+    def find(self, finder: Callable[[str], Provider]) -> dict[str, Provider]:
+        working = {name: finder(name) for name in dict.fromkeys(self.wanted.values())}
+        self.providers = {part: working[name] for part, name in self.wanted.items()}
+        return self.providers
+
+    def review(self, record: Record) -> None:
         """Refuse a provider that takes no node: of a part that was named, or of all its parts."""
+        self.record, found = record, record.assignments
         groups: dict[tuple[str, str], list[str]] = {}
         for part, name in self.wanted.items():
             if name not in (AUTO, CPU):
@@ -47,4 +56,4 @@ class Placing:
         for parts in groups.values():
             if all(part in found and not found[part].taken for part in parts):
                 what = f"part{'s' * (len(parts) > 1)} {some(map(repr, parts))}"
-                raise CheckError(providers[parts[0]].took_nothing(what))
+                raise CheckError(self.providers[parts[0]].took_nothing(what))

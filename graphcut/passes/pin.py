@@ -26,7 +26,7 @@ class Pin:
     enabled: bool = True
 
     def apply(self, model: Model, context: PassContext) -> Outcome[None]:
-        return Outcome(enforced(model, context) if self.enabled else _unpinned(model), None)
+        return Outcome(enforced(model, context) if self.enabled else unpinned(model), None)
 
 
 def repinned(model: Model, context: PassContext) -> Model:
@@ -73,7 +73,7 @@ def enforced(model: Model, context: PassContext) -> Model:
     return result
 
 
-def _unpinned(model: Model) -> Model:
+def unpinned(model: Model) -> Model:
     edit = Rewriter(model)
     if body_pins(model.proto):
         drop_body_pins(edit.proto)

@@ -55,9 +55,8 @@ def show_dims(dims: Mapping[str, int]) -> str:
 def show_device(
     provider: str | None, device: str | None, python: str | None = None, release: str | None = None
 ) -> str:
-    notes = [str(device)] * (provider != "cpu") + [f"onnxruntime {release} of {python}"] * bool(
-        python
-    )
+    notes = [str(device)] if provider != "cpu" else []
+    notes += [f"onnxruntime {release} of {python}"] if python else []
     return f"{provider} ({'; '.join(notes)})" if notes else str(provider)
 
 

@@ -13,6 +13,7 @@ from graphcut.ir.carve import Carver
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.rewriter import Rewriter
+from graphcut.passes.pin import unpinned
 from graphcut.passes.pipeline import Dump, Pass, PassContext, run_passes, verify
 from graphcut.passes.reports import Placement
 from graphcut.plan.partition.labels import Partition, members
@@ -149,6 +150,6 @@ def _cut(model: Model, choice: Choice, context: PassContext) -> list[PartModel]:
         )
         device = choice.devices[part] if choice.devices else None
         if device == "accelerator":  # those that a control edge needs are made again
-            carved = carved.with_pins(())
+            carved = unpinned(carved)
         made.append(PartModel(carved, choice.names[part], list(after[part]), device))
     return made
