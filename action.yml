@@ -29,6 +29,10 @@ inputs:
     description: Absolute tolerance.
   min-cosine:
     description: The least cosine similarity, for quantised models.
+  min-top1:
+    description: The least share of rows whose largest score stays the same one.
+  tolerances:
+    description: OUTPUT:LIMITS, one a line.
   junit:
     description: Where to write a JUnit report.
 runs:
@@ -78,6 +82,8 @@ runs:
         INPUT_RTOL: ${{ inputs.rtol }}
         INPUT_ATOL: ${{ inputs.atol }}
         INPUT_MIN_COSINE: ${{ inputs.min-cosine }}
+        INPUT_MIN_TOP1: ${{ inputs.min-top1 }}
+        INPUT_TOLERANCES: ${{ inputs.tolerances }}
         INPUT_JUNIT: ${{ inputs.junit }}
       run: |
         [ -z "$PYTHON" ] || export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
@@ -100,6 +106,8 @@ runs:
         add --rtol "$INPUT_RTOL"
         add --atol "$INPUT_ATOL"
         add --min-cosine "$INPUT_MIN_COSINE"
+        add --min-top1 "$INPUT_MIN_TOP1"
+        add --tolerance "$INPUT_TOLERANCES"
         add --junit "$INPUT_JUNIT"
         "$GRAPHCUT_PYTHON" -P -m graphcut validate "${arguments[@]}" -- \
           "$INPUT_REFERENCE" ${INPUT_CANDIDATE:+"$INPUT_CANDIDATE"}

@@ -20,15 +20,15 @@ LAYER_FEEDS = {"x0": np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)}
 ROWS = {"x": np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)}
 #: No permutation makes onnxruntime run `b` before `f`, so `e` waits unless a pin says otherwise.
 WIDE = """g (float[1] x) => (float[1, 1] y) <int64[2] big = {256, 256}> {
-    [e] e = Expand(x, big)  [a] a = ReduceMax(e)  [f] f = Expand(a, big)  [g] g = Sin(f)
+    [e] e = Expand(x, big)  [a] a = ReduceMax(e)  [f] f = Expand(a, big)  [g] g = Abs(f)
     [c] c = ReduceMax(g)  [b] b = ReduceMin(e)  [d] d = Sub(c, a)  [h] h = Expand(b, big)
-    [k] k = Cos(h)  [m] m = ReduceMin(k)  [y] y = Sub(d, m) }"""
+    [k] k = Neg(h)  [m] m = ReduceMin(k)  [y] y = Sub(d, m) }"""
 
 
 def layers(count):
     """Return a perceptron with 4 KiB of weights in each layer."""
     lines = (
-        f'["/l{n}/MatMul"] h{n} = MatMul(x{n}, w{n})  ["/l{n}/Sin"] x{n + 1} = Sin(h{n})'
+        f'["/l{n}/MatMul"] h{n} = MatMul(x{n}, w{n})  ["/l{n}/Sigmoid"] x{n + 1} = Sigmoid(h{n})'
         for n in range(count)
     )
     text = f"g (float[2, 32] x0) => (float[2, 32] x{count}) {{ {' '.join(lines)} }}"
@@ -165,7 +165,7 @@ def test_a_provider_that_takes_no_node_is_refused(where, accelerator):
 
 def test_random_ops_are_no_mismatch(where):
     text = """g (float[4] x) => (float[4] y) {
-        [draw] r = RandomUniformLike(x)  h = Add(x, r)  s = Sin(h)  y = Mul(s, h) }"""
+        [draw] r = RandomUniformLike(x)  h = Add(x, r)  s = Sigmoid(h)  y = Mul(s, h) }"""
     source = save(text, opsets=ML)
     result = graphcut.validate(source, **where)
     assert result.ok or (result.status == "unchecked" and "random ops" in result.problems[0])

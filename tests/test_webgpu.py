@@ -176,7 +176,8 @@ def test_a_manifest_does_not_choose_the_provider():
 def test_ray_runs_parts_on_the_provider():
     source = save(SANDWICH, opsets=ML)
     graphcut.split(source, "out", for_provider="webgpu", validate=False)
-    with graphcut.Runner("out", provider="webgpu", ray=True) as runner:
+    options = {"forceCpuNodeNames": "y"}
+    with graphcut.Runner("out", provider="webgpu", provider_options=options, ray=True) as runner:
         assert list(runner.providers.values()) == ["webgpu", "cpu", "webgpu"]
         assert_close(run(source, ROWS), runner.run(ROWS))
-        assert [*runner.cpu_nodes.values()] == [["rows", "target"]]
+        assert [*runner.cpu_nodes.values()] == [["y"]]

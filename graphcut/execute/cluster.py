@@ -206,7 +206,7 @@ class Cluster:
         """The content of the user's libraries by path, for machines that may not have them."""
         environment = self._setup.environment
         names = () if self._local else (*environment.plugins, *environment.custom_ops)
-        return self._ray.put({name: Path(name).read_bytes() for name in names})
+        return self._ray.put({name: Path(name).read_bytes() for name in names}) if names else {}
 
     def find(self, name: str) -> Provider:
         """Return a provider that works where Ray puts its parts. Which GPU is Ray's choice."""

@@ -50,7 +50,7 @@ def _show_nodes(result: BisectResult) -> None:
         for m in result.modules
     ]
     table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, _MODULES)
-    if result.cpu_nodes:
+    if result.provider != "cpu":
         line(show_cpu_nodes(result.cpu_nodes))
     line(summary(result))
 

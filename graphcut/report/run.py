@@ -14,8 +14,8 @@ def show(result: RunResult) -> None:
         parts = [part for part, name in result.providers.items() if name == provider]
         where = show_device(provider, result.devices[parts[0]])
         line(f"ran {count(len(parts), 'part')} on {where}: {some(parts)}")
-    if left := [node for nodes in result.cpu_nodes.values() for node in nodes]:
-        line(show_cpu_nodes(left))
+    if set(result.providers.values()) != {"cpu"}:
+        line(show_cpu_nodes([node for nodes in result.cpu_nodes.values() for node in nodes]))
     if kept := result.kept_on_device:
         line(f"{count(len(kept), 'value')} stayed on the device between parts: {some(kept, 4)}")
     line(f"wrote {some(result.files)}")

@@ -61,7 +61,7 @@ def show_device(
 
 
 def show_cpu_nodes(nodes: Sequence[str]) -> str:
-    return f"{count(len(nodes), 'node')} stayed on the CPU: {some(nodes, 4)}"
+    return f"{count(len(nodes), 'node')} stayed on the CPU" + f": {some(nodes, 4)}" * bool(nodes)
 
 
 def figure(number: float | None) -> str:

@@ -68,7 +68,8 @@ def verdict(result: Validation) -> str:
     if optimised and (checked := result.coverage.optimised_samples) < result.samples:
         also += f", in {checked:,} of them"
     how = "identical" if result.exact else "within tolerance"
-    also += f"; {count(len(result.cpu_nodes), 'node')} stayed on the CPU" * bool(result.cpu_nodes)
+    if result.provider != "cpu":
+        also += f"; {count(len(result.cpu_nodes), 'node')} stayed on the CPU"
     return f"validated on {where}: {amount} {how}{also}"
 
 
