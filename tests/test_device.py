@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import DEMO, DEMO_FEEDS, X, names, parse, run, save
+from helpers import DEMO, DEMO_FEEDS, X, names, parse, run, run_by_hand, save
 from onnx.numpy_helper import from_array
 
 import graphcut
@@ -124,6 +124,22 @@ def test_a_value_that_both_the_host_and_the_device_read(where):
     graphcut.split(source, "out", validate=False)
     with graphcut.Runner("out", on={"two": "cpu"}, **where) as runner:
         assert_close(run(source, X), runner.run(X))
+
+
+def test_values_of_every_kind_cross_between_parts(where):
+    source = save(
+        """g (float[N, 4] x) => (float[N, 4] y, string[N, 4] words) {
+        ["/a/whole"] whole = Cast <to = 7> (x)  ["/a/flag"] flag = Less(x, x)  ["/a/size"] size = Shape(x)
+        ["/a/scalar"] scalar = ReduceSum <keepdims = 0> (x)
+        ["/b/p"] p = Cast <to = 1> (whole)  ["/b/q"] q = Expand(scalar, size)  ["/b/y"] y = Where(flag, x, r)
+        ["/b/r"] r = Add(p, q)  ["/c/text"] text = Cast <to = 8> (whole)  ["/d/words"] words = Identity(text) }""",
+        opsets=ML,
+    )
+    graphcut.split(source, "out", validate=False)
+    with graphcut.Runner("out", **where) as runner:
+        for rows in (3, 1):
+            feeds = {"x": np.arange(4 * rows, dtype=np.float32).reshape(4, rows).T}
+            np.testing.assert_equal(runner.run(feeds), run_by_hand("out", feeds))
 
 
 def test_parts_for_a_budget_run_one_at_a_time(where):

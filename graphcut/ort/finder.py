@@ -108,9 +108,10 @@ class Finder:
             try:
                 release = worker.call(trial.release)
             except RunError as error:
+                oldest = ".".join(map(str, trial.OLDEST))
                 raise CheckError(
                     f"{environment.python or 'this Python'} cannot run models: {error}\nit needs "
-                    f"numpy and onnxruntime {'.'.join(map(str, trial.OLDEST))} or later installed"
+                    f"Python 3.10 or later, with numpy and onnxruntime {oldest} or later installed"
                 ) from None
             for library in environment.custom_ops:
                 try:
