@@ -39,7 +39,7 @@ def _quantised_binary(site: Site) -> Tilings:
     return (Tiling(aligned(site, (0, 3), n - site.rank), {0: n}) for n in range(site.rank))
 
 
-@rule("BiasGelu BiasSplitGelu FastGelu MatMulBnb4 MatMulNBits", CONTRIB)
+@rule("BiasGelu FastGelu MatMulBnb4 MatMulNBits", CONTRIB)
 def _rows(site: Site) -> Tilings:
     return along(site, range(site.rank - 1))
 
@@ -161,11 +161,6 @@ def _instance_norm(site: Site) -> Tilings:
     if site.given[0].element in _FLOATS and isinstance(site.dims(0)[1], int):
         statistics = Reduction(axes, then="normalise")
         yield from (Tiling({0: axis}, {0: axis}, reduction=statistics) for axis in axes)
-
-
-@rule("GroupNorm", CONTRIB)
-def _batch_only(site: Site) -> Tilings:
-    return along(site, [0])
 
 
 _SUM = Reduction(())

@@ -1,0 +1,82 @@
+"""Slicing a chosen region of a small model, whatever a planner would make of it."""
+
+import numpy as np
+import onnx
+from helpers import session
+
+from graphcut.analysis.chunk.axes import follow
+from graphcut.analysis.chunk.dataflow import Dataflow
+from graphcut.analysis.chunk.region import region_of
+from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.footprint import footprint
+from graphcut.analysis.infer import concrete_facts, symbolic_facts
+from graphcut.ir import walk
+from graphcut.ir.builder import opset_of
+from graphcut.ir.model import Model
+from graphcut.ir.rewriter import Rewriter, permuted
+from graphcut.passes.chunk.write import write_cover
+from graphcut.plan.chunk.cover import Cover, Option, Span
+
+
+def feeds_for(proto, sizes, seed=0):
+    """Floats have a mean of 1; integers are 0, 1 or 2, and so valid as indices."""
+    rng, feeds = np.random.default_rng(seed), {}
+    for value in proto.graph.input:
+        tensor = value.type.tensor_type
+        shape = [
+            eval(d.dim_param, {}, sizes) if d.dim_param else d.dim_value for d in tensor.shape.dim
+        ]
+        kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        drawn = rng.normal(1, 1, shape) if kind.kind == "f" else rng.integers(0, 3, shape)
+        feeds[value.name] = np.asarray(drawn).astype(kind)
+    return feeds
+
+
+def dataflow(proto, sizes):
+    model = Model(proto)
+    sized = concrete_facts(model, feeds_for(proto, sizes))
+    weights, opset = walk.weight_names(proto.graph), opset_of(proto)
+    buffers, order = footprint(model, sized), model.index.order
+    return model, Dataflow(buffers, order, symbolic_facts(model), sized, opset, weights)
+
+
+def regions(flow, seed, start=0, end=None):
+    """Yield each region between two places whose axis runs through the node `seed`."""
+    for tiling in flow.tilings(seed):
+        if tiling.outputs:
+            axis = follow(flow, seed, tiling)
+            if region := region_of(flow, axis, start, len(flow.order) if end is None else end):
+                yield region
+
+
+def sliced(model, flow, region, trips, forbidden=()):
+    """Return the model with the region in slices, or None if the ops allowed cannot write it."""
+    style = Style(frozenset(forbidden))
+    if not all(style.form(flow, region, loop) for loop in region.loops):
+        return None
+    options = [Option(0, 0, min(trips, loop.units)) for loop in region.loops]
+    edit = Rewriter(model)
+    write_cover(edit, flow, Cover(0, 0, [(Span(0, 1, 0, region=region), options)]), style)
+    written = edit.finish()
+    return permuted(written, written.index.order).proto
+
+
+def assert_computes_the_same(original, result, all_sizes, optimise=False):
+    """Compare at each of the sizes that the original accepts, which must be some."""
+    assert result.opset_import == original.opset_import
+
+    assert list(result.graph.node) != list(original.graph.node)
+    reference, candidate, accepted = session(original), session(result, optimise), 0
+    for sizes in all_sizes:
+        feeds = feeds_for(original, sizes)
+        try:
+            expected = reference.run(None, feeds)
+        except Exception:
+            continue
+        accepted += 1
+        for want, got in zip(expected, candidate.run(None, feeds), strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype), sizes
+            close = 4e-3 if want.dtype == np.float16 else 1e-4
+            scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1)
+            np.testing.assert_allclose(got, want, rtol=0, atol=close * scale, err_msg=str(sizes))
+    assert accepted
