@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from graphcut.api.bisect import BisectResult, bisect
     from graphcut.api.extract import extract
+    from graphcut.api.fit import fit
     from graphcut.api.inspect import InspectResult, inspect
     from graphcut.api.merge import merge
     from graphcut.api.providers import ProvidersResult, providers
@@ -43,6 +44,7 @@ __all__ = [
     "Validation",
     "bisect",
     "extract",
+    "fit",
     "inspect",
     "merge",
     "providers",

@@ -19,6 +19,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
+from graphcut.passes.fit_reports import FitReport
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Merged, Pruned, RecomputeReport, Specialized
 from graphcut.storage.companions import companions, copied_into
@@ -54,6 +55,7 @@ class RewriteResult:
     _model: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
     specialized: Specialized | None = None
     merged: Merged | None = None
+    fit: FitReport | None = None
 
     @cached_property
     def model(self) -> pb.ModelProto:
@@ -210,6 +212,7 @@ def rewrite(
         pruned=report_of(Pruned, reports),
         memory=report_of(MemoryReport, reports),
         recomputed=report_of(RecomputeReport, reports),
+        fit=report_of(FitReport, reports),
         specialized=report_of(Specialized, reports),
         validation=validation,
         warnings=context.warnings,
@@ -224,9 +227,11 @@ def check_effort(effort: float) -> float:
     return effort
 
 
-def memory_passes(context: CommandContext, mem_efficient: bool, effort: float) -> list[Pass]:
+def memory_passes(
+    context: CommandContext, mem_efficient: bool, effort: float, growth: bool = False
+) -> list[Pass]:
     if not mem_efficient:
         return []
     from graphcut.passes.reorder import Reorder
 
-    return [Reorder(context.settings.pin, check_effort(effort))]
+    return [Reorder(context.settings.pin, check_effort(effort), growth=growth)]

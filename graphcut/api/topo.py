@@ -26,7 +26,7 @@ def topo(
         first = [Prune()] if prune else []
         return rewrite(
             context,
-            [*first, Sort(), *memory_passes(context, mem_efficient, effort)],
+            [*first, Sort(), *memory_passes(context, mem_efficient, effort, growth=True)],
             output,
             "topo",
         )

@@ -11,6 +11,7 @@ import click
 from graphcut.cli import (
     bisect,
     extract,
+    fit,
     inspect,
     merge,
     providers,
@@ -40,6 +41,7 @@ _PRINTING_FLAGS = frozenset({"--dry-run", "--help", "-h", "--version"})
             merge,
             extract,
             specialize,
+            fit,
             topo,
             prune,
             recompute,

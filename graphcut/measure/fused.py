@@ -14,6 +14,7 @@ from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
 from graphcut.measure.observed import Observation
 from graphcut.plan.dag import stable_order
+from graphcut.plan.liveness import peak
 from graphcut.plan.order.steer import PinProblem
 
 #: A tensor of this share of the peak is worth a pin that costs a copy.
@@ -96,6 +97,10 @@ class FusedGraph:
         pins = {dag.producer[index.ids[name]] for name in seen.ran.pins}
         #: The peak of the order that the session chose, by the estimate.
         self.peak = max(self.pinning.steps(range(len(dag)), pins), default=0)
+        #: How much of that is freed buffers that wait for reuse.
+        self.pooled = (
+            self.peak - peak(self.pinning.problem, range(len(dag))) if self.pinning.pools else 0
+        )
         #: The order nearest to that of the model's file.
         self.in_file = stable_order(dag.preds, _by_place(model, self.origins))
         #: Whether large tensors have lost their names.

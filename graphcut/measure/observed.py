@@ -14,7 +14,7 @@ from graphcut.ir.values import ValueFacts
 class Measurement:
     """One run in a session with default optimisations."""
 
-    #: The most bytes in use after any node, above those of the loaded session.
+    #: The most bytes in use, above those of the loaded session.
     peak: int
     #: The bytes that all nodes wrote, and a charge for each node: a repeatable proxy for time.
     work: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -38,6 +38,8 @@ from graphcut.storage.read import read_proto
 
 #: Starting a node takes about as long as writing this many bytes.
 _NODE_WORK = 4096
+#: The arena rounds each buffer up, so its mark may be this far above the bytes asked for.
+_ROUNDING, _ROUNDING_BYTES = 1.01, 64 * 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,16 +96,6 @@ class Probe:
                 return trace(self.runtime, model, self.feeds)
             except RunError as error:
                 self._failed("some sizes are unknown", error)
-        return None
-
-    def seconds(self, model: Model) -> float | None:
-        """Return the time of the quickest of a few runs in a default session."""
-        progress.step("measuring time")
-        with (
-            suppress(RunError),
-            self.runtime.open(model, "default", provider=self.provider) as session,
-        ):
-            return session.seconds(self.feeds)
         return None
 
     def runtime_ops(self) -> list[str]:
@@ -190,7 +182,7 @@ class Probe:
             else:
                 self.warn(f"memory was not measured, as {provider.name} takes no node")
             return Observation(ran, outputs=outputs)
-        peak = max((step.after - on_device[0].before for step in on_device), default=0)
+        peak = _peak(on_device, provider.is_host)
         work = sum(step.output_bytes + _NODE_WORK for step in steps)
         named = {step.name: step for step in steps}
         facts = {
@@ -232,6 +224,16 @@ class Probe:
             self.warn("the original is too large to run here at these sizes, so they are inferred")
         else:
             self.warn(f"{what}, as the model does not run at the sizes assumed: {error}")
+
+
+def _peak(steps: Sequence[child.Step], exact_arena: bool) -> int:
+    """Return the most bytes in use above those of the loaded session."""
+    peak = max((step.after - steps[0].before for step in steps), default=0)
+    # The high-water mark also sees inside a kernel, unless loading has set it higher.
+    if exact_arena and steps and steps[-1].high_water > steps[0].high_water:
+        inside = steps[-1].high_water - steps[0].before
+        return inside if inside > peak * _ROUNDING + _ROUNDING_BYTES else peak
+    return peak
 
 
 def _has_unknown(facts: Facts, names: Collection[str] | None) -> bool:

@@ -10,14 +10,13 @@ import json
 import os
 import signal
 import sys
-import timeit
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcut.ort import devices
+from graphcut.ort import devices, meter
 from graphcut.ort.assignment import Assignment, is_recorded, read_assignment
 from graphcut.ort.channel import Channel
 from graphcut.ort.native import captured_log, explain, native, ort
@@ -25,8 +24,6 @@ from graphcut.ort.providers import Provider, Use
 
 #: onnxruntime's log levels for everything, and for fatal errors only. Errors reach us as exceptions.
 _LOG_VERBOSE, _LOG_FATAL = 0, 4
-#: A timing is the best of this many runs, as the first one warms up.
-_TIMED_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,8 @@ class Step:
     #: The bytes that the allocator had handed out before and after.
     before: int
     after: int
+    #: The most that it had handed out at any time so far, a kernel's scratch included.
+    high_water: int = 0
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,12 @@ def open_assigned(spec: Spec) -> tuple[Any, Assignment | None]:
         source = Path(spec.path).read_bytes()
     name, providers = devices.attach(spec.provider, spec.use, options)
     if spec.provider.is_host:
-        return runtime.InferenceSession(source, options, providers, enable_fallback=0), None
+        with ExitStack() as stack:
+            if spec.profile and spec.provider.reports_memory:
+                meter.share_new_arena()
+                stack.callback(meter.share_new_arena)
+                options.add_session_config_entry("session.use_env_allocators", "1")
+            return runtime.InferenceSession(source, options, providers, enable_fallback=0), None
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if reads_log := spec.reasons or not is_recorded(runtime.InferenceSession):
         options.log_severity_level = _LOG_VERBOSE
@@ -116,6 +120,10 @@ def session_options(spec: Spec) -> Any:
     runtime = ort()
     options = runtime.SessionOptions()
     options.log_severity_level = _LOG_FATAL
+    if spec.use == "stock":
+        return options
+    if spec.use == "time":
+        options.intra_op_num_threads = 1
     levels = runtime.GraphOptimizationLevel
     if spec.optimise != "default":
         level = levels.ORT_DISABLE_ALL if spec.optimise == "off" else levels.ORT_ENABLE_EXTENDED
@@ -151,8 +159,12 @@ def run(key: int, feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     return list(_sessions[key].run(list(names), dict(feeds)))
 
 
-def quickest_run(key: int, feeds: Mapping[str, Any]) -> float:
-    return min(timeit.repeat(lambda: _sessions[key].run(None, feeds), number=1, repeat=_TIMED_RUNS))
+def time_run(key: int, feeds: Mapping[str, Any], cpu_time: bool) -> float:
+    return meter.timed(lambda: _sessions[key].run(None, feeds), cpu_time)
+
+
+def growth_and_time(key: int, feeds: Mapping[str, Any]) -> tuple[int | None, float]:
+    return meter.growth_and_time(_sessions[key], feeds)
 
 
 def profile(key: int) -> list[Step]:
@@ -181,6 +193,7 @@ def profile(key: int) -> list[Step]:
                     int(args.get("output_size", 0)),
                     after - int(args.get("mem_requested_in_use_delta", 0)),
                     after,
+                    int(args.get("mem_in_use_peak", 0)),
                 )
             )
     return steps

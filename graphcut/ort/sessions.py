@@ -19,7 +19,7 @@ from graphcut.ort import child
 from graphcut.ort.adapt import NARROW, Seeds, adapted, unseeded, wide_name
 from graphcut.ort.assignment import Assignment
 from graphcut.ort.finder import Finder, Setup
-from graphcut.ort.providers import AUTO, CPU, Provider
+from graphcut.ort.providers import AUTO, CPU, Provider, Use
 from graphcut.ort.worker import RunError, Worker
 from graphcut.storage.staging import writing
 from graphcut.storage.temporary import temporary_folder
@@ -78,14 +78,19 @@ class Session:
     def run(self, values: Mapping[str, Any], names: Sequence[str] | None = None) -> Values:
         """Run on those of `values` that are inputs; return the outputs in `names`, or all."""
         wanted = list(dict.fromkeys(self.declared if names is None else names))
-        feeds = {name: value for name, value in values.items() if name in self._inputs}
-        fetched = [self._wide.get(name, name) for name in wanted]
+        feeds, fetched = self._feeds(values), [self._wide.get(name, name) for name in wanted]
         return dict(
             zip(wanted, self._worker.call(child.run, self._key, feeds, fetched), strict=False)
         )
 
-    def seconds(self, feeds: Values) -> float:
-        return self._worker.call(child.quickest_run, self._key, feeds)
+    def time(self, values: Mapping[str, Any], cpu_time: bool) -> float:
+        return self._worker.call(child.time_run, self._key, self._feeds(values), cpu_time)
+
+    def growth_and_time(self, values: Mapping[str, Any]) -> tuple[int | None, float]:
+        return self._worker.call(child.growth_and_time, self._key, self._feeds(values))
+
+    def _feeds(self, values: Mapping[str, Any]) -> Values:
+        return {name: value for name, value in values.items() if name in self._inputs}
 
     def profile(self) -> list[child.Step]:
         return self._worker.call(child.profile, self._key)
@@ -163,13 +168,15 @@ class Runtime:
         save: bool = False,
         provider: Provider | None = None,
         reasons: bool = False,
+        use: Use = "check",
+        worker: Worker | None = None,
     ) -> Iterator[Session]:
         """Load a model, with the values in `expose` as further outputs.
 
         With `save`, the session's folder gets the optimised model as `optimised.onnx`.
         """
         provider = provider or self.provider
-        key, worker = next(self._keys), self.finder.worker(provider.environment)
+        key, worker = next(self._keys), worker or self.finder.worker(provider.environment)
         cleanup = ExitStack()
         scratch = cleanup.enter_context(temporary_folder())
 
@@ -185,7 +192,7 @@ class Runtime:
                 data,
                 profile=str(scratch) if profile else "",
                 save=str(scratch / "optimised.onnx") if save else "",
-                use="measure" if profile else "check",
+                use="measure" if profile else use,
                 reasons=reasons,
             )
             try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -14,10 +14,13 @@ from graphcut.analysis.footprint import buffer_pools, footprint
 from graphcut.analysis.order import PINNABLE, valid_default_order
 from graphcut.errors import InputError
 from graphcut.ir import walk
+from graphcut.ir.hidden import can_hide, is_hidden, with_hidden_shapes
 from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random, op_of
 from graphcut.measure.probe import Probe
+from graphcut.measure.process import process_costs
 from graphcut.passes.clone import cloned
+from graphcut.passes.hide import may_hide
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import RecomputeReport, TradeOff
 from graphcut.passes.search import History, keep_best
@@ -45,6 +48,8 @@ _ADDED_SWEEPS, _ADDED_SHARE = 1.05, 0.25
 _WORK, _MOST_CHEAP_PLANS = 400_000, 200
 #: Plans written and measured for a budget. Each takes several sessions.
 _TRIES = 4
+#: Hiding shapes costs some fusions, so the estimate must fall below this share without pools.
+_WORTH_UNPOOLING = 0.8
 #: A peak this far above the plan's shows that onnxruntime merged the copies again.
 _MERGED = 1.25
 
@@ -67,17 +72,18 @@ class Recompute:
     costs: Costs = "count"
     pin: bool = True
     effort: float = 1.0
+    #: Whether shapes may be hidden, to turn off onnxruntime's buffer pools.
+    hide: bool = True
 
     def apply(self, model: Model, context: PassContext) -> Outcome[RecomputeReport]:
         budget, probe = self.budget, context.probe
-        graph = self._graph(model, probe)
-        front = self._pareto_front(model, graph)
+        graph, front = self.plans(model, context)
         unchanged = make_plan(graph, valid_default_order(model) if self.pin else model.index.order)
         before = trial_of(model, context) if self.pin else Trial(model, unchanged.peak, None)
         plan, after = keep_best(
             (unchanged, before),
             partial(_lowest, front) if budget is None else partial(_within, budget, front),
-            partial(self._written, model, context),
+            partial(self.written, model, context),
             lambda new, old: new[1].peak < old[1].peak * self._worth(old[1] is before),
         )
         if budget is not None and after.peak > budget:
@@ -89,9 +95,8 @@ class Recompute:
                 )
             context.warn(f"could not meet the budget: the lowest peak {how} is {size}")
         copies = len(plan.sequence) - len(graph.dag)
-        seconds = [
-            probe.seconds(trial.model) if trial.measured else None for trial in (before, after)
-        ]
+        ran = before.measured and after.measured
+        old, new = process_costs(probe, before.model, after.model) if ran else (None, None)
         report = RecomputeReport(
             dims=probe.dims,
             budget=budget,
@@ -104,11 +109,19 @@ class Recompute:
             estimated_after=plan.peak,
             measured_before=before.measured.peak if before.measured else None,
             measured_after=after.measured.peak if after.measured else None,
-            seconds_before=seconds[0],
-            seconds_after=seconds[1],
+            seconds_before=old and old.seconds,
+            seconds_after=new and new.seconds,
             curve=[TradeOff(p.peak, p.added_time / front.total_time) for p in front.plans],
+            growth_before=old and old.growth,
+            growth_after=new and new.growth,
+            hidden_shapes=is_hidden(after.model) and not is_hidden(model),
         )
         return Outcome(after.model, report)
+
+    def plans(self, model: Model, context: PassContext) -> tuple[Graph, ParetoFront]:
+        graph = self._graph(model, context.probe)
+        hide = self.hide and self.pin and may_hide(context) and can_hide(model)
+        return graph, self._pareto_front(model, graph, hide)
 
     def _worth(self, first: bool) -> float:
         """Return the share of the best peak so far that a plan must stay below to be taken."""
@@ -124,7 +137,7 @@ class Recompute:
         )
         for node in buffers.folded:
             times[node] = 0
-        pools = buffer_pools(index, facts, not probe.dims) if self.pin else {}
+        pools = buffer_pools(index, facts, not (probe.dims or is_hidden(model))) if self.pin else {}
         return Graph(
             index.dag,
             buffers.size,
@@ -136,7 +149,7 @@ class Recompute:
             buffers.scratch(),
         )
 
-    def _pareto_front(self, model: Model, graph: Graph) -> ParetoFront:
+    def _pareto_front(self, model: Model, graph: Graph, hide: bool) -> ParetoFront:
         progress.step("solving")
         index, dag = model.index, graph.dag
         if not len(dag):
@@ -161,6 +174,11 @@ class Recompute:
         found = cheap_plans(
             graph, ordered, cheap, min(tries // 4, _MOST_CHEAP_PLANS)
         ) + rotor_plans(graph, sweep, tries)
+        found += [
+            replace(plan, peak=plan.bare_peak, unpooled=True)
+            for plan in found
+            if hide and plan.bare_peak < plan.peak * _WORTH_UNPOOLING
+        ]
         plans: list[Plan] = []
         for plan in sorted(
             found, key=lambda plan: (plan.added_time, plan.merit, len(plan.sequence))
@@ -175,11 +193,18 @@ class Recompute:
             plans, len(sweep.blocks), total, max(forward * _ADDED_SWEEPS, total * _ADDED_SHARE)
         )
 
-    def _written(self, model: Model, context: PassContext, plan: Plan) -> Tried:
+    def written(self, model: Model, context: PassContext, plan: Plan) -> Tried:
         """Return the plan as a model, steered and measured."""
         if not self.pin:
             return plan, Trial(cloned(model, plan.sequence), plan.peak, None)
-        _, trial = steered(cloned(model, plan.sequence), context, self.effort)
+
+        def attempt(shielded: Container[str] = ()) -> Trial:
+            written = cloned(model, plan.sequence, shielded)
+            return steered(
+                with_hidden_shapes(written) if plan.unpooled else written, context, self.effort
+            )[1]
+
+        trial = attempt()
         if trial.peak > plan.peak * _MERGED and len(plan.sequence) > len(model.index.nodes):
             facts, weights = context.probe.sized(model), set(walk.weight_names(model.graph))
             tensors = {
@@ -187,8 +212,7 @@ class Recompute:
                 for name in model.index.ids.keys() - weights
                 if facts[name].element in PINNABLE and facts[name].content is None
             }
-            _, shielded = steered(cloned(model, plan.sequence, tensors), context, self.effort)
-            trial = min(trial, shielded, key=lambda each: each.peak)
+            trial = min(trial, attempt(tensors), key=lambda each: each.peak)
         return plan, trial
 
 

@@ -42,6 +42,11 @@ class MemoryReport:
     pins: int
     #: How many tensors have a size that could only be guessed.
     unknown_sizes: int
+    #: What a process with default options grows by in three runs; None where that is not known.
+    growth_before: int | None = None
+    growth_after: int | None = None
+    #: Whether shapes were hidden from onnxruntime, to turn off its buffer pools.
+    hidden_shapes: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,11 @@ class RecomputeReport:
     seconds_before: float | None
     seconds_after: float | None
     curve: list[TradeOff]
+    #: What a process with default options grows by in three runs; None where that is not known.
+    growth_before: int | None = None
+    growth_after: int | None = None
+    #: Whether shapes were hidden from onnxruntime, to turn off its buffer pools.
+    hidden_shapes: bool = False
 
 
 @dataclass(frozen=True)

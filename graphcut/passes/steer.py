@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from graphcut.analysis.order import in_default_order
+from graphcut.ir.hidden import is_hidden
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import permuted
 from graphcut.measure.fused import FusedGraph
@@ -40,6 +41,8 @@ class Trial:
     model: Model
     estimated: int
     measured: Measurement | None
+    #: The bytes of the estimate that are freed buffers, held for reuse.
+    pooled: int = 0
 
     @property
     def peak(self) -> int:
@@ -57,9 +60,26 @@ def trial_of(model: Model, context: PassContext) -> Trial:
     return _first_look(model, context)[0].trial
 
 
-def steered(model: Model, context: PassContext, effort: float) -> tuple[Trial, Trial]:
-    """Return the model as it is, and in the order with the lowest peak found."""
+def try_model(model: Model, context: PassContext) -> Trial | None:
+    """Return a rewritten model with its pins as they are, if onnxruntime loads it."""
+    seen = _look(model, context, True, model)
+    return seen.trial if seen else None
+
+
+def costs_little_more(old: Trial, new: Trial) -> bool:
+    """Say whether `new` does about the work of `old`, if that was measured."""
+    before, after = old.measured, new.measured
+    return not before or bool(after and after.work <= before.work * _MORE_WORK + _FREE_WORK)
+
+
+def steered(
+    model: Model, context: PassContext, effort: float, enough: float = -1
+) -> tuple[Trial, Trial]:
+    """Return the model as it is, and in the order with the lowest peak found, unless its own peak
+    is already within `enough`."""
     given, loads = _first_look(model, context)
+    if given.trial.peak <= enough:
+        return given.trial, given.trial
     look, plain = partial(_look, model, context, loads), given
     if model.pins and not model.control_edges:
         plain = look(model.with_pins(())) or given
@@ -69,10 +89,8 @@ def steered(model: Model, context: PassContext, effort: float) -> tuple[Trial, T
         return _WORTH if best is start else _WORTH_FURTHER
 
     def better(new: _Seen, best: _Seen) -> bool:
-        before, after = plain.trial.measured, new.trial.measured
-        if before and not (after and after.work <= before.work * _MORE_WORK + _FREE_WORK):
-            return False
-        return new.trial.peak < best.trial.peak * worth(best)
+        lower = new.trial.peak < best.trial.peak * worth(best)
+        return lower and costs_little_more(plain.trial, new.trial)
 
     def follow(fused: FusedGraph, history: History[_Seen]) -> Generator[Model, None, list[int]]:
         """Propose files for the best order of one fused graph, fewest pins first; return it."""
@@ -123,9 +141,9 @@ def _look(
     seen = probe.observe(model, level, run) if loads else Observation(in_default_order(model))
     if seen is None:
         return None
-    rule = probe.pin_rule(source, needed=False)
-    fused = FusedGraph(source, seen, probe.sized(source), not probe.dims, level, rule)
-    return _Seen(Trial(model.unindexed(), fused.peak, seen.measured), fused)
+    rule, static = probe.pin_rule(source, needed=False), not (probe.dims or is_hidden(source))
+    fused = FusedGraph(source, seen, probe.sized(source), static, level, rule)
+    return _Seen(Trial(model.unindexed(), fused.peak, seen.measured, fused.pooled), fused)
 
 
 def _written(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphcut.api.rewrite import RewriteResult
 from graphcut.errors import some
 from graphcut.passes.reports import MemoryReport, Pruned, RecomputeReport
+from graphcut.report.fit import show_fit
 from graphcut.report.specialize import show_merged, show_specialized
 from graphcut.report.terminal import ROWS, line, show_dims, table
 from graphcut.report.validation import verdict
@@ -46,9 +47,12 @@ def _measured(report: MemoryReport | RecomputeReport) -> bool:
         )
         line(f"  measured   {alone or 'nothing'}")
         return False
-    line(
-        f"  measured   {change(report.measured_before, report.measured_after)}, in a default session"
-    )
+    line(f"  measured   {change(report.measured_before, report.measured_after)} of activations")
+    if report.growth_before is not None and report.growth_after is not None:
+        growth = change(report.growth_before, report.growth_after)
+        line(f"  measured   {growth} of growth in a process with default options")
+    if report.hidden_shapes:
+        line("  shapes are hidden from onnxruntime, to turn off its buffer pools")
     return True
 
 
@@ -108,6 +112,8 @@ def show(result: RewriteResult) -> None:
         show_memory(result.memory)
     if result.recomputed:
         show_recomputed(result.recomputed)
+    if result.fit:
+        show_fit(result.fit)
     if result.specialized:
         show_specialized(result.specialized)
     if result.merged:

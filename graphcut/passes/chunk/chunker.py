@@ -17,6 +17,7 @@ from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
+from graphcut.ir.pins import body_pins, drop_body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
 from graphcut.measure.probe import Probe
@@ -26,8 +27,8 @@ from graphcut.plan.chunk.cover import Cover, Span, cheapest, front
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import file_order
 
-#: A plan within this factor of the lowest peak is as good, so the quicker one is taken.
-_AS_LOW = 1.04
+#: Time is spent at this rate: all that is allowed must lower the peak so many times.
+_WORTH_ALL_TIME = 1.6
 #: Loops cross numbered layers only for a peak this many times lower. Within their layers, they
 #: leave the model as easy to split and to bisect as it was.
 _WORTH_CROSSING = 1.6
@@ -60,13 +61,17 @@ class GraphPlans:
         return self._fronts[1]
 
     def lowest(self, share: float) -> Cover[Region]:
-        """Return the cover with the lowest peak that adds at most `share` of the time."""
-        found = []
-        for covers in self._fronts:
-            affordable = [cover for cover in covers if self.added_share(cover) <= share]
-            as_low = (c for c in affordable if c.peak <= affordable[-1].peak * _AS_LOW)
-            found.append(min(as_low, key=lambda cover: cover.added_time))
-        return found[found[0].peak > found[1].peak * _WORTH_CROSSING]
+        """Return the cover with the lowest peak that adds at most `share` of the time. The last
+        few bytes cost the most time, and are left: see `_WORTH_ALL_TIME`."""
+
+        def merit(cover: Cover[Region]) -> float:
+            return float(cover.peak * _WORTH_ALL_TIME ** (self.added_share(cover) / share))
+
+        apart, crossing = (
+            min((c for c in covers if self.added_share(c) <= share), key=merit)
+            for covers in self._fronts
+        )
+        return crossing if apart.peak > crossing.peak * _WORTH_CROSSING else apart
 
     def within(self, limit: float) -> Cover[Region] | None:
         """Return the quickest cover whose peak is within `limit`."""
@@ -102,6 +107,10 @@ class Chunker:
         """With `pin`, the file is written for onnxruntime's order."""
         self._probe, self._reorder, self._pin, self._effort = probe, reorder, pin, effort
         self._style = style
+        if body_pins(model.proto):  # they would hold values that no longer exist
+            edit = Rewriter(model)
+            drop_body_pins(edit.proto)
+            model = edit.finish()
         self._model = permuted(model, model.index.order)
         self.plans = self._plans(next(self._graphs(self._model)))
 

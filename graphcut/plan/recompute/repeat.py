@@ -41,6 +41,8 @@ class Plan:
     #: The peak if no buffer were held for reuse. A new order can undo some of the difference.
     bare_peak: int
     added_time: float
+    #: Whether it is to be written so that no buffer is held for reuse.
+    unpooled: bool = False
 
     @property
     def merit(self) -> int:

@@ -1,0 +1,83 @@
+"""`graphcut fit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+import onnx
+
+from graphcut.analysis.op_lists import OpSpec, read_ops
+from graphcut.api.context import CommandContext, open_context
+from graphcut.api.options import PathLike, WriteOptions
+from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
+from graphcut.api.sources import ModelSource
+from graphcut.errors import InputError, MismatchError
+from graphcut.ir.proto import pb
+from graphcut.passes.fit import METHODS, Fit
+from graphcut.passes.sort import Sort
+from graphcut.units import parse_size
+
+#: Without a budget, a run may take this many times as long.
+DEFAULT_SLOWDOWN = 1.15
+
+
+def fit(
+    model: ModelSource,
+    output: PathLike | None = None,
+    *,
+    budget: int | str | None = None,
+    max_slowdown: float | None = None,
+    use: str | Sequence[str] | None = None,
+    unsupported: OpSpec | None = None,
+    effort: float = 1.0,
+    **options: Unpack[WriteOptions],
+) -> RewriteResult:
+    """Write a model with the same signature that a stock session runs in less memory.
+
+    With `budget`, take the quickest plan whose peak of activations fits. Without, take the lowest
+    peak within `max_slowdown`, which is then 1.15 by default.
+    """
+    size, methods = None if budget is None else parse_size(budget), _methods(use)
+    if max_slowdown is None:
+        max_slowdown = DEFAULT_SLOWDOWN if size is None else None
+    elif not (isinstance(max_slowdown, int | float) and 1 <= max_slowdown < math.inf):
+        raise InputError(
+            "--max-slowdown is a factor of at least 1, such as 1.5 for half as long again"
+        )
+    with open_context(model, options, WriteOptions) as context:
+        forbidden = frozenset() if unsupported is None else _op_types(unsupported, context)
+        step = Fit(
+            size, max_slowdown, methods, forbidden, context.settings.pin, check_effort(effort)
+        )
+        try:
+            return rewrite(context, [Sort(), step], output, "fit")
+        except MismatchError as error:
+            if "chunk" not in methods or len(methods) == 1:
+                raise
+            # Slices sum in another order, which an ill-conditioned or quantised model amplifies.
+            cause = "in slices, the result differs by more than the tolerance"
+            remedy = f"{str(error).splitlines()[-1].strip()}\n--rtol, --atol or --min-cosine can allow that"
+        context.warn(f"{cause}, so nothing is sliced: {remedy}")
+        try:
+            return rewrite(context, [Sort(), replace(step, use=methods - {"chunk"})], output, "fit")
+        except InputError as error:
+            raise InputError(f"{error}\n{cause}: {remedy}") from None
+
+
+def _methods(use: str | Sequence[str] | None) -> frozenset[str]:
+    listed = METHODS if use is None else [use] if isinstance(use, str) else use
+    words = {word.lower() for item in listed for word in str(item).replace(",", " ").split()}
+    if not words or not words.issubset(METHODS):
+        wrong = f", not '{min(words - set(METHODS))}'" if words else ""
+        raise InputError(f"--use takes some of {', '.join(METHODS)}{wrong}")
+    return frozenset(words)
+
+
+def _op_types(spec: OpSpec, context: CommandContext) -> frozenset[str]:
+    """Return the ONNX ops that a list names, for any element type."""
+    entries = read_ops(spec, context.reference.proto, context.probe.runtime_ops)
+    nodes = (pb.NodeProto(op_type=s.name, domain=s.domain) for s in onnx.defs.get_all_schemas())
+    return frozenset(node.op_type for node in nodes if any(entry.names(node) for entry in entries))
