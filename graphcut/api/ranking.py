@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from graphcut.analysis.scopes import Scopes, outline
 from graphcut.api.bisect_result import Culprit, LayerSearch, ModuleError, RankedLayer
@@ -15,7 +13,7 @@ from graphcut.api.context import CommandContext
 from graphcut.check import signature
 from graphcut.check.bisect import Finding
 from graphcut.check.candidate import Candidate
-from graphcut.check.conversion.causes import cause_of
+from graphcut.check.conversion.causes import Cause, causes
 from graphcut.check.conversion.harm import Harms, Trials
 from graphcut.check.conversion.layers import Layer
 from graphcut.check.conversion.pair import Compared, compare_layers, confirmed, error_of, pair
@@ -59,6 +57,10 @@ class _Found:
     finding: Finding
 
 
+def _worst_of(layer: Layer, findings: Mapping[str, Finding]) -> Finding:
+    return max((findings[name] for name in layer.makes if name in findings), key=error_of)
+
+
 class Ranking:
     def __init__(
         self,
@@ -93,8 +95,7 @@ class Ranking:
         errors = self._own.errors
         changed = [la for la in self._layers if any(errors.get(name) for name in la.makes)]
         failed = [output for output in self.verdict.outputs if not output.ok]
-        only_optimised = not self.verdict.ok and any(o.optimised for o in self.verdict.outputs)
-        level = "default" if only_optimised and failed else "off"
+        level = "default" if any(output.optimised for output in failed) else "off"
         # Labels change too rarely to rank by, so they are ranked together with the scores.
         outputs = [n for n in self.pairing.outputs if n in {output.name for output in failed}]
         if not any(is_float(self.pairing.reference.element(name)) for name in outputs):
@@ -102,7 +103,9 @@ class Ranking:
         self.harms = Harms(self.trials, self.pairing, changed, self._own.findings, outputs, level)
         self._found = self._worst()
         self._runs = self.trials.runs
-        self._guilty = [] if self.verdict.ok else self._culprits(is_whole=scope is None)
+        # A candidate may also fail where no layer does: on its inputs' types, or in a fusion.
+        differs = bool(failed) or (not self.verdict.ok and math.isinf(self.harms.total))
+        self._guilty = self._culprits(is_whole=scope is None) if differs else []
         self._warn(level)
 
     def _feeds(self, hold_out: bool) -> list[Values]:
@@ -129,9 +132,8 @@ class Ranking:
         own = {number: harms.own_harm(number) for number in numbers}
         found = []
         for number in sorted(numbers, key=lambda number: (-own[number], number)):
-            layer, findings = harms.layers[number], self.compared.findings
-            worst = max((findings[n] for n in layer.makes if n in findings), key=error_of)
-            found.append(_Found(layer, own[number], worst))
+            layer = harms.layers[number]
+            found.append(_Found(layer, own[number], _worst_of(layer, self.compared.findings)))
         return found
 
     def _share(self, harm: float) -> float:
@@ -160,29 +162,21 @@ class Ranking:
                 "provider that does not keep float32 between ops"
             )
 
-    def _around(self) -> dict[str, np.ndarray]:
-        """Return the reference's floats around the ranked layers, in all samples, flat."""
-        reference, feeds = self.pairing.reference, self.trials.feeds
-        around = (name for f in self._found for name in (*f.layer.makes, *f.layer.reads))
-        names = [name for name in dict.fromkeys(around) if is_float(reference.element(name))]
-        inner = [name for name in names if name not in self.pairing.inputs]
-        if not inner:
-            return {}
+    def _causes(self) -> dict[Layer, Cause | None]:
+        own, runtime = self._own.findings, self._context.runtime
+        worst = {found.layer: _worst_of(found.layer, own) for found in self._found}
         try:
-            with self._context.runtime.open(reference.model, expose=inner) as session:
-                results = [values | session.run(values, inner) for values in feeds]
+            return causes(runtime, self.pairing, worst, self.trials.feeds)
         except RunError as error:
             self._context.warn(f"the causes are unknown, as the reference did not run: {error}")
             return {}
-        return {n: np.concatenate([values.pop(n).ravel() for values in results]) for n in names}
 
     def ranked(self) -> list[RankedLayer]:
-        pairing, values, rows = self.pairing, self._around(), []
+        pairing, known, rows = self.pairing, self._causes(), []
         for found in self._found:
             layer, finding = found.layer, found.finding
-            own = max(self._own.errors.get(name, 0) for name in layer.makes)
             problem = finding.crash or finding.difference.problem
-            cause = None if problem else cause_of(pairing, layer, own, values)
+            cause = known.get(layer)
             error = error_of(finding)
             rows.append(
                 RankedLayer(

@@ -28,11 +28,15 @@ def _row(layer: RankedLayer, is_culprit: bool) -> list[str]:
 
 
 def _outputs(search: LayerSearch) -> str:
+    if not search.within_tolerance and all(output.ok for output in search.outputs):
+        return "the candidate FAILS to load or run"
     cosines = [output.cosine for output in search.outputs if output.cosine is not None]
     top1 = [o.top1 for o in search.outputs if o.top1 is not None and "top1" in o.judged_by]
     figures = [f"relative error {figure(search.output_error)}"]
-    if not math.isfinite(search.output_error):
-        figures = ["not finite" if search.outputs else "the candidate does not run"]
+    if problems := [f"'{o.name}' has {o.problem}" for o in search.outputs if o.problem]:
+        figures = problems[:1]
+    elif not math.isfinite(search.output_error):
+        figures = ["not finite"]
     elif cosines and not search.advice:
         figures.append(f"least cosine {min(cosines):.6f}")
     figures += [f"top-1 agreement {min(top1):.2%}"] if top1 else []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from onnx import numpy_helper
 
+from graphcut.check.bisect import Finding
 from graphcut.check.compare import magnitude, root_mean_square
 from graphcut.check.conversion.layers import Layer, Pairing
 from graphcut.check.conversion.match import Side
@@ -22,6 +23,7 @@ from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import loaded
 from graphcut.ir.values import type_name
+from graphcut.ort.sessions import Runtime, Values
 
 CauseKind = Literal["clipped", "coarse", "weights", "overflow", "underflow"]
 
@@ -49,7 +51,30 @@ class _Grid:
     high: float
 
 
-def cause_of(
+def causes(
+    runtime: Runtime, pairing: Pairing, worst: Mapping[Layer, Finding], feeds: Sequence[Values]
+) -> dict[Layer, Cause | None]:
+    """Explain each layer by the sample in which it differs most. Raises `RunError`."""
+    reference, found = pairing.reference, dict[Layer, Cause | None]()
+    around = {
+        layer: [name for name in (*layer.makes, *layer.reads) if is_float(reference.element(name))]
+        for layer, finding in worst.items()
+        if not (finding.crash or finding.difference.problem)
+    }
+    inner = [name for names in around.values() for name in names if name not in pairing.inputs]
+    if not inner:
+        return found
+    with runtime.open(reference.model, expose=inner) as session:
+        for sample in sorted({worst[layer].sample for layer in around}):
+            values = feeds[sample] | session.run(feeds[sample], inner)
+            for layer, names in around.items():
+                if worst[layer].sample == sample:
+                    flat = {name: values[name].ravel() for name in names}
+                    found[layer] = _cause(pairing, layer, worst[layer].difference.norm_error, flat)
+    return found
+
+
+def _cause(
     pairing: Pairing, layer: Layer, error: float, values: Mapping[str, Array]
 ) -> Cause | None:
     """`error` is the layer's own, and `values` the reference's joints around it, flat."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphcut import progress
@@ -30,6 +30,8 @@ _LAYERS_A_RUN, _RUNS = 3, (16, 32)
 _MODULES = 16
 #: An overflow that would raise the outputs' squared error this many times does not happen here.
 _LATENT = 4.0
+#: A float16 layer with an error above this may have got an input beyond float16's range.
+_SATURATED = 0.01
 
 
 @dataclass
@@ -88,7 +90,7 @@ class Harms:
         self._expected = expected
         #: The harm of the whole candidate.
         self.total = self._error(expected, self._run(Recipe(pairing.joints)))
-        errors = {name: error_of(finding) for name, finding in findings.items()}
+        self._errors = errors = {name: error_of(finding) for name, finding in findings.items()}
         lost = [
             n
             for n in findings
@@ -125,6 +127,11 @@ class Harms:
         self._recipe = replace(self._recipe, overflowing=set(names))
         return []
 
+    @property
+    def overflowing(self) -> Container[str]:
+        """The joints that overflow float16 in every trial."""
+        return self._recipe.overflowing
+
     def _run(self, recipe: Recipe) -> list[Values] | None:
         progress.step(f"measuring the harm of layers, run {self._trials.runs + 1}")
         return self._trials.run(splice(self._pairing, recipe), self._outputs, self._optimise)
@@ -143,7 +150,7 @@ class Harms:
         """
         layer, pairing = self.layers[number], self._pairing
         forms = pairing.quantised_reads(layer)
-        if self._recipe.overflowing:
+        if self.overflowing and max(self._errors.get(n, 0) for n in layer.makes) > _SATURATED:
             forms += [pairing.joints[name].held for name in layer.reads if name in pairing.halved]
         rounded = self._run(replace(self._recipe, rounded=(layer, forms))) if forms else None
         return self._error(rounded, self._with([number])) if rounded else self.search.alone[number]

@@ -107,13 +107,22 @@ class Pairing:
             return False
         if joint.scale:  # a quantiser shares a scale only across ops such as MaxPool
             return not any(op_of(node).cost for node in nodes)
+        if self.candidate.element(joint.held) == self.reference.element(name):
+            return all(walk.is_op(node, "Cast") for node in nodes)  # others are exact, and no layer
         theirs = (self._theirs.index.nodes[node] for node in self._theirs.nodes(joint.forms))
         return all(map(_only_moves, nodes)) and not any(map(is_quantised, theirs))
 
+    def _importance(self, number: int) -> tuple[bool, ...]:
+        """Rank a layer's nodes: a product, a lookup in a table of floats, other arithmetic."""
+        node = self._ours.index.nodes[number]
+        op, makes_floats = op_of(node), is_float(self.reference.element(walk.first_output(node)))
+        looks_up = op.lookup and self.reference.is_constant(node.input[0])
+        return bool(op.cost), makes_floats, looks_up, not _only_moves(node)
+
     def _layer(self, makes: list[str], reads: dict[str, list[str]], scopes: list[Scope]) -> Layer:
-        everything, ops = self._ours.nodes(makes), self._ours.index.nodes
+        everything = self._ours.nodes(makes)
         nodes = [node for node in everything if not self.reference.constant[node]] or everything
-        main = max(nodes, key=lambda n: (bool(op_of(ops[n]).cost), not _only_moves(ops[n])))
+        main = max(nodes, key=self._importance)
         theirs = self._theirs.nodes(form for name in makes for form in self.joints[name].forms)
         own = set(makes)
         read = dict.fromkeys(n for name in makes for n in reads[name] if n not in own)

@@ -119,7 +119,7 @@ class _Matcher:
                     root = name  # each input and output is a joint of its own
                 self._root[name] = root
                 self._families.setdefault(root, []).append(name)
-        for name in sorted(self._outputs - self._root.keys()):  # constants
+        for name in filter(theirs.maker, sorted(self._outputs - self._root.keys())):  # constants
             self._root[name], self._families[name] = name, [name]
 
     def _converts(self, node: pb.NodeProto) -> bool:

@@ -63,10 +63,12 @@ class Repairer:
         self._judge = Judge(self._samples, self._elements, self._tolerance, least)
 
     def model(self, restored: Sequence[int], strict: bool = False) -> Model:
-        """With `strict`, a restored value that float16 cannot hold overflows on any provider."""
+        """With `strict`, a value that float16 cannot hold overflows on any provider."""
         gone = {name for number in restored for name in self._harms.layers[number].makes}
         recipe = Recipe(self._pairing.joints.keys() - gone, "repair")
-        return splice(self._pairing, replace(recipe, entering="overflow") if strict else recipe)
+        if strict:
+            recipe = replace(recipe, overflowing=self._harms.overflowing, entering="overflow")
+        return splice(self._pairing, recipe)
 
     def passes(self, restored: Sequence[int]) -> bool:
         """Whether the candidate, with these layers restored, passes on the search's samples."""

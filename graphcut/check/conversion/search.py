@@ -22,8 +22,8 @@ _SUSPECT = 100.0
 _DOMINANT = 0.35
 #: If a part has more than this share of its group's harm, subtraction says little of the rest.
 _EXPLAINS = 0.8
-#: The most runs spent on dropping single layers from a repair.
-_PRUNING_RUNS = 12
+#: Single layers are dropped from a repair until this many have proved needed.
+_PRUNING_MISSES = 6
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,10 @@ def fewest(order: list[int], passes: Callable[[list[int]], bool], fails: int) ->
         if passes([*kept[:-size], last]):
             del kept[-size:]
         size //= 2
-    for layer in kept[::-1][:_PRUNING_RUNS]:
+    misses = 0
+    for layer in kept[::-1]:
         if passes([*(other for other in kept if other != layer), last]):
             kept.remove(layer)
+        elif (misses := misses + 1) == _PRUNING_MISSES:
+            break
     return [*kept, last]

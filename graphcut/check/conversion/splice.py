@@ -254,7 +254,9 @@ class _Splicer:
             keys, key=lambda k: (k[0] != _OURS or k[1:] not in pairing.joints, k[0] != _THEIRS)
         ):
             if key not in names:
-                names[key] = walk.fresh(f"graphcut.{key[1:]}" if key[0] == _NEW else key[1:], taken)
+                # A mere number could give the name of a value inside a body.
+                is_free = key[0] != _NEW and key[1:] not in taken
+                names[key] = key[1:] if is_free else walk.fresh(f"graphcut.{key[1:]}", taken)
                 taken.add(names[key])
         return names
 
