@@ -8,9 +8,16 @@ import onnx
 import pytest
 from conversions import KINDS, convert, feeds, network, scale
 from helpers import run, save
+from onnxruntime.quantization import QuantType
 
 import graphcut
+from graphcut.api.context import open_context
+from graphcut.api.options import CheckOptions
+from graphcut.check.conversion.pair import pair as pair_up
 from graphcut.check.conversion.search import HarmSearch, fewest
+from graphcut.check.conversion.splice import Recipe, splice
+from graphcut.storage.read import read_model
+from graphcut.storage.write import write_model
 
 FEEDS = feeds()
 
@@ -96,6 +103,44 @@ def test_a_repair_reaches_a_stricter_cosine_with_some_layers(kind):
     assert repair.added_bytes == sizes[1] - sizes[0]
     again = graphcut.bisect(models[0], "out.onnx", feeds=FEEDS, min_cosine=target)
     assert not again.culprits and {la.node for la in again.ranking[:1]}.isdisjoint(repair.layers)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qdq", {"extra_options": {"DedicatedQDQPair": True, "AddQDQPairToWeight": True}}),
+        ("qdq", {"extra_options": {"QDQKeepRemovableActivations": True}, "per_channel": True}),
+        ("qdq", {"op_types_to_quantize": ["MatMul"]}),
+        ("qdq", {"activation_type": QuantType.QUInt16, "reduce_range": False}),
+        ("operators", {"exclude": ["/block/one/Conv", "/block/Add"]}),
+        ("float16-io", {"op_block_list": ["MaxPool", "MatMul"]}),
+    ],
+)
+def test_any_choice_of_layers_makes_a_valid_model_between_the_two(kind, options):
+    models = pair(kind, **options)
+    with open_context(models[0], {}, CheckOptions) as context:
+        typed = context.probe.types.typed
+        pairing = pair_up(*map(read_model, models), lambda model: typed(model, model.index.names))
+    least, rng = 1 - 4 * (1 - cosine(*models)), random.Random(0)
+    assert len(pairing.layers) > 5
+    for share in (0, 0.3, 0.5, 0.7, 1):
+        converted = {name for la in pairing.layers if rng.random() < share for name in la.makes}
+        write_model(splice(pairing, Recipe(converted, "repair")), Path("out.onnx"))
+        onnx.checker.check_model("out.onnx")
+        assert cosine(models[0], "out.onnx") >= least
+    assert cosine(models[0], "out.onnx") == cosine(*models)
+
+
+def test_a_branch_is_ranked_inside_and_repaired_whole():
+    text = """g (float[N, 4] x, bool flag) => (float[N, 4] y) <float w = {0.3}> {
+        y = If (flag) <then_branch = a () => (float[N, 4] t) { ["scale"] m = Mul(x, w)  t = Sin(m) },
+                       else_branch = b () => (float[N, 4] e) { e = Cos(x) }> }"""
+    source = save(text)
+    other = save(convert(source, "float16"), "b.onnx")
+    sample = {"x": FEEDS[0]["x"][0, 0, :, :4], "flag": np.array(True)}
+    assert graphcut.bisect(source, other, feeds=sample, rtol=0, atol=0).culprits[0].node == "scale"
+    result = graphcut.bisect(source, other, feeds=sample, rtol=0, atol=0, repair="out.onnx")
+    assert result.exit_code == 1 and "specialize" in result.warnings[-1]
 
 
 def test_the_listed_nodes_are_those_that_the_quantiser_leaves_out(cli):

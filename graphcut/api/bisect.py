@@ -74,7 +74,9 @@ def bisect(
         pair = _providers(context, listed, alone=other is None)
         if other and repair is None:  # a repaired model must keep all its branches
             other, model = open_branches(context, other, pair[1].name), context.reference
-        if other and ((kind := conversion(model, [other])) or repair is not None):
+        # Harm is measured at the outputs, so a model that shares none is compared node by node.
+        ranks = other and not {*model.output_names}.isdisjoint(other.output_names)
+        if other and ranks and ((kind := conversion(model, [other])) or repair is not None):
             patterns = [scope] if isinstance(scope, str) else scope
             ranking = Ranking(context, other, pair, kind, patterns, accumulate, repair is not None)
             return _of_ranking(context, ranking, reproducer, repair)

@@ -15,7 +15,7 @@ from graphcut.check.conversion.match import NODE_SUFFIX
 from graphcut.check.conversion.repair import Repairer
 from graphcut.check.precision import conversion, is_quantised
 from graphcut.check.results import Validation
-from graphcut.errors import InputError
+from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.storage.read import read_model
@@ -48,6 +48,13 @@ def check_repair(context: CommandContext, candidate: Model | None, target: Path)
 def write_repair(context: CommandContext, ranking: Ranking, target: Path) -> Repair:
     """Search, check what was found, and search on with any sample that it fails."""
     trials, layers, before = ranking.trials, ranking.harms.layers, ranking.trials.runs
+    pairing = ranking.pairing
+    branching = [pairing.label(la) for la in layers if walk.is_op(pairing.node(la), "If")]
+    if branching and not ranking.verdict.ok:
+        context.warn(
+            f"a repair takes an If whole: {some(branching, 3)}\n"
+            "to repair inside a branch, pick it in both models with graphcut specialize --value"
+        )
     repairer = Repairer(
         trials, ranking.pairing, ranking.harms, context.tolerance, ranking.providers[0]
     )
