@@ -148,6 +148,7 @@ def test_validate_does_not_pass_a_stale_parent(cli, recorded, tmp_path):
     assert cli("validate", "model.onnx", "out").code == 0
     part.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.float32([3.000001]), "w"))
     onnx.save(part, "out/b.onnx")
+    assert "parent.onnx is stale" in cli("inspect", "out", "--no-run").err
     ran = cli("validate", "model.onnx", "out", "--rtol", "0.01")
     assert ran.code == 1 and "parent.onnx is stale" in ran.out and "graphcut merge out" in ran.out
     if recorded:

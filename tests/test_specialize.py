@@ -1,12 +1,14 @@
 """`specialize`, judged by plain onnxruntime."""
 
 import json
+import random
 import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 from cases import CASES, NONDETERMINISTIC, write_case
+from dynamic_graphs import INPUTS, SEEN, all_values, dynamic_model, feeds_at, unseen_feeds
 from helpers import DEMO, X, assert_same, names, parse, random_model, run, run_order, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -383,3 +385,38 @@ def test_a_custom_op_keeps_its_declared_dimensions():
     text = "g (float[n, 4] x) => (float[n, 2] y) <float[n, 2] h> { h = my.Op(x)\n y = Neg(h) }"
     output = quick(save(text, opsets='"" : 21, "my" : 1'), dims={"n": 3})
     assert shapes(output) == {"x": [3, 4], "h": [3, 2], "y": [3, 2]}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_dynamic_graphs_at_any_sizes_and_slices(seed):
+    rng, proto = random.Random(seed), dynamic_model(seed)
+    plain = onnx.load_from_string(proto.SerializeToString())
+    del plain.graph.value_info[:]
+    original, result = all_values(plain), proto.graph.output[0].name
+    for feeds in [feeds_at(SEEN), *unseen_feeds(seed, 4)]:
+        if (expected := original(feeds)) is None:
+            continue
+        sizes = {
+            d: n for i, dims in INPUTS.items() for d, n in zip(dims, feeds[i].shape, strict=True)
+        }
+        dims = {dim: sizes[dim] for dim in SEEN if rng.random() < 0.8}
+        output = graphcut.specialize(proto, dims=dims, validate=False).model
+        np.testing.assert_allclose(run(save(output), feeds)[result], expected[result], rtol=1e-5)
+        for value in output.graph.value_info:
+            stated = zip(value.type.tensor_type.shape.dim, expected[value.name].shape, strict=False)
+            assert all(dim.dim_value == n for dim, n in stated if dim.HasField("dim_value"))
+
+        made = [
+            n
+            for n, v in expected.items()
+            if n not in feeds and v.dtype == "f" and v.ndim and v.size
+        ]
+        name, cut = rng.choice(made), rng.choice(["-1:", ":1", "-2:", "-1", "::2"])
+        subscript = ":," * rng.randrange(expected[name].ndim) + cut
+        del plain.graph.output[:]
+        plain.graph.output.add(name=name).type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        options = {"dims": dims, "slices": f"{name}[{subscript}]", "validate": False}
+        part = run(save(graphcut.specialize(plain, **options).model), feeds)[name]
+        np.testing.assert_allclose(
+            part, eval(f"expected[name][{subscript}]"), atol=1e-4, strict=True
+        )

@@ -21,6 +21,7 @@ from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
+from graphcut.errors import some
 from graphcut.execute.folder import Folder
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
@@ -28,6 +29,7 @@ from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, show_type
 from graphcut.measure.taken import Opened, opened
 from graphcut.passes.reports import Branch
+from graphcut.storage.split_folder import read_split
 
 #: How many tensors at the peak, and how many points of the timeline, a result lists.
 _LARGEST, _POINTS = 20, 60
@@ -97,6 +99,11 @@ def inspect(
         folder = Folder(found) if found.is_dir() else None
         context = stack.enter_context(open_context(found, options, InputOptions, folder, run))
         context.in_memory = not is_path(path)
+        if folder and (split := read_split(found, context.warn)).edited:
+            stale = f", so {folder.manifest.parent} is stale" * bool(split.parent)
+            context.warn(
+                f"the part {some(map(repr, split.edited))} was changed after the split{stale}"
+            )
         model, probe = context.reference, context.probe
         if run:
             _ = context.runtime.provider

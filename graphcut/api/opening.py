@@ -67,7 +67,8 @@ def open_branches(context: CommandContext, candidate: Model, provider: str) -> M
             f"takes, and not inside {some(dict.fromkeys(skipped), 3)}; --feeds chooses others"
         )
         context.reference = model
-        context.samples = Samples(model, feeds or [lead], {}, context.settings.seed)
+        feeds = [lead, *feeds] if failing and not samples.given else feeds
+        context.samples = Samples(model, feeds, {}, context.settings.seed)
     return candidate
 
 

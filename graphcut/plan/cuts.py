@@ -21,7 +21,8 @@ class Cut(NamedTuple):
         if length is None:
             return self
         kept = range(length)[self.start : self.stop : self.step]
-        return Cut(self.axis, kept.start, max(kept.stop, kept.start), self.step if kept[1:] else 1)
+        stop = kept[-1] + 1 if kept else kept.start
+        return Cut(self.axis, kept.start, stop, self.step if kept[1:] else 1)
 
     @property
     def is_prefix(self) -> bool:
