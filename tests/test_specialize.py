@@ -420,3 +420,8 @@ def test_random_dynamic_graphs_at_any_sizes_and_slices(seed):
         np.testing.assert_allclose(
             part, eval(f"expected[name][{subscript}]"), atol=1e-4, strict=True
         )
+
+
+def test_a_size_that_is_too_large_to_check_is_not_called_impossible(cli):
+    ran = cli("specialize", save(RESHAPE), "--shape", "x=10000000,10000000")
+    assert ran.code == 3 and "cannot take" not in ran.err

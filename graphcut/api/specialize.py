@@ -142,6 +142,11 @@ def _check(
 def _refuse_if_only_these_fail(context: CommandContext, narrowed: Samples) -> None:
     """Raise if the original runs, though not on any input that the result would accept."""
     model, runtime = narrowed.model, context.runtime
+    generator = narrowed.generator
+    try:
+        generator.values(next(generator.candidates(0))[1], 0)
+    except CheckError:  # the inputs are too large to make, which says nothing of the model
+        return
     try:
         narrowed.run(runtime, model.output_names)
     except TooLargeError:
