@@ -142,6 +142,33 @@ def test_values_of_every_kind_cross_between_parts(where):
             np.testing.assert_equal(runner.run(feeds), run_by_hand("out", feeds))
 
 
+def test_a_run_that_fails_spoils_no_later_one(where):
+    """Only sizes that are multiples of 4 run, so the search for sizes fails a few times."""
+    source = save(
+        """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) <float[4] four = {1, 1, 4, 4}> {
+        small = MaxPool <kernel_shape = [4, 4], strides = [4, 4]> (x)  h = Relu(small)
+        large = Resize(h, "", four)  y = Add(large, x) }""",
+        opsets=ML,
+    )
+    assert graphcut.validate(source, source, **where).ok
+    graphcut.split(source, "out", parts=1, validate=False)
+    good = {"x": np.linspace(-1, 1, 96, dtype=np.float32).reshape(1, 1, 8, 12)}
+    with graphcut.Runner("out", **where) as runner:
+        for height, width in ((7, 8), (7, 7), (5, 8)):
+            with pytest.raises(graphcut.CheckError, match="does not run"):
+                runner.run({"x": np.ones((1, 1, height, width), np.float32)})
+            assert_close(run(source, good), runner.run(good))
+
+
+def test_a_sigmoid_more_exact_than_the_cpus_is_no_mismatch(where):
+    text = """g (float[64] x) => (float[64] y) <float far = {16}> {
+        a = Abs(x)  b = Add(a, far)  c = Neg(b)  y = Sigmoid(c) }"""
+    feeds = {"x": np.linspace(0, 2, 64, dtype=np.float32)}
+    assert graphcut.validate(save(text, opsets=ML), feeds=feeds, **where).ok
+    pair, python = ["cpu", where["provider"]], where["python"]
+    assert not graphcut.bisect("model.onnx", providers=pair, python=python, feeds=feeds).culprits
+
+
 def test_parts_for_a_budget_run_one_at_a_time(where):
     source = save(layers(3))
     result = graphcut.split(source, "out", max_memory="6KiB", **where)

@@ -18,6 +18,7 @@ from graphcut import progress
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts
 from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol
+from graphcut.check.floors import error_floors
 from graphcut.check.randomness import random_nodes
 from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError
@@ -80,6 +81,8 @@ class Bisection:
         self.reference, self.candidate = (Segments(model, self.joints) for model in models)
         #: The type of each value of the reference, as far as it has run.
         self.types = {value.name: _unshaped(value.type) for value in reference.feedable}
+        exact = tolerance.atol is not None or all(provider.is_host for provider in providers)
+        self._floors = {} if exact else error_floors(reference)
         #: What each side's provider took and left, in the sessions so far.
         self.assignments = Assignment(), Assignment()
         #: The candidate's random nodes, if each side would draw its own numbers.
@@ -228,7 +231,7 @@ class Bisection:
                 _as(got[name], element) if converts else got[name],
                 element,
                 self._tolerance,
-                Allowance(least_rtol=default_rtol(theirs)),
+                Allowance(self._floors.get(name, 0.0), least_rtol=default_rtol(theirs)),
             )
             for want, got in zip(expected, actual, strict=True)
         ]

@@ -44,13 +44,19 @@ class Judge:
         elements: Mapping[str, int],
         tolerance: Tolerance,
         least_rtol: float,
+        floors: Mapping[str, float] | None = None,
     ) -> None:
+        """`floors` are added to the default absolute tolerance of some values."""
+        self._floors = floors or {}
         self._usual = [sample for sample in samples if sample.usual] or samples[:1]
         self._elements, self._tolerance, self._least_rtol = elements, tolerance, least_rtol
         self._columns: dict[str, Columns] = {}
 
     def _compare(self, name: str, expected: Any, actual: Any, allowance: Allowance) -> Difference:
-        return compare(expected, actual, self._elements[name], self._tolerance.of(name), allowance)
+        tolerance = self._tolerance.of(name)
+        if name in self._floors and tolerance.atol is None:
+            allowance = replace(allowance, slack=allowance.slack + self._floors[name])
+        return compare(expected, actual, self._elements[name], tolerance, allowance)
 
     def _of(self, name: str) -> Columns:
         if name not in self._columns:

@@ -16,6 +16,7 @@ from graphcut.check import coverage
 from graphcut.check.candidate import Candidate
 from graphcut.check.compare import Difference, Tolerance, default_rtol, overall
 from graphcut.check.drift import Drift, largest_error
+from graphcut.check.floors import error_floors
 from graphcut.check.judge import Doubt, Judge
 from graphcut.check.precision import as_float, conversion, fed, is_float
 from graphcut.check.randomness import REASON, random_values
@@ -239,7 +240,9 @@ class _Check:
         roundings = sum(any(self._elements[n] == coarse for n in cut) for cut in self._cuts)
         least = default_rtol(coarse) * math.sqrt(min(roundings, _MOST_ROUNDINGS))
         least = max([least, *map(default_rtol, self._recast.values())])
-        self._judge = Judge(self._samples, self._elements, tolerance, least)
+        on_cpu = self._provider.is_host and self._runtime.provider.is_host
+        floors = {} if on_cpu else error_floors(self._reference)
+        self._judge = Judge(self._samples, self._elements, tolerance, least, floors)
 
     def _compare_unoptimised(self, subject: str, number: int, name: str, actual: Any) -> None:
         if name in (sample := self._samples[number]).results:

@@ -79,6 +79,8 @@ class _Loaded:
                 # A value on a device would keep its session's memory alive.
                 values |= self._run_part(part, session, values, may_bind=kept is not None)
             except Exception as error:
+                if kept and not part.spec.provider.survives_errors:
+                    self._sessions[at] = self._open(part)
                 raise RuntimeError(f"part '{part.name}' does not run: {explain(error)}") from None
             del session
             for name in [name for name in values if self._last_reader.get(name, -1) <= at]:

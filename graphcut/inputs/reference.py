@@ -37,7 +37,7 @@ class Sample:
 
 
 class TrackedSession:
-    """An unoptimised session that counts branches, and that is opened again after a crash."""
+    """An unoptimised session that counts branches, and that is opened again if a run spoils it."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class TrackedSession:
         try:
             results = self.session.run(feeds, [*self._names, *self.branches.outputs])
         except RunError as error:
-            if error.crashed:
+            if error.crashed or not (self._provider or self._runtime.provider).survives_errors:
                 self.close()
             raise
         return results, self.branches.take(results)

@@ -106,16 +106,15 @@ class Samples:
 
     def run(self, runtime: Runtime, names: Collection[str]) -> tuple[list[Values], list[Values]]:
         """Return a few inputs on which the model runs, unoptimised, and its values `names`."""
-        with _explained(), runtime.open(self.model, expose=names) as session:
-            if self.given:
+        if self.given:
+            with _explained(), runtime.open(self.model, expose=names) as session:
                 return self.given, run_all(session, self.given, names, "the reference")
-            with index_screen(runtime, self.model) as screen:
-
-                def run(feeds: Values) -> tuple[Values, set[int]]:
-                    screen(feeds)
-                    return session.run(feeds, list(names)), set()
-
-                found, _ = ordinary_samples(self.generator, run)
+        with (
+            _explained(),
+            TrackedSession(runtime, self.model, list(names)) as tracked,
+            index_screen(runtime, self.model) as tracked.screen,
+        ):
+            found, _ = ordinary_samples(self.generator, tracked.run)
         return [each[0].feeds for each in found], [each[0].results for each in found]
 
     def style_that_runs(self, runtime: Runtime, sample: int) -> Style | None:

@@ -157,6 +157,11 @@ class Provider:
         return self.traits.hardware == "NVIDIA GPU"
 
     @property
+    def survives_errors(self) -> bool:
+        """After a run that fails, what OpenVINO compiled gives errors or wrong values for any input."""
+        return self.writes_graph
+
+    @property
     def origin(self) -> tuple[str | None, str | None]:
         """The interpreter and the version of onnxruntime, if they are not graphcut's own."""
         return (self.environment.python, self.release) if self.environment.python else (None, None)
@@ -168,9 +173,11 @@ class Provider:
         """Return the message for a provider that does not work."""
         python = self.environment.python
         instead = "" if self.is_host else "; nothing ran on the CPU instead"
+        given = ", ".join(f"{key}={value}" for key, value in self.options)
+        check = f"check its options ({given}); " if given else ""
         return (
             f"{self.traits.title or self.kind} does not work {f'in {python}' if python else 'here'}"
-            f": {reason}\nit needs {self.traits.needs}{instead}"
+            f": {reason}\n{check}it needs {self.traits.needs}{instead}"
         )
 
     def took_nothing(self, what: str) -> str:
