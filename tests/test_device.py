@@ -97,6 +97,31 @@ def test_ordering_measures_memory_or_says_that_it_cannot(where, status):
         assert any("memory cannot be measured" in warning for warning in result.warnings)
 
 
+def mlp():
+    """Return a model whose middle is 32 times as wide as its ends."""
+    text = """g (float[N, 8] x) => (float[N, 8] y) {
+        [up] u = MatMul(x, wu)  [act] a = Abs(u)  [down] y = MatMul(a, wd) }"""
+    model = parse(text, opsets='"" : 17')
+    weights = np.random.default_rng(0).standard_normal((8, 256), np.float32) / 8
+    model.graph.initializer.extend([from_array(weights, "wu"), from_array(weights.T, "wd")])
+    return save(model)
+
+
+def test_a_result_of_fit_computes_the_same_at_other_sizes(where):
+    result = graphcut.fit(mlp(), dims={"N": 512}, budget="400KiB", provider="cpu")
+    assert result.fit.regions
+    feeds = [{"x": np.linspace(-1, 1, n * 8, dtype=np.float32).reshape(n, 8)} for n in (1, 700)]
+    assert graphcut.validate(result.output, feeds=feeds, **where).ok
+    assert graphcut.validate("model.onnx", result.output, feeds=feeds, **where).ok
+
+
+def test_fit_calls_a_budget_met_only_if_it_was_measured(where, status):
+    feeds = {"x": np.linspace(-1, 1, 4096, dtype=np.float32).reshape(512, 8)}
+    result = graphcut.fit(mlp(), feeds=feeds, budget="400KiB", **where)
+    assert result.validation.ok and result.fit.regions
+    assert result.fit.within_budget is (True if status.measures_memory else None)
+
+
 def test_values_stay_on_the_device_between_parts(where):
     source = save(layers(3))
     graphcut.split(source, "out", validate=False)

@@ -52,7 +52,8 @@ class Reorder:
             # A permutation has the facts of `model`, and a large graph is spared their inference.
             facts = probe.sized(result if is_hidden(result) or model is not given else model)
             after = default_peak(result, facts) if reordered or model.control_edges else before
-            fused = [trial.estimated for trial in trials]
+            if not probe.provider or probe.provider.writes_graph:
+                fused = [trial.estimated for trial in trials]
             measured = [trial.measured.peak if trial.measured else None for trial in trials]
             if self.growth and None not in measured:
                 growth = [
