@@ -58,9 +58,11 @@ class Ran:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run the command line in this process."""
     from graphcut.cli import invoke
+
+    monkeypatch.setattr("graphcut.report.show.LOG_SECONDS", 3600)  # a busy machine logs nothing
 
     def call(*arguments):
         capsys.readouterr()

@@ -86,3 +86,71 @@ def test_cuts_are_found_between_layers_that_pass_on_two_tensors():
     source = save(f"""g (float[2] x) => (float[2] h13) <{weights}> {{
         h0 = Sum(x, w0, w1, w2, w3) h1 = Sin(h0) {layers} }}""")
     assert [len(cut.tensors) for cut in graphcut.inspect(source, run=False).cuts] == [1, 2, 2]
+
+
+def test_the_tensors_shown_at_the_peak_are_those_of_the_measured_run(cli):
+    """As written, Mul and Sigmoid hold three tensors. onnxruntime fuses them."""
+    source = save("""g (float[256,1024] x) => (float y) {
+        a = Neg(x) s = Sigmoid(a) m = Mul(a, s) y = ReduceSum<keepdims=0>(m) }""")
+    result = graphcut.inspect(source, provider="cpu")
+    peak, run = result.peak_bytes, result.measured_run
+    assert max(run.timeline) == peak.measured < peak.lower_bound
+    assert [tensor.name for tensor in run.alive_at_peak] == ["a", "m"]
+    assert "without onnxruntime's fusions" in cli("inspect", source).out
+
+
+def test_a_shared_weight_counts_once(cli):
+    source = save("""g (float[4] x) => (float[4] y) <float[4] w = {1, 2, 3, 4}> {
+        ["/lm/a/n"] h = Mul(x, w)  ["/lm/b/n"] y = Add(h, w) }""")
+    found = graphcut.inspect(source, run=False).modules
+    assert [(m.weight_bytes, m.shared_bytes) for m in found] == [(16, 0), (16, 0), (16, 16)]
+    rows = [row.split() for row in cli("inspect", source, "--no-run").out.splitlines()]
+    assert ["lm.b", "1", "0", "B", "16", "B", "16", "B"] in rows
+
+
+UNSCOPED = """g (float[N,4] x) => (float[N,4] y) <float[4] w = {1, 2, 3, 4}> {
+    [n1] a = Mul(x, w)  [n2] b = Sin(a)  [n3] c = Add(a, b)  [last] y = Sin(c) }"""
+
+
+@pytest.mark.parametrize(
+    ("patterns", "names"),
+    [
+        ("*", "n1 n2 n3 last"),
+        ("op:sin", "n2 last"),
+        ("Sin", "n2 last"),
+        ("n?", "n1 n2 n3"),
+        ("b", "n2 n3"),
+        (["last", "re:1$"], "n1 last"),
+    ],
+)
+def test_nodes_are_selected(patterns, names):
+    listed = graphcut.inspect(save(UNSCOPED), run=False, nodes=patterns).listed_nodes
+    assert [node.name for node in listed] == names.split()
+
+
+def test_nodes_are_listed_with_their_tensors(cli):
+    source = save(UNSCOPED)
+    out = cli("inspect", source, "--nodes", "n*", "--dim", "N=8").out
+    assert "n1  Mul  (cut point)\n  in      x  float32[8, 4]  128 B\n  weight  w  float32[4]" in out
+    assert "n2  Sin\n" in out and "assumed" not in out
+    ran = cli("inspect", source, "--nodes", "lasr", "--no-run")
+    assert ran.code == 2 and "nearest nodes: last" in ran.err
+
+
+def test_fit_is_suggested_with_the_sizes_given():
+    source = save("""g (float[N,64] x) => (float[N,64] y) {
+        t = Transpose(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x) }""")
+    (found,) = graphcut.inspect(source, dims={"N": 1024}, run=False).suggestions
+    assert found.startswith(f"graphcut fit {source} --dim N=1024  #")
+    assert "graphcut fit" not in str(graphcut.inspect(source, run=False).suggestions)
+
+
+def test_what_a_loop_collects_is_as_large_as_the_joined_result():
+    source = save("""g (float[64,1024] x) => (float[1024,1024] y) <int64 n = {16}> {
+        empty = SequenceEmpty()
+        all = Loop(n, , empty) <body = b (int64 i, bool go, seq(float) old) => (bool on, seq(float) new) {
+            on = Identity(go) piece = Sin(x) new = SequenceInsert(old, piece) }>
+        y = ConcatFromSequence<axis=0>(all) }""")
+    result = graphcut.inspect(source, provider="cpu")
+    assert result.unknown_sizes == 0
+    assert result.peak_bytes.estimated == pytest.approx(result.peak_bytes.measured, rel=0.05)

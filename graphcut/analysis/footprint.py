@@ -19,6 +19,8 @@ from graphcut.plan.order.steer import DepthFirstOrder
 _UNKNOWN = ValueFacts()
 #: A lower bound looks at this many of the fullest steps; more rarely raise it.
 BOUND_STEPS = 8
+#: The ops whose first input is about as large as their result, where either is a sequence.
+_KEEP_BYTES = "ConcatFromSequence", "SequenceInsert", "SplitToSequence"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Footprint:
     bodies: dict[int, list[Footprint]]
     #: Whether it runs in the file's order, and not in onnxruntime's.
     in_file_order: bool = False
+    #: The results of Loops that are gathered over all trips, to be joined afterwards.
+    collected: Collection[int] = ()
 
     def following_file(self) -> Footprint:
         """Return the footprint for a runtime that follows the file's order, in bodies too."""
@@ -53,12 +57,17 @@ class Footprint:
 
     def scratch(self) -> dict[int, int]:
         """Return what each node's fullest body needs beyond the node's own outputs."""
-        return self._beyond_outputs(lambda bodies: max(body.default_peak() for body in bodies))
+        return self._beyond_outputs(
+            lambda bodies: max(body.default_peak() for body in bodies), self.collected
+        )
 
-    def _beyond_outputs(self, needs: Callable[[list[Footprint]], int]) -> dict[int, int]:
-        writes = self.index.dag.writes
+    def _beyond_outputs(
+        self, needs: Callable[[list[Footprint]], int], apart: Collection[int] = ()
+    ) -> dict[int, int]:
+        """The outputs in `apart` are held besides what a body needs, and not as part of it."""
+        writes, size = self.index.dag.writes, self.size
         return {
-            node: max(needs(bodies) - sum(self.size[value] for value in writes[node]), 0)
+            node: max(needs(bodies) - sum(size[v] for v in writes[node] if v not in apart), 0)
             for node, bodies in self.bodies.items()
         }
 
@@ -110,7 +119,48 @@ def _footprint(model: Model, index: Index, facts: Facts, folded: set[int]) -> Fo
             in_place[number] = index.ids[node.input[op.in_place]]
         if facts.inner and (inner := model.inside(index, number, facts)):
             bodies[number] = [_footprint(model, *body, set()) for body in inner]
-    return Footprint(index, known, _guessed(index, facts, known), aliases, in_place, folded, bodies)
+    collected = _size_sequences(index, known, aliases, bodies) if None in known else set()
+    size = _guessed(index, facts, known)
+    return Footprint(index, known, size, aliases, in_place, folded, bodies, collected=collected)
+
+
+def _size_sequences(
+    index: Index,
+    known: list[int | None],
+    aliases: dict[int, int],
+    bodies: dict[int, list[Footprint]],
+) -> set[int]:
+    """Fill in the sizes of the sequences that ConcatFromSequence joins; return those of Loops.
+
+    Such a sequence is as large as the joined result. SequenceInsert shares its tensors.
+    """
+    dag, collected = index.dag, set()
+    for number in reversed(index.order):
+        node, writes = index.nodes[number], dag.writes[number]
+        if walk.is_op(node, "SequenceEmpty") and writes:
+            known[writes[0]] = 0
+        elif walk.is_op(node, *_KEEP_BYTES) and writes and known[writes[0]] is not None:
+            source = index.ids[node.input[0]]
+            if known[source] is None:
+                known[source] = known[writes[0]]
+                if (maker := dag.producer[source]) in bodies and walk.is_op(
+                    index.nodes[maker], "Loop"
+                ):
+                    collected.add(source)
+                    _leave_to_loop(
+                        bodies[maker], list(index.nodes[maker].output).index(node.input[0])
+                    )
+            if node.op_type == "SequenceInsert":
+                aliases[number] = source
+    return collected
+
+
+def _leave_to_loop(bodies: list[Footprint], output: int) -> None:
+    """Count nothing for a body's sequence, as the Loop's own result stands for it."""
+    for body in bodies:
+        for value in body.index.dag.outputs[output + 1 : output + 2]:  # after the condition
+            if body.known[value] is None:
+                body.known[value] = body.size[value] = 0
 
 
 def _guessed(index: Index, facts: Facts, known: Sequence[int | None]) -> list[int]:

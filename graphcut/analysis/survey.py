@@ -26,6 +26,12 @@ class Module:
     #: All that its nodes allocate, whether or not at the same time.
     activation_bytes: int
     unknown_sizes: int
+    #: The part of `weight_bytes` that another module reads first. The rest adds up over modules.
+    shared_bytes: int = 0
+
+    @property
+    def own_bytes(self) -> int:
+        return self.weight_bytes - self.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,17 @@ def modules(model: Model, facts: Facts) -> list[Module]:
     buffers = footprint(model, facts)
     problem = buffers.problem()
     sizes = [*buffers.known, *problem.size[index.dag.values :]]
-    makes, weights = problem.makes, node_weights(model, model.constant_nodes())
+    constant = model.constant_nodes()
+    makes, weights = problem.makes, node_weights(model, constant)
     members: dict[Scope, list[int]] = {}
     scopes = Scopes(index.nodes).of
     for node in index.order:
         for depth in range(1, len(scopes[node]) + 1):
             members.setdefault(scopes[node][:depth], []).append(node)
+    first_reader: dict[int, Scope] = {}
+    for node in sorted(index.order, key=lambda node: (not scopes[node], constant[node])):
+        for weight in weights[node]:
+            first_reader.setdefault(weight, scopes[node])
     place = {scope: at for at, scope in enumerate(members)}
     found = []
     for scope in sorted(members, key=lambda s: [place[s[: n + 1]] for n in range(len(s))]):
@@ -65,6 +76,7 @@ def modules(model: Model, facts: Facts) -> list[Module]:
                 sum(held.values()),
                 sum(filter(None, made)),
                 made.count(None),
+                sum(size for w, size in held.items() if first_reader[w][: len(scope)] != scope),
             )
         )
     return found

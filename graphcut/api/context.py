@@ -124,6 +124,12 @@ class CommandContext:
         return Probe(self.runtime, inputs, types, self.warn, self._may_run, self.settings.validate)
 
     @property
+    def assumed_dims(self) -> list[str]:
+        """The dimensions of the probe that neither feeds nor `dims` gave a size."""
+        given = self.settings
+        return [] if given.feeds else [name for name in self.probe.dims if name not in given.dims]
+
+    @property
     def for_passes(self) -> PassContext:
         return PassContext(lambda: self.probe, self.warn)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +11,13 @@ from typing import Unpack
 
 from graphcut.analysis import survey
 from graphcut.analysis.footprint import footprint
+from graphcut.analysis.listing import ListedNode, list_nodes
 from graphcut.analysis.order import best_order
 from graphcut.analysis.selectors import selecting_flags
 from graphcut.analysis.survey import CutPlace, Module
-from graphcut.analysis.timeline import Tensor, Timeline, build_timeline
+from graphcut.analysis.timeline import Tensor, Timeline, build_timeline, highest_of
 from graphcut.api.context import CommandContext, open_context
-from graphcut.api.inside import specialize_command
+from graphcut.api.inside import pointing_inside, specialize_command
 from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
@@ -24,10 +25,12 @@ from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.errors import some
 from graphcut.execute.folder import Folder
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, show_type
 from graphcut.measure.taken import Opened, opened
+from graphcut.measure.timeline import measure_in_turn
 from graphcut.passes.reports import Branch
 from graphcut.storage.split_folder import read_split
 
@@ -39,6 +42,8 @@ _EFFORT = 0.2
 _WORTH = 0.95
 #: A tensor waits long if it lives for this share of the run, and at least this many steps.
 _LONG_SHARE, _LONG_STEPS = 0.2, 8
+#: Slicing is suggested if this few tensors are most of a peak of at least this many bytes.
+_FEW, _WORTH_SLICING = 6, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,15 @@ class PeakBytes:
     lower_bound: int
     #: In a default session, or for a split the highest of its parts'; None where nothing ran.
     measured: int | None
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    """The graph that onnxruntime ran, after its fusions. The fields are as in `InspectResult`."""
+
+    peak_node: str
+    alive_at_peak: list[Tensor]
+    timeline: list[int]
 
 
 @dataclass(frozen=True)
@@ -88,12 +102,26 @@ class InspectResult:
     nested_nodes: int = 0
     #: The branches that these inputs take, and whose nodes the figures are of.
     branches: list[Branch] = field(default_factory=list)
+    #: Those of `dims` that the caller gave no size.
+    assumed_dims: list[str] = field(default_factory=list)
+    #: None where nothing ran, and where the figures are of a branch.
+    measured_run: MeasuredRun | None = None
+    #: The nodes that were asked for.
+    listed_nodes: list[ListedNode] = field(default_factory=list)
 
 
 def inspect(
-    path: ModelSource | FolderSource, *, run: bool = True, **options: Unpack[InputOptions]
+    path: ModelSource | FolderSource,
+    *,
+    run: bool = True,
+    nodes: str | Sequence[str] | None = None,
+    **options: Unpack[InputOptions],
 ) -> InspectResult:
-    """Describe a model or a split folder. Without `run`, onnxruntime is not used."""
+    """Describe a model or a split folder. Without `run`, onnxruntime is not used.
+
+    With `nodes`, the nodes that match those patterns are listed, and memory is not measured.
+    """
+    patterns = [nodes] if isinstance(nodes, str) else list(nodes or ())
     with ExitStack() as stack:
         found = stack.enter_context(on_disk(path))
         folder = Folder(found) if found.is_dir() else None
@@ -114,21 +142,26 @@ def inspect(
                 facts, context.folder.manifest, context.folder.models, estimate=True
             )
             flows = flows_between(context.folder.manifest, facts)
-        peaks = _peaks(context, context.folder.models if context.folder else [model]) if run else []
-        measured = max(peaks) if peaks else None
+        measured, ran = None, None
+        if run and not patterns:
+            models = context.folder.models if context.folder else [model]
+            measured, ran = measure_in_turn(probe, models, facts)
 
         whole, live = model, model.index.dag.live()
         dead = [model.index.label(node) for node in model.index.order if node not in live]
         model, branches = (model, []) if parts else opened(model, probe)
         facts = probe.sized(model)
+        ran = None if branches else ran  # in that, a whole branch is one step
+        with pointing_inside(context):
+            listed = list_nodes(model, facts, patterns) if patterns else []
         index, buffers = model.index, footprint(model, facts)
         timeline = build_timeline(model, facts, index.order if parts else None)
         best = best_order(model, buffers, _EFFORT)
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None
         modules = survey.modules(model, facts)
-        stretch = max(-(-len(timeline.bytes) // _POINTS), 1)
         suggestions = _to_specialize(context, branches, peak)
+        suggestions += _to_fit(context, model, ran or timeline)
         suggestions += _suggestions(context, dead, peak, timeline)
         nested = sum(len(graph.nodes) for graph in whole.graphs() if graph is not whole.index)
         return InspectResult(
@@ -147,32 +180,26 @@ def inspect(
             provider=None if measured is None else context.runtime.provider.name,
             peak_node=None if top is None else timeline.nodes[top],
             alive_at_peak=[] if top is None else timeline.alive(top)[:_LARGEST],
-            timeline=[
-                max(timeline.bytes[at : at + stretch])
-                for at in range(0, len(timeline.bytes), stretch)
-            ],
+            timeline=highest_of(timeline.bytes, _POINTS),
             unknown_sizes=buffers.unknown,
             parts=parts,
             flows=flows,
             suggestions=[] if parts else suggestions,
             warnings=context.warnings,
-            _pictures=Pictures({"as it runs": timeline}, modules, flows),
+            _pictures=Pictures(
+                {"as it runs": ran or timeline}, modules, flows, probe.dims, context.assumed_dims
+            ),
             nested_nodes=nested - body_pins(whole.proto),
             branches=[Branch(b.model.index.label(b.node), b.branch, b.nodes) for b in branches],
+            assumed_dims=context.assumed_dims,
+            measured_run=_measured_run(ran) if ran else None,
+            listed_nodes=listed,
         )
 
 
-def _peaks(context: CommandContext, models: list[Model]) -> list[int]:
-    """Return the measured peak of each model in turn, or nothing if one cannot be measured."""
-    probe, peaks = context.probe, []
-    for model in models:
-        if not (seen := probe.observe(model, run=True)):
-            context.warn("memory was not measured, as onnxruntime does not load the model")
-        if not seen or not seen.measured:
-            return []
-        peaks.append(seen.measured.peak)
-        probe = probe.after(seen.outputs)
-    return peaks
+def _measured_run(ran: Timeline) -> MeasuredRun:
+    top = ran.bytes.index(ran.peak)
+    return MeasuredRun(ran.nodes[top], ran.alive(top)[:_LARGEST], highest_of(ran.bytes, _POINTS))
 
 
 def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
@@ -201,11 +228,41 @@ def _to_specialize(context: CommandContext, branches: list[Opened], peak: PeakBy
     return found
 
 
+def _with_sizes(context: CommandContext) -> str:
+    """Return the model's name, and flags for the sizes that the caller gave."""
+    feeds, assumed = context.settings.feeds, context.assumed_dims
+    first = feeds[0] if isinstance(feeds, list | tuple) and feeds else feeds
+    if is_path(first):
+        return shlex.join([context.name, "--feeds", str(first)])
+    given = (f"{name}={size}" for name, size in context.probe.dims.items() if name not in assumed)
+    return shlex.join([context.name, *(word for dim in given for word in ("--dim", dim))])
+
+
+def _to_fit(context: CommandContext, model: Model, timeline: Timeline) -> list[str]:
+    if timeline.peak < _WORTH_SLICING:
+        return []
+    index, returned = model.index, set(model.output_names)
+    sliceable = {
+        name
+        for node in index.nodes
+        if op_of(node).tile
+        for name in node.output
+        if name not in returned
+    }
+    alive = timeline.alive(timeline.bytes.index(timeline.peak))[:_FEW]
+    if 2 * sum(t.bytes or 0 for t in alive if t.name in sliceable) <= timeline.peak:
+        return []
+    why = "a few large tensors make the peak; compute them in slices"
+    return [f"graphcut fit {_with_sizes(context)}  # {why}"]
+
+
 def _suggestions(
     context: CommandContext, dead: list[str], peak: PeakBytes, timeline: Timeline
 ) -> list[str]:
-    name = shlex.quote(context.name)
-    found = [f"graphcut prune {name}  # removes the dead nodes"] if dead else []
+    name = _with_sizes(context)
+    found = (
+        [f"graphcut prune {shlex.quote(context.name)}  # removes the dead nodes"] if dead else []
+    )
     if peak.best_found < _WORTH * min(peak.estimated, peak.measured or peak.estimated):
         ratio = peak.estimated / max(peak.best_found, 1)
         found.append(

@@ -26,6 +26,9 @@ class Pictures:
     timelines: dict[str, Timeline] = field(default_factory=dict)
     modules: list[Module] = field(default_factory=list)
     flows: list[Flow] = field(default_factory=list)
+    #: The sizes that the figures are for, and those among them that the caller did not give.
+    dims: dict[str, int] = field(default_factory=dict)
+    assumed: list[str] = field(default_factory=list)
 
 
 def total_bytes(facts: Mapping[str, ValueFacts], names: Iterable[str]) -> int | None:

@@ -166,6 +166,10 @@ def split(
             )
         if advice := bulk_advice(context):
             context.warn(f"most of the model stays in one piece, as {advice}")
+        elif len(cut.parts) == 1 and parts != 1 and not isinstance(splitter, BySupport):
+            why = "the tags do not divide the nodes" if not by_size else "it cannot be cut"
+            why = why if budget is None else "the whole model fits in the budget"
+            context.warn(f"nothing was cut, so there is one part: {why}")
         del done, splitter
         rewrite.warn_if_unpinned(context, bool(cut.whole.control_edges))
         manifest = manifest_of(cut, parent and budget is None, budget)

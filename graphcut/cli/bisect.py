@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command(
+@common.command(
     "bisect",
     epilog=common.example(
         "bisect model.onnx rewritten.onnx --reproducer repro/",

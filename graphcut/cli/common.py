@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from graphcut.cli.help import Command
 from graphcut.report import show
 from graphcut.report.show import R
 
@@ -22,6 +23,10 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
         return function
 
     return apply
+
+
+def command(name: str, epilog: str) -> Callable[[Callable[..., Any]], Command]:
+    return click.command(name, cls=Command, epilog=epilog)
 
 
 def example(*lines: str) -> str:

@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command(
+@common.command(
     "extract", epilog=common.example("extract model.onnx --inputs hidden,mask --outputs logits")
 )
 @click.argument("model", type=common.PATH)

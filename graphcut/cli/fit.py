@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command(
+@common.command(
     "fit",
     epilog=common.example(
         "fit model.onnx --feeds sample.npz",

@@ -23,6 +23,7 @@ from graphcut.cli import (
     topo,
     validate,
 )
+from graphcut.cli.help import Group
 from graphcut.errors import GraphcutError
 from graphcut.report import streams
 from graphcut.report.text import fail, notice
@@ -34,6 +35,7 @@ _PRINTING_FLAGS = frozenset({"--dry-run", "--help", "-h", "--version"})
 
 
 @click.group(
+    cls=Group,
     commands=[
         m.command
         for m in (

@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command("merge", epilog=common.example("merge model_split -o model.onnx"))
+@common.command("merge", epilog=common.example("merge model_split -o model.onnx"))
 @click.argument("folder", type=common.PATH, metavar="DIR")
 @common.output_option("DIR.merged.onnx")
 @common.write_options

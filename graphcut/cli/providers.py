@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import click
-
 from graphcut.cli import common
 
 
-@click.command(
+@common.command(
     "providers", epilog=common.example("providers", "providers --python openvino/bin/python")
 )
 @common.runtime_options

@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command("prune", epilog=common.example("prune model.onnx --outputs logits"))
+@common.command("prune", epilog=common.example("prune model.onnx --outputs logits"))
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.pruned.onnx")
 @common.list_option("--outputs", "A,B", "Keep only these: names, or patterns like 'present.*'.")

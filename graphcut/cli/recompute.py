@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command("recompute", epilog=common.example("recompute train_step.onnx --budget 100MiB"))
+@common.command("recompute", epilog=common.example("recompute train_step.onnx --budget 100MiB"))
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.recomputed.onnx")
 @click.option(

@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command(
+@common.command(
     "run", epilog=common.example("run model_split/ --feeds in.npz -o out.npz --on decoder=cuda:1")
 )
 @click.argument("folder", type=common.PATH, required=False, metavar="DIR")

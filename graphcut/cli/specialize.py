@@ -31,7 +31,7 @@ def _shapes(
     return shapes
 
 
-@click.command(
+@common.command(
     "specialize",
     epilog=common.example(
         "specialize model.onnx --shape image=1,3,640,640",

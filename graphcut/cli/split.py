@@ -20,7 +20,7 @@ def _patterns(
     return tags
 
 
-@click.command(
+@common.command(
     "split",
     epilog=common.example(
         "split model.onnx --tags",

@@ -9,7 +9,7 @@ import click
 from graphcut.cli import common
 
 
-@click.command("topo", epilog=common.example("topo model.onnx --mem-efficient --dim sequence=256"))
+@common.command("topo", epilog=common.example("topo model.onnx --mem-efficient --dim sequence=256"))
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.topo.onnx")
 @common.memory_options

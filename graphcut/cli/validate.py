@@ -12,7 +12,7 @@ from graphcut.cli import common
 from graphcut.errors import GraphcutError
 
 
-@click.command(
+@common.command(
     "validate",
     epilog=common.example("validate model.onnx model_split/ --provider cpu --junit report.xml"),
 )

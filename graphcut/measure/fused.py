@@ -23,7 +23,7 @@ _LARGE = 0.05
 Origins = list[tuple[str, ...]]
 
 
-def _origins(model: Model, fused: Index, facts: Facts) -> Origins:
+def origins_of(model: Model, fused: Index, facts: Facts) -> Origins:
     """A change of layout renames tensors, and either keeps a node's name or makes one from its
     old output."""
     by_node = {node.name: node.output[0] for node in model.graph.node if node.output}
@@ -36,6 +36,15 @@ def _origins(model: Model, fused: Index, facts: Facts) -> Origins:
         )
         for node in fused.nodes
     ]
+
+
+def fused_facts(model: Model, seen: Observation, origins: Origins, facts: Facts) -> Facts:
+    """Return the shapes in the graph that ran: from the run, or else from the original's."""
+    known = {value.name: facts.get(value.name, ValueFacts()) for value in model.inputs}
+    for node, names in zip(seen.ran.index.nodes, origins, strict=True):
+        for name, old in zip(node.output, names, strict=True):
+            known[name] = seen.facts.get(name) or facts.get(old, ValueFacts())
+    return Facts(known, facts.inner)
 
 
 def _made(model: Model, fused: Index) -> set[int]:
@@ -73,14 +82,10 @@ class FusedGraph:
         self.level = level
         index = seen.ran.index
         #: The original's values that each node stands for.
-        self.origins = _origins(model, index, facts)
-        known = {value.name: facts[value.name] for value in model.inputs}
-        for node, origins in zip(index.nodes, self.origins, strict=True):
-            for name, old in zip(node.output, origins, strict=True):
-                known[name] = seen.facts.get(name) or facts.get(old, ValueFacts())
-        fused_facts, made = Facts(known, facts.inner), _made(model, index)
+        self.origins = origins_of(model, index, facts)
+        known, made = fused_facts(model, seen, self.origins, facts), _made(model, index)
         index = self._with_control(index, model) if model.control_edges else index
-        buffers = replace(footprint(seen.ran, fused_facts, optimised=True), index=index)
+        buffers = replace(footprint(seen.ran, known, optimised=True), index=index)
         dag = index.dag
         #: The original tensor that a pin on each node would read.
         self.tensors = {n: pin for n in index.order if (pin := pin_for(index, n, facts, rule))}
@@ -89,7 +94,7 @@ class FusedGraph:
         self.pinning = PinProblem(
             dag,
             buffers.problem(set(unread.values())),
-            buffer_pools(index, fused_facts, static),
+            buffer_pools(index, known, static),
             made=made,
             pinnable=self.tensors.keys(),
             unread=unread,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,3 +29,5 @@ class Observation:
     #: The shapes that the run gave each value of `ran`, and what it returned.
     facts: Mapping[str, ValueFacts] = field(default_factory=dict)
     outputs: Mapping[str, Any] = field(default_factory=dict)
+    #: The most bytes in use while each node of `ran` ran; empty if the profile does not tell.
+    in_use: Sequence[int] = ()

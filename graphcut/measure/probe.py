@@ -191,7 +191,8 @@ class Probe:
             if node.name in named
             for name, fact in output_facts(node, named[node.name]).items()
         }
-        return Observation(ran, Measurement(peak, work), facts, outputs)
+        in_use = _in_use(ran, steps, on_device, peak)
+        return Observation(ran, Measurement(peak, work), facts, outputs, in_use)
 
     def _as_written(self, model: Model, provider: Provider) -> Observation | None:
         """Stand in for the graph of a provider that compiles its nodes, and shows none of them."""
@@ -234,6 +235,27 @@ def _peak(steps: Sequence[child.Step], exact_arena: bool) -> int:
         inside = steps[-1].high_water - steps[0].before
         return inside if inside > peak * _ROUNDING + _ROUNDING_BYTES else peak
     return peak
+
+
+def _in_use(
+    ran: Model, steps: Sequence[child.Step], on_device: Sequence[child.Step], peak: int
+) -> list[int]:
+    """Return the most bytes in use during each node. The steps of a body precede their node's."""
+    if not on_device:
+        return []
+    sizes = {id(step): step.after - on_device[0].before for step in on_device}
+    if peak > max(sizes.values()):  # inside the kernel that last raised the high-water mark
+        sizes[id(max(on_device, key=lambda step: step.high_water))] = peak
+    nodes, found, size, most = ran.graph.node, list[int](), 0, 0
+    for step in steps:
+        size = sizes.get(id(step), size)
+        most = max(most, size)
+        if len(found) < len(nodes):
+            node = nodes[len(found)]
+            if step.name == node.name if node.name else step.op == node.op_type:
+                found.append(most)
+                most = 0
+    return found if len(found) == len(nodes) and max(found, default=0) == peak else []
 
 
 def _has_unknown(facts: Facts, names: Collection[str] | None) -> bool:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
+from collections.abc import Iterator
 
+from graphcut.analysis.listing import ListedNode, ListedTensor
 from graphcut.analysis.survey import Module
+from graphcut.analysis.timeline import highest_of
 from graphcut.api.inspect import InspectResult
 from graphcut.errors import some
-from graphcut.report.split import show_parts
+from graphcut.report.split import show_flows, show_parts
 from graphcut.report.terminal import line, show_dims, table
+from graphcut.report.text import columns
 from graphcut.units import count, show_size
 
 #: The most rows of each kind, so that the report fits on one screen.
-_MODULES, _TENSORS, _FLOWS, _BRANCHES, _VALUES = 11, 4, 12, 3, 3
+_MODULES, _TENSORS, _PARTS, _BRANCHES, _VALUES = 11, 4, 12, 3, 3
 #: Up to this many numbered modules are listed one by one, if there is room.
 _UNFOLDED = 6
 _BARS = "▁▂▃▄▅▆▇█"
@@ -41,7 +46,8 @@ def _tree(modules: list[Module]) -> list[list[str]]:
         [
             "  " * depth + name,
             f"{sum(module.nodes for module in group):,}",
-            show_size(sum(module.weight_bytes for module in group)),
+            show_size(sum(module.own_bytes for module in group)),
+            show_size(shared) if (shared := max(m.shared_bytes for m in group)) else "",
             show_size(sum(module.activation_bytes for module in group))
             + (
                 f" + {unknown:,} unknown"
@@ -79,75 +85,128 @@ def _signature(result: InspectResult) -> None:
             line(f"  {label}  {item}")
 
 
-def _memory(result: InspectResult) -> None:
-    peak = result.peak_bytes
-    measured = (
-        "not measured"
-        if peak.measured is None
-        else f"{show_size(peak.measured)} measured on {result.provider}"
-    )
-    measured += " in the fullest part" * bool(result.parts and peak.measured is not None)
-    written = f"{show_size(peak.estimated)} estimated and {show_size(peak.lower_bound)} at least"
-    line(f"peak memory: {measured}; as written, {written}")
-    if result.peak_node is None:
-        return
-    line(
-        "  "
-        + "".join(
-            _BARS[(len(_BARS) - 1) * size // (peak.estimated or 1)] for size in result.timeline
+def show_modules(modules: list[Module]) -> None:
+    header, rows = ["scope", ">nodes", ">weights", ">shared", ">activations"], _tree(modules)
+    kept = [n for n in range(len(header)) if any(row[n] for row in rows)]
+    table([header[n] for n in kept], ([row[n] for n in kept] for row in rows), _MODULES)
+
+
+def show_cuts(result: InspectResult) -> None:
+    if rows := [
+        [some(cut.tensors, 1), f"{cut.weights_before:.0%}", show_size(cut.bytes)]
+        for cut in result.cuts
+    ]:
+        table(["best place to cut", ">weights before", ">crossing"], rows)
+
+
+def show_branches(result: InspectResult) -> None:
+    for branch in result.branches[:_BRANCHES]:
+        nodes = count(branch.nodes, "node")
+        line(
+            f"these inputs take the {branch.branch} branch of {branch.node}; its {nodes} are shown below"
         )
+
+
+def show_loose_ends(result: InspectResult) -> None:
+    line(f"dead nodes: {some(result.dead_nodes, 3) or 'none'}")
+    line(f"control edges: {some((f'{a} -> {b}' for a, b in result.control_edges), 2) or 'none'}")
+
+
+def at_peak(result: InspectResult, most: int) -> list[tuple[str, str]]:
+    """Return sizes and names that add up to the peak of the timeline."""
+    run = result.measured_run or result
+    shown = run.alive_at_peak[:most]
+    rows = [(show_size(tensor.bytes), tensor.name) for tensor in shown]
+    if (rest := max(run.timeline) - sum(tensor.bytes or 0 for tensor in shown)) > 0:
+        others = "scratch space and buffers held for reuse" if result.measured_run else ""
+        more = "other tensors" if len(shown) < len(run.alive_at_peak) else ""
+        rows.append((show_size(rest), f"({', '.join(filter(None, (more, others))) or 'guessed'})"))
+    return rows
+
+
+def as_written(result: InspectResult) -> str:
+    """Say which graph the estimate and the bound are for, as a measured peak can lie below both."""
+    peak = result.peak_bytes
+    least = (
+        "lower" if peak.lower_bound >= peak.estimated else f"below {show_size(peak.lower_bound)}"
     )
-    line(f"  largest tensors alive at the peak, in {result.peak_node}:")
-    for tensor in result.alive_at_peak[:_TENSORS]:
-        line(f"  {show_size(tensor.bytes):>11}  {tensor.name}")
+    graph = "the parts as one graph" if result.parts else "the graph as written"
+    estimate = "" if peak.measured is None else f"{show_size(peak.estimated)} estimated; "
+    return f"{graph}, without onnxruntime's fusions: {estimate}no order of that is {least}"
+
+
+def _memory(result: InspectResult) -> None:
+    peak, run = result.peak_bytes, result.measured_run or result
+    if peak.measured is None:
+        figure = f"{show_size(peak.estimated)} estimated, not measured"
+    else:
+        figure = f"{show_size(peak.measured)} measured on {result.provider}"
+        figure += " in the fullest part" * bool(result.parts)
+    line(f"peak memory: {figure}; it leaves out inputs and weights")
+    if not result.measured_run:
+        line(f"  {as_written(result)}")
+    if run.peak_node is not None:
+        sizes = highest_of(run.timeline, max((columns(sys.stdout) or sys.maxsize) - 2, 1))
+        line("  " + "".join(_BARS[(len(_BARS) - 1) * size // (max(sizes) or 1)] for size in sizes))
+        which = "the" if result.measured_run else "the estimated"
+        line(f"  alive at {which} peak, in {run.peak_node}:")
+        for size, name in at_peak(result, _TENSORS):
+            line(f"  {size:>11}  {name}")
+    if result.measured_run:
+        line(f"  {as_written(result)}")
     if result.unknown_sizes:
         line(
             f"  the size of {count(result.unknown_sizes, 'tensor')} is unknown; the estimate guesses it"
         )
 
 
-def show(result: InspectResult) -> None:
+def operands(node: ListedNode) -> Iterator[tuple[str, ListedTensor]]:
+    yield from (("weight" if tensor.constant else "in", tensor) for tensor in node.inputs)
+    yield from (("out", tensor) for tensor in node.outputs)
+
+
+def _nodes(nodes: list[ListedNode]) -> None:
+    for node in nodes:
+        line(f"{node.name}  {node.op}" + "  (cut point)" * node.cut_point)
+        for role, tensor in operands(node):
+            size = "" if tensor.bytes is None else f"  {show_size(tensor.bytes)}"
+            line(f"  {role:<6}  {tensor.name}  {tensor.type}{size}")
+    line()
+    line(f"listed {count(len(nodes), 'node')}; extract --inputs and --outputs take these tensors")
+    if cuts := sum(node.cut_point for node in nodes):
+        line(f"{count(cuts, 'cut point')}, after which one tensor crosses, masks and shapes aside")
+
+
+def contents(result: InspectResult) -> str:
     parts = f"{count(len(result.parts), 'part')}, " if result.parts else ""
     pins = f", {count(result.pins, 'pin')}" if result.pins else ""
     nested = f" and {result.nested_nodes:,} in bodies and functions" * bool(result.nested_nodes)
-    at = f"; sizes at {show_dims(result.dims)}" if result.dims else ""
     nodes = f"{count(result.nodes, 'node')}{nested}{pins}"
-    line(f"{result.path}: {parts}{nodes}, {show_size(result.weight_bytes)} of weights{at}")
+    return f"{parts}{nodes}, {show_size(result.weight_bytes)} of weights"
+
+
+def show(result: InspectResult) -> None:
+    at = f"; sizes at {show_dims(result.dims, result.assumed_dims)}" if result.dims else ""
+    line(f"{result.path}: {contents(result)}{at}")
     _signature(result)
-    for branch in result.branches[:_BRANCHES]:
-        nodes = count(branch.nodes, "node")
-        line(
-            f"these inputs take the {branch.branch} branch of {branch.node}; its {nodes} are shown below"
-        )
+    show_branches(result)
     line()
+    if result.listed_nodes:
+        _nodes(result.listed_nodes)
+        return
     if result.parts:
-        show_parts(result.parts, {}, _FLOWS)
+        show_parts(result.parts, {}, _PARTS)
         line()
-        rows = [
-            [
-                f"{f.source} -> {f.target}",
-                *(
-                    (show_size(f.bytes), some(f.tensors, 2))
-                    if f.tensors
-                    else ("", "(control edge)")
-                ),
-            ]
-            for f in result.flows
-        ]
-        table(["flow", ">bytes", "tensors"], rows, _FLOWS)
+        show_flows(result.flows, _PARTS)
     elif result.modules:
-        table(["scope", ">nodes", ">weights", ">activations"], _tree(result.modules), _MODULES)
-    else:
-        line("the nodes have no scopes")
+        show_modules(result.modules)
+        if any(module.shared_bytes for module in result.modules):
+            line("a weight counts in the first module that reads it, and is shared with the others")
+    if len(result.modules) < 2 and not result.parts:
+        line("no scopes tell the nodes apart; --nodes '*' lists them with their tensors")
     line()
-    line(f"dead nodes: {some(result.dead_nodes, 3) or 'none'}")
-    line(f"control edges: {some((f'{a} -> {b}' for a, b in result.control_edges), 2) or 'none'}")
-    if result.cuts:
-        rows = [
-            [f"{cut.weights_before:.0%}", show_size(cut.bytes), some(cut.tensors, 1)]
-            for cut in result.cuts
-        ]
-        table([">weights before", ">crossing", "best places to cut"], rows)
+    show_loose_ends(result)
+    show_cuts(result)
     line()
     _memory(result)
     for suggestion in result.suggestions:

@@ -58,15 +58,18 @@ def _measured(report: MemoryReport | RecomputeReport) -> bool:
 
 def show_memory(memory: MemoryReport) -> None:
     at = f" at {show_dims(memory.dims)}" if memory.dims else ""
-    line(f"peak memory{f' of {memory.part}' if memory.part else ''}{at}")
+    line(
+        f"peak memory{f' of {memory.part}' if memory.part else ''}{at}; it leaves out inputs and weights"
+    )
     if not _measured(memory) and memory.fused_before and memory.fused_after is not None:
         fused = change(memory.fused_before, memory.fused_after)
         line(f"  estimated  {fused}, for the graph as onnxruntime runs it")
+    line("  for the graph as written, without onnxruntime's fusions:")
     estimated = change(memory.estimated_before, memory.estimated_after)
-    line(f"  estimated  {estimated}{', optimal' * memory.optimal}, for the graph as written")
-    bound = f"  bound      {show_size(memory.lower_bound)}, for the graph as written"
+    line(f"    estimated  {estimated}{', optimal' * memory.optimal}")
+    bound = f"    bound      {show_size(memory.lower_bound)}"
     if memory.best_found * _NOTABLE < memory.estimated_after:
-        bound += f"; the best order found for that takes {show_size(memory.best_found)}"
+        bound += f"; the best order found takes {show_size(memory.best_found)}"
     line(bound)
     if memory.unknown_sizes:
         line(f"  the size of {count(memory.unknown_sizes, 'tensor')} is unknown, and was guessed")
@@ -87,7 +90,9 @@ def show_recomputed(report: RecomputeReport) -> None:
         line(
             f"estimated, with times from a {report.costs}; {count(report.blocks, 'forward block')}"
         )
-    line(f"peak memory{f' at {show_dims(report.dims)}' if report.dims else ''}")
+    line(
+        f"peak memory{f' at {show_dims(report.dims)}' if report.dims else ''}; it leaves out inputs and weights"
+    )
     _measured(report)
     if report.seconds_before and report.seconds_after:
         before, after = report.seconds_before, report.seconds_after
@@ -95,7 +100,7 @@ def show_recomputed(report: RecomputeReport) -> None:
             f"  measured   {before * 1e3:,.1f} ms -> {after * 1e3:,.1f} ms a run ({after / before:.2f}x)"
         )
     estimated = change(report.estimated_before, report.estimated_after)
-    line(f"  estimated  {estimated}, for {report.added_time:.0%} more time")
+    line(f"  estimated  {estimated} without fusions, for {report.added_time:.0%} more time")
     if report.copies:
         line(f"recomputes {count(report.copies, 'node')}")
     elif report.within_budget:

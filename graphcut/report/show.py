@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import io
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, Protocol, TypeVar
+
+import click
 
 from graphcut import progress
 from graphcut.errors import CheckError
@@ -19,6 +23,9 @@ class Result(Protocol):
 
 
 R = TypeVar("R", bound=Result)
+
+#: With no terminal, the work in hand is logged this often, so a quick command logs nothing.
+LOG_SECONDS = 10.0
 
 
 def as_text(outcome: R, printer: Callable[[R], None]) -> str:
@@ -44,10 +51,38 @@ def result(outcome: R, printer: Callable[[R], None], as_json: bool) -> int:
 
 @contextmanager
 def progress_bar() -> Iterator[None]:
-    """Show the work in hand on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield
-        return
+    """Show the work in hand on standard error: as a bar on a terminal, or else as a log."""
+    with _bar() if sys.stderr.isatty() else _log() as listen:
+        token = progress.listener.set(listen)
+        try:
+            yield
+        finally:
+            progress.listener.reset(token)
+
+
+@contextmanager
+def _log() -> Iterator[progress.Listener]:
+    started, finished, work = time.monotonic(), threading.Event(), "starting"
+
+    def listen(what: str, done: int, total: int | None) -> None:
+        nonlocal work
+        work = f"{what} ({done / total:.0%})" if total else what
+
+    def report() -> None:  # in a thread, as one step can take minutes
+        while not finished.wait(LOG_SECONDS):
+            click.echo(f"working, {time.monotonic() - started:.0f} s: {safe(work)}", err=True)
+
+    thread = threading.Thread(target=report, daemon=True)
+    thread.start()
+    try:
+        yield listen
+    finally:
+        finished.set()
+        thread.join()
+
+
+@contextmanager
+def _bar() -> Iterator[progress.Listener]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -61,8 +96,4 @@ def progress_bar() -> Iterator[None]:
             bar.tasks[0].total = total  # `update` cannot set it back to unknown
             bar.update(task, description=safe(what), completed=done)
 
-        token = progress.listener.set(listen)
-        try:
-            yield
-        finally:
-            progress.listener.reset(token)
+        yield listen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphcut.api.parts import Part
+from graphcut.api.pictures import Flow
 from graphcut.api.split import SplitResult
 from graphcut.errors import some
 from graphcut.passes.reports import Placement
@@ -35,7 +36,20 @@ def show_parts(parts: list[Part], dims: dict[str, int], most: int = _PARTS) -> N
         line(f"sizes at {show_dims(dims)}")
 
 
-def _show_placements(placements: list[Placement]) -> None:
+def show_flows(flows: list[Flow], most: int) -> None:
+    rows = [
+        [
+            f"{flow.source} -> {flow.target}",
+            show_size(flow.bytes) if flow.tensors else "",
+            some(flow.tensors, 2) or "(control edge)",
+        ]
+        for flow in flows
+    ]
+    if rows:
+        table(["flow", ">bytes", "tensors"], rows, most)
+
+
+def show_placements(placements: list[Placement]) -> None:
     """Print all of the host's nodes, grouped by reason, and then some of the accelerator's."""
     groups: dict[tuple[bool, str], list[Placement]] = {}
     for placement in placements:
@@ -50,7 +64,7 @@ def show(result: SplitResult) -> None:
     if result.pruned:
         show_pruned(result.pruned)
     if result.placements:
-        _show_placements(result.placements)
+        show_placements(result.placements)
         line()
     show_parts(result.parts, result.dims)
     if result.max_memory is not None:

@@ -6,10 +6,16 @@ import dataclasses
 import json
 import math
 import os
+import re
+import shutil
 import sys
-from typing import Any
+import textwrap
+from typing import Any, TextIO
 
 import click
+
+#: A blank within a figure: before its unit. `safe` has escaped what stands in for it.
+_BEFORE_UNIT, _GLUE = re.compile(r"(?<=\d) (?=(?:[KMGT]iB|B|ms|dB)\b)"), "\0"
 
 
 def safe(text: object) -> str:
@@ -22,13 +28,37 @@ def safe(text: object) -> str:
     )
 
 
+def columns(stream: TextIO) -> int | None:
+    """Return the terminal's width, or None for a pipe or a file."""
+    return shutil.get_terminal_size().columns if stream.isatty() else None
+
+
+def wrapped(text: str, width: int | None) -> list[str]:
+    """Break a line between words, as a terminal would break it within a number.
+
+    A line that holds a command stays whole, so that it can be pasted.
+    """
+    if not width or len(text) <= width or ": graphcut " in text:
+        return [text]
+    lines = textwrap.wrap(
+        _BEFORE_UNIT.sub(_GLUE, text),
+        width,
+        subsequent_indent="    " if text.startswith(" ") else "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace(_GLUE, " ") for line in lines]
+
+
 def notice(kind: str, message: str) -> None:
     """Print an error or a warning, with further lines indented."""
-    label = f"{kind}:"
+    label, width = f"{kind}:", columns(sys.stderr)
+    first, *rest = map(safe, message.split("\n"))
+    lines = [f"{label} {first}", *(f"{' ' * len(label)} {more}" for more in rest)]
+    text = "\n".join(piece for line in lines for piece in wrapped(line, width)).removeprefix(label)
     if not os.environ.get("NO_COLOR"):
         label = click.style(label, fg="red" if kind == "error" else "yellow", bold=True)
-    indent = "\n" + " " * (len(kind) + 2)
-    click.echo(f"{label} {indent.join(map(safe, message.split(chr(10))))}", err=True)
+    click.echo(label + text, err=True)
 
 
 def plain(value: Any) -> Any:
