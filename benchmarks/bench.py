@@ -8,6 +8,7 @@ from pathlib import Path
 
 import bench_checks
 import bench_conversions
+import bench_fit
 import bench_memory
 import bench_shapes
 import bench_specialize
@@ -16,6 +17,7 @@ import bench_split
 from harness import Bench
 
 SUITES = {
+    "fit": bench_fit.fit,
     "memory": bench_memory.memory,
     "peers": bench_memory.peers,
     "recompute": bench_memory.recompute,

@@ -86,6 +86,22 @@ def test_the_result_still_splits_by_layer():
     assert graphcut.bisect("model.onnx", "out.onnx", **LONG).culprits == []
 
 
+def test_split_says_when_fit_would_help():
+    with pytest.raises(InputError, match="graphcut fit --budget") as refusal:
+        graphcut.split(transformer(), "parts", max_memory="600KiB", **LONG)
+    graphcut.fit(
+        "model.onnx",
+        "out.onnx",
+        budget=re.search(r"--budget (\S+),", str(refusal.value))[1],
+        **LONG,
+    )
+    parts = graphcut.split("out.onnx", "parts", max_memory="600KiB", **LONG).parts
+    assert all(part.measured_bytes <= 600 << 10 for part in parts)
+    with pytest.raises(InputError) as refusal:
+        graphcut.split("model.onnx", "other", max_memory="20KiB", **LONG)
+    assert "graphcut fit" not in str(refusal.value)
+
+
 def test_a_budget_takes_the_fewest_slices():
     loose, tight = (
         graphcut.fit(transformer(), "out.onnx", budget=size, **LONG).fit

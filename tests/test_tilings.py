@@ -175,7 +175,8 @@ case(IMAGE, 's = Shape(x) t = Mul(s, k) y = Resize(x, "", "", t)', 4, "<int64[4]
 case(IMAGE, 'y = Resize<mode="linear">(x, s)', 4, "<float[4] s = {1, 1, 2, 4}>", opset=10)
 
 case(HEADS + ", bool[B,1,H,W] m", "t = Not(m) y = Attention(q, k, v, t)", 3, opset=23)
-case(HEADS, "y = Attention<is_causal=1>(q, k, v)", 2, opset=23)
+case(HEADS, "y = Attention<is_causal=1>(q, k, v)", 3, opset=23)
+case(HEADS + ", float[H,W] m", "y = Attention<is_causal=1>(q, k, v, m)", 3, opset=23)
 case(
     ROWS + ", float[B,W,8] k", "y = Attention<q_num_heads=2, kv_num_heads=2>(x, k, k)", 2, opset=23
 )

@@ -21,6 +21,9 @@ METHODS = ("order", "chunk", "recompute")
 #: A process's growth comes in steps, so only this much more is worth a warning.
 _GROWS_MORE, _GROWTH_STEP = 1.1, 8 << 20
 
+#: A Loop's result gets its own name within this many nodes, which join its slices.
+_JOIN_STEPS = 4
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -36,19 +39,21 @@ class Fit:
 
     def apply(self, model: Model, context: PassContext) -> Outcome[FitReport]:
         probe, budget = context.probe, self.budget
-        # Without pins there is still the file's order, and onnxruntime still runs and measures it.
         order = "order" in self.use and not (self.pin and "Size" in self.forbidden)
         hide = self.pin and not self.forbidden & hidden.OPS
         limits = Limits(order, hide, self.pin, Style(self.forbidden), self.effort)
         search = Search(model, context, limits, self.use, self.max_slowdown)
         before, best = search.original, search.lowest() if budget is None else search.within(budget)
-        result, largest = best.trial.model, _largest_at_peak(best, context, self.pin)
+        result, largest = (
+            best.trial.model,
+            _largest_at_peak(model, best.trial.model, context, self.pin),
+        )
         if budget is not None and best.peak > budget:
             raise self._refusal(budget, best, search.too_slow, largest)
         if (slow := search.too_slow) and budget is None and slow.peak < best.peak:
             context.warn(
-                f"a plan of {show_size(slow.peak)} took {slow.slowdown:.2f} times as long; "
-                "raise --max-slowdown to allow it"
+                f"a plan of {show_size(slow.peak)} took {slow.slowdown:.2f} times as long, which is "
+                "over --max-slowdown or too near it; raise that to allow the plan"
             )
         ran = before.trial.measured and best.trial.measured
         old, new = process_costs(probe, before.trial.model, result) if ran else (None, None)
@@ -102,9 +107,11 @@ class Fit:
         return InputError("\n".join(lines))
 
 
-def _largest_at_peak(candidate: Candidate, context: PassContext, pin: bool) -> Tensor | None:
-    """Return the largest tensor of known size that is whole at the estimated peak."""
-    model = candidate.trial.model
-    line = build_timeline(model, context.probe.sized(model), None if pin else model.index.order)
-    alive = line.alive(line.bytes.index(line.peak)) if line.bytes else []
-    return next((t for t in alive if t.bytes and t.name in model.index.ids), None)
+def _largest_at_peak(
+    source: Model, result: Model, context: PassContext, pin: bool
+) -> Tensor | None:
+    """Return the largest of the source's tensors that is whole at the result's estimated peak."""
+    line = build_timeline(result, context.probe.sized(result), None if pin else result.index.order)
+    step = line.bytes.index(line.peak) if line.bytes else 0
+    near = (t for t in line.tensors if t.first <= step + _JOIN_STEPS and step <= t.last and t.bytes)
+    return next((t for t in near if t.name.partition(".recompute")[0] in source.index.ids), None)

@@ -29,6 +29,8 @@ _PROMISING, _WORTH = 0.85, 0.95
 _BEYOND_ORDERING = 0.5
 #: The plans written for one method. Each takes several sessions.
 _TRIES = 3
+#: The share of the added time allowed that a measurement may show.
+_TIME_MARGIN = 0.85
 #: After a miss, the next plan aims this far inside the limit.
 _CAUTION = 0.85
 #: A plan that fills less than this share of the budget has more slices or copies than it needs.
@@ -224,16 +226,20 @@ class Search:
         if (new - old) & self._limits.style.forbidden:
             return None
         if before.measured and found.peak < before.peak and self._max_slowdown < math.inf:
-            ratio = slowdown(
-                self._context.probe, before.model, found.trial.model, self._max_slowdown
-            )
+            limit = self._time_limit(found)
+            ratio = slowdown(self._context.probe, before.model, found.trial.model, limit)
             found = replace(found, slowdown=ratio)
         if self._is_slow(found) and found.peak < (self.too_slow or self.original).peak:
             self.too_slow = found
         return found
 
     def _is_slow(self, candidate: Candidate) -> bool:
-        return (candidate.slowdown or 0) > self._max_slowdown
+        return (candidate.slowdown or 0) > self._time_limit(candidate)
+
+    def _time_limit(self, candidate: Candidate) -> float:
+        """Slices and copies must keep a margin, so that the next measurement agrees."""
+        margin = _TIME_MARGIN if candidate.added_time else 1
+        return 1 + (self._max_slowdown - 1) * margin
 
 
 def _time_to_fit(budget: int, method: Method[Any]) -> float:

@@ -38,6 +38,8 @@ class Tiling:
     reduction: Reduction | None = None
     #: Some values make it fail, so it must not see the wrong ones at the edge of a window.
     may_fail: bool = False
+    #: It is an attention with a causal mask, which a slice of queries needs written out.
+    causal: bool = False
 
 
 class Site(NamedTuple):

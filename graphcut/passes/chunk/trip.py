@@ -209,6 +209,8 @@ class Trip:
             element, factors = self._flow.fact(own.inputs[0][0]).element, self._outside.normalisers
             node.output[0] = reduction.normalised(builder, node.input[0], element, *factors[number])
         else:
+            if own.tiling.causal:
+                self._write_causal_mask(number, node, self._front(own.inputs[0], window))
             if own.tiling.target is not None:
                 target = self._outside.region.targets[number]
                 node.input[own.tiling.target] = self._shape(target, own.outputs[0], window)
@@ -225,6 +227,26 @@ class Trip:
             readers = (index.nodes[reader] for reader in self._flow.dag.readers[tensor[0]])
             if any(walk.is_op(reader, "Softmax") for reader in readers):
                 self._declare(tensor, window, named=True)
+
+    def _write_causal_mask(self, number: int, node: pb.NodeProto, offset: Int) -> None:
+        """Give an Attention, whose queries start at `offset`, a mask in place of `is_causal`."""
+        math, builder, axis = self.math, self._builder, self._members[number].tiling.outputs[0]
+        sizes = math.vector([math.dim(name, axis) for name in node.input[:2]])
+        everything = builder.add(
+            "Expand", builder.constant(True, pb.TensorProto.BOOL), builder.vector(sizes)
+        )
+        diagonal = builder.with_axes("Squeeze", math.name(offset), [0])
+        mask = builder.add("Trilu", everything, diagonal, upper=0)
+        if any(node.input[3:4]):
+            element = self._flow.fact(self._flow.input(number, 3)).element
+            if element == pb.TensorProto.BOOL:
+                mask = builder.add("And", mask, node.input[3])
+            else:
+                mask = builder.add(
+                    "Where", mask, node.input[3], builder.constant(float("-inf"), element)
+                )
+        node.input[3:] = [mask]
+        walk.drop(node.attribute, lambda attribute: attribute.name == "is_causal")
 
     def _shape(self, target: Target, result: Sliced, window: Window) -> str:
         math, outside = self.math, self._outside

@@ -27,6 +27,10 @@ _TIGHTENINGS = 10
 _OVERCHARGE = 1.25
 
 
+class _NoRoomError(InputError):
+    """No split meets the budget."""
+
+
 @dataclass(frozen=True)
 class _Tried:
     cuts: list[int]
@@ -63,7 +67,12 @@ class BySize:
             needs = [p.measured_bytes or part_bytes(p.model, facts) for p in split.parts]
             return _Tried(cuts, split, needs)
 
-        return _within(self.budget, model, chain, balancer, measure)
+        try:
+            return _within(self.budget, model, chain, balancer, measure)
+        except _NoRoomError as error:
+            from graphcut.passes.split.fit_hint import fit_hint
+
+            raise InputError(f"{error}{fit_hint(model, context.probe, self.budget)}") from None
 
 
 def _within(
@@ -77,7 +86,7 @@ def _within(
     alone = [next(balancer.memory(place)) for place in range(len(chain.order))]
 
     def refuse(place: int, needed: int, how: str) -> InputError:
-        return InputError(
+        return _NoRoomError(
             f"the node {model.index.label(chain.order[place])} cannot fit in {show_size(budget)} "
             f"with its weights, inputs and outputs\nthe least budget that would do is {needed} "
             f"bytes ({show_size(needed)}), as {how}"
@@ -110,7 +119,7 @@ def _within(
     how = "measured" if best.split.parts[worst].measured_bytes else "estimated"
     if end - start == 1:
         raise refuse(start, needed, how)
-    raise InputError(
+    raise _NoRoomError(
         f"no split was found whose parts all fit in {show_size(budget)}\nthe best had a part of "
         f"{needed} bytes ({show_size(needed)}), as {how}; try --mem-efficient, or a larger budget"
     )

@@ -23,11 +23,13 @@ def _attention(site: Site) -> Tilings:
     if site.rank == 4 and site.dims(0)[1] == site.dims(1)[1]:
         heads = {at: 1 for at in (0, 1, 2, 4, 5) if site.has(at)}
         yield Tiling(heads | aligned(site, [3], -3), site.all_outputs(1))
-    # A causal mask or a local window counts from the first query.
+    # A local window counts from the first query, and so does a causal mask.
     windowed = any(item.name.endswith("window_size") for item in site.node.attribute)
-    if not (attribute(site.node, "is_causal") or windowed or any(site.node.output[1:])):
+    causal = bool(attribute(site.node, "is_causal"))
+    if not (windowed or any(site.node.output[1:]) or (causal and any(site.node.input[4:]))):
         queries = site.rank - 2
-        yield Tiling({0: queries} | aligned(site, [3], -2), {0: queries})
+        if not (causal and site.has(3)) or site.dims(3)[-1] == site.dims(1)[queries]:
+            yield Tiling({0: queries} | aligned(site, [3], -2), {0: queries}, causal=causal)
 
 
 def _mask_rows(site: Site, position: int, batch: bool) -> dict[int, int]:

@@ -1,0 +1,79 @@
+"""What `fit` gains, by ort_peak.py and ort_rss.py, and how much longer an input then fits."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import HERE, MIB, Bench, header, row, timed, verdict
+
+#: How many times lower each peak must be, and the axis of the inputs that is made longer.
+#: minilm has only 512 positions, so its batch grows.
+TARGETS = {
+    "upscale": (6, 2),
+    "minilm": (5, 0),
+    "dinov2": (4, 2),
+    "piper": (4, 1),
+    "wav2vec2": (4, 1),
+    "ocr_det": (2, 2),
+    "train_step": (4, None),
+}
+#: Inputs are tried at these multiples of their length. Attention makes longer ones take minutes.
+FACTORS = (8, 7, 6, 5, 4, 3, 2)
+
+
+def fit(bench: Bench) -> None:
+    header(
+        "fit",
+        "Model",
+        "Peak, MiB",
+        "Lower",
+        "Time",
+        "Growth, MiB",
+        "Lower",
+        "Time",
+        "Command, s",
+        "Longer input",
+        "Target",
+    )
+    for name, (target, axis) in TARGETS.items():
+        source, result = bench.model(name), bench.scratch() / "out.onnx"
+        slowdown = 1.5 if name == "train_step" else 1.15
+        command = ["fit", source, "--feeds", bench.feeds(name), "--provider", "cpu", "-o", result]
+        wall = bench.graphcut(*command, "--max-slowdown", slowdown).wall
+        (before, was), (after, now) = bench.peaks(name, source, result)
+        printed = timed(sys.executable, HERE / "ort_rss.py", bench.feeds(name), source, result).out
+        old, new = map(json.loads, printed.splitlines())
+        growth, time = old["run_bytes"] / new["run_bytes"], new["seconds"] / old["seconds"]
+        met = before / after >= target and growth >= 0.6 * target and wall <= 60
+        row(
+            f"`{name}`",
+            f"{before:,.1f} → {after:,.1f}",
+            f"{before / after:.1f}x",
+            f"{now / was:.2f}x",
+            f"{old['run_bytes'] / MIB:,.0f} → {new['run_bytes'] / MIB:,.0f}",
+            f"{growth:.1f}x",
+            f"{time:.2f}x",
+            f"{wall:.0f}",
+            "static" if axis is None else longer(bench, name, result, axis, before, after),
+            verdict(met and now / was <= slowdown and time <= max(slowdown, 1.3)),
+        )
+
+
+def longer(bench: Bench, name: str, result: Path, axis: int, before: float, after: float) -> str:
+    """Return the largest multiple of the input that the same file runs in the original's peak."""
+    feeds, path = dict(np.load(bench.feeds(name))), result.with_suffix(".npz")
+    for factor in (n for n in FACTORS if n <= 2 * before / after):
+        grown = {
+            key: np.concatenate([value] * factor, axis) if value.ndim > 1 else value
+            for key, value in feeds.items()
+        }
+        if "input_lengths" in grown:
+            grown["input_lengths"] = feeds["input_lengths"] * factor
+        np.savez(path, **grown)
+        peak = json.loads(timed(sys.executable, HERE / "ort_peak.py", path, result).out)
+        if peak["peak_bytes"] <= before * MIB:
+            return f"{factor}x" + " or more" * (factor == FACTORS[0])
+    return "under 2x"
