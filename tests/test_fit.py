@@ -200,6 +200,21 @@ def test_slices_that_fail_the_check_are_left_out():
     assert any("nothing is sliced" in warning for warning in result.warnings)
 
 
+def test_a_saturated_sigmoid_is_no_mismatch():
+    """Near 0 the CPU's Sigmoid moves in steps of 6e-8, which is most of such a result."""
+    text = "g (float[N] x) => (float[N] y) <float k = {%s}> { t = Mul(x, k) y = Sigmoid(t) }"
+    feeds = {"x": np.linspace(-17, -12, 999, dtype=np.float32)}
+    reference = save(text % "1.0")
+    assert (
+        graphcut.validate(reference, save(text % "1.000001", "near.onnx"), feeds=feeds).status
+        == "match"
+    )
+    assert (
+        graphcut.validate(reference, save(text % "1.03", "far.onnx"), feeds=feeds).status
+        == "mismatch"
+    )
+
+
 def pooled_model():
     """The first tensor's buffer is held for the last, across a larger one of another shape."""
     text = """g (float[256,8] x) => (float[256,8] y) {

@@ -240,8 +240,7 @@ class _Check:
         roundings = sum(any(self._elements[n] == coarse for n in cut) for cut in self._cuts)
         least = default_rtol(coarse) * math.sqrt(min(roundings, _MOST_ROUNDINGS))
         least = max([least, *map(default_rtol, self._recast.values())])
-        on_cpu = self._provider.is_host and self._runtime.provider.is_host
-        floors = {} if on_cpu else error_floors(self._reference)
+        floors = error_floors(self._reference)
         self._judge = Judge(self._samples, self._elements, tolerance, least, floors)
 
     def _compare_unoptimised(self, subject: str, number: int, name: str, actual: Any) -> None:
