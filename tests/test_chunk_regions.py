@@ -188,6 +188,22 @@ def test_an_input_that_may_broadcast(opset):
         assert_computes_the_same(proto, sliced(model, flow, region, 4, forbidden), sizes)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_resize_to_the_size_of_a_skip_connection(mode):
+    """It doubles an even length, and stretches an odd one in a way that no window repeats."""
+    proto = parse(f"""g (float[1,2,H,W] x) => (float[1,2,H,W] y) {{
+        small = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)  sizes = Shape(x)
+        t = Tanh(small)  up = Resize<mode="{mode}">(t, "", "", sizes)  y = Add(up, x) }}""")
+    model, flow = dataflow(proto, {"H": 24, "W": 7})
+    (region,) = (r for r in regions(flow, flow.order[2], 1) if r.loops[0].results[0][1].axis == 2)
+    assert len(region.members) == 3
+    for forbidden in ((), ["Loop"]):
+        sizes = [
+            {"H": h, "W": w} for h, w in ((24, 7), (25, 8), (2, 2), (3, 5), (240, 9), (241, 4))
+        ]
+        assert_computes_the_same(proto, sliced(model, flow, region, 4, forbidden), sizes)
+
+
 def test_random_ops_are_never_sliced():
     proto = parse("""g (float[H] x) => (float[H] y) <float p = {0.5}, bool on = {1}> {
         noise = RandomNormalLike(x) y = Dropout(noise, p, on) }""")

@@ -13,8 +13,13 @@ from graphcut.ir.values import ValueFacts
 _UNKNOWN = ValueFacts()
 
 
-def tilings_of(node: pb.NodeProto, proved: Mapping[str, ValueFacts], opset: int) -> list[Tiling]:
-    """Return the node's tilings. `proved` are symbolic facts: a run proves nothing."""
+def tilings_of(
+    node: pb.NodeProto, proved: Mapping[str, ValueFacts], opset: int, guarded: bool = False
+) -> list[Tiling]:
+    """Return the node's tilings. `proved` are symbolic facts: a run proves nothing.
+
+    With `guarded`, the caller undertakes to check at run time what some tilings assume.
+    """
     rule, found = op_of(node).tile, []
     results = [proved.get(name, _UNKNOWN) for name in node.output]
     if rule is None or is_random(node) or not results or results[0].dims is None:
@@ -24,5 +29,5 @@ def tilings_of(node: pb.NodeProto, proved: Mapping[str, ValueFacts], opset: int)
     with suppress(ArithmeticError, LookupError, TypeError, ValueError):
         for tiling in rule(site):
             if all(axis < len(site.dims(at)) for at, axis in tiling.inputs.items()):
-                found.append(tiling)
+                found += [tiling] if guarded or not tiling.guarded else []
     return found

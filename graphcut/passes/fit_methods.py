@@ -115,7 +115,9 @@ class Chunking:
         return self._proposal(ChunkPlan(cover, cover.peak, share))
 
     def within(self, limit: float) -> Proposal[ChunkPlan] | None:
-        cover = self._chunker.plans.within(limit)
+        plans = self._chunker.plans
+        # It is asked only if the original does not fit, whatever the estimate of that says.
+        cover = plans.within(limit if plans.flow.index.bodies else min(limit, plans.whole.peak - 1))
         return self._proposal(ChunkPlan(cover, limit, math.inf)) if cover else None
 
     def write(self, proposal: Proposal[ChunkPlan]) -> Candidate | None:

@@ -10,6 +10,9 @@ from graphcut.units import count, show_size
 
 #: A ratio closer to 1 than this would print as 1.00x.
 _NOTABLE = 1.005
+#: A slower plan is mentioned if its estimate is below this share of the peak reached, and it adds
+#: at most this share of the time.
+_MUCH_LOWER, _WORTH_MENTIONING = 0.75, 2.0
 
 
 def _ratio(before: float, after: float) -> str:
@@ -68,12 +71,21 @@ def show_fit(report: FitReport) -> None:
     if any(done):
         line(f"the result {', and '.join(filter(None, done))}")
     elif report.budget is None:
-        line("no plan gains anything, so the original is kept")
+        line("no plan gains anything in the time allowed, so the original is kept")
     if report.budget is not None:
         how = "is within" if report.within_budget else "is estimated to fit"
         line(
             f"{'it' if any(done) else 'the original'} {how} the budget of {show_size(report.budget)}"
         )
-    elif report.largest_tensor:
+        return
+    if report.largest_tensor:
         size = show_size(report.largest_tensor_bytes)
         line(f"the largest tensor still whole at the peak is '{report.largest_tensor}' ({size})")
+    goal = (report.measured_after or report.estimated_after) * _MUCH_LOWER
+    allowed = max(report.added_time, (report.max_slowdown or 1) - 1)
+    slower = (point for point in report.curve if allowed < point.added_time <= _WORTH_MENTIONING)
+    if lower := next((point for point in slower if point.peak_bytes < goal), None):
+        line(
+            f"with more time it can go lower: an estimated {show_size(lower.peak_bytes)} at "
+            f"{1 + lower.added_time:.2f}x; see --budget and --max-slowdown"
+        )

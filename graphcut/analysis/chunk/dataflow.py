@@ -136,7 +136,9 @@ class Dataflow:
     def tilings(self, node: int) -> list[Tiling]:
         if node not in self._tilings:
             free = node in self.place and node not in self._ordered
-            found = tilings_of(self.index.nodes[node], self.proved, self.opset) if free else []
+            found = (
+                tilings_of(self.index.nodes[node], self.proved, self.opset, True) if free else []
+            )
             self._tilings[node] = [tiling for tiling in found if self._useful(node, tiling)]
         return self._tilings[node]
 
@@ -148,6 +150,14 @@ class Dataflow:
             return False
         if not inputs and tiling.target is None:
             return False
+        if tiling.guarded:
+            old, new = (self.shape(value) for value in (*inputs, *outputs))
+            if (
+                not old
+                or not new
+                or new[tiling.outputs[0]] != old[tiling.inputs[0]] * tiling.halo.up
+            ):
+                return False
         return all(
             (shape := self.shape(value)) and shape[axis] > 1 and self.fact(value).dims
             for value, axis in (*inputs.items(), *outputs.items())

@@ -27,6 +27,9 @@ class Target:
     #: That length is the one of this member's output or, without one, is cut from `length`.
     like: Sliced | None = None
     length: Term | None = None
+    #: For a guarded tiling, the length of the node's input. Where that is out of proportion with
+    #: `length`, the loop makes a single trip.
+    guard: Term | None = None
 
 
 @dataclass(frozen=True)
@@ -192,7 +195,7 @@ def _target(flow: Dataflow, node: int, own: Member, sizes: _Sizes) -> Target | N
         source = axis + len(old) - len(new) if expands else axis
         same = 0 <= source < len(old) and old[source] == dim
         was_sliced = data is not None and data[1].axis == source
-        if axis == label.axis and data is None:
+        if axis == label.axis and (data is None or own.tiling.guarded):
             terms.append(None)
         elif axis == label.axis and reshapes:
             terms.append(Term(0 if same and was_sliced else -1))
@@ -206,11 +209,17 @@ def _target(flow: Dataflow, node: int, own: Member, sizes: _Sizes) -> Target | N
             terms.append(term)
         else:
             return None
+    if own.tiling.guarded:
+        length, guard = (
+            express(dims[label.axis], sizes.outside(roots, node)) for dims in (new, old)
+        )
+        return Target(terms, length=length, guard=guard) if length and guard else None
     if data:
         return Target(terms)
     for value, other in filter(None, map(sizes.made.get, roots)):
-        length = (flow.fact(value).dims or ())[other.axis]
-        if length == new[label.axis] and other == label._replace(axis=other.axis):
+        if (flow.fact(value).dims or ())[other.axis] == new[label.axis] and other == label._replace(
+            axis=other.axis
+        ):
             return Target(terms, like=(value, other))
     whole = express(new[label.axis], sizes.outside(roots, node))
     return whole and Target(terms, length=whole)

@@ -40,6 +40,8 @@ class Tiling:
     may_fail: bool = False
     #: It is an attention with a causal mask, which a slice of queries needs written out.
     causal: bool = False
+    #: It holds only where the output is `halo.up` times as long as the input, which is not proved.
+    guarded: bool = False
 
 
 class Site(NamedTuple):

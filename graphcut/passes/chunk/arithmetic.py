@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from graphcut.ir.builder import Builder, Vector
+from graphcut.ir.proto import pb
 
 #: A number, or the name of an int64 vector of one element.
 Int = int | str
@@ -55,6 +56,12 @@ class Arithmetic:
         if right == 1 or left == 0:
             return left
         return self._apply("Div", operator.floordiv, left, right)
+
+    def equal(self, left: Int, right: Int) -> Int:
+        """Return 1 or 0."""
+        if isinstance(left, int) and isinstance(right, int):
+            return int(left == right)
+        return self.builder.add("Cast", self._node("Equal", left, right), to=pb.TensorProto.INT64)
 
     def minimum(self, left: Int, right: Int) -> Int:
         return self._extreme(min, left, right)

@@ -60,7 +60,14 @@ def _units(outside: Outside, loop: LoopPlan) -> Int:
             lengths.append((outside.evaluate(term), region.members[node].outputs[0][1]))
     each = (math.divide(length, unit // int(label.pitch)) for length, label in lengths)
     least, spare = functools.reduce(math.minimum, each), loop.windows.spare
-    return math.maximum(math.subtract(least, spare), 0) if spare else least
+    units = math.maximum(math.subtract(least, spare), 0) if spare else least
+    for node in loop.nodes:
+        if (target := region.targets.get(node)) and target.guard and target.length:
+            scaled = math.multiply(
+                outside.evaluate(target.guard), region.members[node].tiling.halo.up
+            )
+            units = math.multiply(units, math.equal(scaled, outside.evaluate(target.length)))
+    return units
 
 
 def _unrolled(

@@ -13,9 +13,9 @@ from graphcut.analysis.chunk.terms import Source, Term
 from graphcut.ir import walk
 from graphcut.ir.builder import Builder
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts
 from graphcut.passes.chunk import reduction
 from graphcut.passes.chunk.arithmetic import Arithmetic, Int
+from graphcut.passes.chunk.declare import declaration, works_in_place
 from graphcut.passes.clone import mark
 from graphcut.plan.chunk.windows import Margins
 
@@ -186,19 +186,9 @@ class Trip:
         return self.math.subtract(self._back(tensor, narrow), self._back(tensor, wide))
 
     def _declare(self, tensor: Sliced, window: Window, named: bool = False) -> None:
-        """Fusions need ranks and fixed sizes. Working in place needs names for the other sizes too,
-        but those also make onnxruntime hold freed buffers for reuse, so few values get them."""
-        (value, label), fresh = tensor, self._builder.fresh
-        element, dims, *_ = self._flow.fact(value)
-        fixed = [
-            d if isinstance(d, int) and n != label.axis else None for n, d in enumerate(dims or ())
-        ]
-        if element:
-            sizes = tuple(fresh("slice_dim") if d is None and named else d for d in fixed)
-            declared = ValueFacts(element, sizes).type_proto()
-            self.value_info.append(
-                pb.ValueInfoProto(name=self._names[tensor][window], type=declared)
-            )
+        name, fact = self._names[tensor][window], self._flow.fact(tensor[0])
+        if info := declaration(name, fact, self._builder.fresh, named, tensor[1].axis):
+            self.value_info.append(info)
 
     def _compute(self, number: int, window: Window) -> None:
         own, builder, index = self._members[number], self._builder, self._flow.index
@@ -224,8 +214,7 @@ class Trip:
             builder.nodes.append(node)
         for position, tensor in own.outputs.items():
             self._names[tensor][window] = self._latest[tensor[0]] = node.output[position]
-            readers = (index.nodes[reader] for reader in self._flow.dag.readers[tensor[0]])
-            if any(walk.is_op(reader, "Softmax") for reader in readers):
+            if works_in_place(self._flow, tensor[0]):
                 self._declare(tensor, window, named=True)
 
     def _write_causal_mask(self, number: int, node: pb.NodeProto, offset: Int) -> None:

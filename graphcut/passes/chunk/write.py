@@ -14,8 +14,8 @@ from graphcut.ir import walk
 from graphcut.ir.builder import Builder
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import ValueFacts
 from graphcut.passes.chunk.arithmetic import Arithmetic
+from graphcut.passes.chunk.declare import declaration, works_in_place
 from graphcut.passes.chunk.loop import write_loop
 from graphcut.passes.chunk.trip import Outside
 from graphcut.passes.chunk.weights import copy_constants
@@ -91,7 +91,7 @@ def write_cover(
     walk.drop(
         graph.initializer, lambda t: t.name in weights and t.name in was_read and t.name not in read
     )
-    _update_value_info(flow, graph, [region for region, _ in regions])
+    _update_value_info(edit, flow, graph, [region for region, _ in regions])
     return {node.output[0]: option for node, option in loops}
 
 
@@ -160,18 +160,19 @@ def _just_in_time(
     return [node for early, own in pairs for node in (*reversed(early), own) if node is not None]
 
 
-def _update_value_info(flow: Dataflow, graph: pb.GraphProto, regions: Sequence[Region]) -> None:
-    """Forget the values that are gone, and declare what no inference finds of a joined one."""
+def _update_value_info(
+    edit: Rewriter, flow: Dataflow, graph: pb.GraphProto, regions: Sequence[Region]
+) -> None:
+    """Forget the values that are gone, and declare those that onnxruntime needs to know."""
     defined = {name for node in graph.node for name in node.output}
-    defined.update(walk.weight_names(graph))
-    own = {name for name in flow.index.names if name not in flow.index.captured}
-    inputs = {value.name for value in graph.input}
-    walk.drop(
-        graph.value_info, lambda v: v.name in own and v.name not in defined and v.name not in inputs
-    )
+    written = {flow.index.names[value] for values in flow.dag.writes for value in values}
+    walk.drop(graph.value_info, lambda value: value.name in written and value.name not in defined)
     declared = {value.name for value in (*graph.value_info, *graph.output)}
-    for value, _ in (t for region in regions for loop in region.loops for t in loop.results):
-        fact, name = flow.fact(value), flow.index.names[value]
-        if name not in declared:
-            dims = tuple(dim if isinstance(dim, int) else None for dim in fact.dims or ())
-            graph.value_info.add(name=name, type=ValueFacts(fact.element, dims).type_proto())
+    joined = {value for region in regions for loop in region.loops for value, _ in loop.results}
+    for name in sorted(written & defined - declared):
+        value = flow.index.ids[name]
+        named = works_in_place(flow, value)
+        if (named or value in joined) and (
+            info := declaration(name, flow.fact(value), edit.fresh, named)
+        ):
+            graph.value_info.append(info)

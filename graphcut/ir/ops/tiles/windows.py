@@ -15,6 +15,7 @@ from graphcut.plan.chunk.halo import POINTWISE, Halo
 Tilings = Iterator[Tiling]
 #: How many elements on either side an interpolation may read.
 _REACH = {"nearest": 1, "linear": 1, "cubic": 2}
+_USUAL_SCALES = (1, 2, 4, 8)
 #: The ways of choosing the nearest element that only repeat each one.
 _REPEATING = {
     ("asymmetric", "floor"),
@@ -103,7 +104,9 @@ def _resize(site: Site) -> Tilings:
     method = attribute(node, "mode", "nearest")
     rounding = "floor" if old else attribute(node, "nearest_mode", "round_prefer_floor")
     shifts = mode in ("asymmetric", "half_pixel", "pytorch_half_pixel")
-    for axis, scale in scales.items():
+    # Sizes that come from another tensor, as in a U-Net, are usually a small multiple.
+    unproved = [(n, k) for n, scale in scales.items() if scale is None for k in _USUAL_SCALES]
+    for axis, scale in (*scales.items(), *unproved):
         if scale == 1 and mode != "tf_half_pixel_for_nn":
             halo = POINTWISE
         elif not shifts or not isinstance(scale, int | float) or scale <= 0:
@@ -117,4 +120,4 @@ def _resize(site: Site) -> Tilings:
             halo = Halo(int(1 / scale), before=reach, after=reach)
         else:
             continue
-        yield Tiling({0: axis}, {0: axis}, halo, 3 if sized else None)
+        yield Tiling({0: axis}, {0: axis}, halo, 3 if sized else None, guarded=scales[axis] is None)
