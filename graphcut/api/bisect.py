@@ -26,9 +26,10 @@ from graphcut.check.reproducer import check_folder, write_reproducer
 from graphcut.check.validate import validate
 from graphcut.errors import CheckError, InputError, MismatchError, some
 from graphcut.ir.model import Model
+from graphcut.ir.pins import take_pins
 from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
 from graphcut.ort.worker import RunError
-from graphcut.storage.read import read_model
+from graphcut.storage.read import read_optimised
 from graphcut.storage.temporary import temporary_folder
 
 #: The table of modules opens them for as long as it stays within this many rows.
@@ -205,7 +206,8 @@ def _optimised(context: CommandContext, scratch: Path) -> Model:
         raise MismatchError(
             f"the model does not load with default optimisations: {error}"
         ) from None
-    return read_model(scratch / "optimised.onnx")
+    proto = read_optimised(scratch / "optimised.onnx", to_run=True)
+    return Model(proto, take_pins(proto))
 
 
 def _in_scope(bisection: Bisection, scope: str | Sequence[str] | None) -> Collection[str]:

@@ -34,7 +34,7 @@ from graphcut.ort.devices import HOST
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
-from graphcut.storage.read import read_proto
+from graphcut.storage.read import read_optimised
 
 #: Starting a node takes about as long as writing this many bytes.
 _NODE_WORK = 4096
@@ -146,7 +146,8 @@ class Probe:
 
     def _warn_unmeasurable(self, provider: Provider) -> None:
         why = "before onnxruntime 1.28" if provider.is_host else f"on {provider.name}"
-        self.warn(f"memory cannot be measured {why}, so every figure is an estimate")
+        own = "" if provider.writes_graph else "; it compiles its nodes, and chooses their order"
+        self.warn(f"memory cannot be measured {why}, so every figure is an estimate{own}")
 
     def observe(
         self, model: Model, level: str = "default", run: bool = False
@@ -162,7 +163,7 @@ class Probe:
             with self.runtime.open(
                 model, level, profile=run, save=True, provider=provider
             ) as session:
-                proto, _ = read_proto(session.folder / "optimised.onnx")
+                proto = read_optimised(session.folder / "optimised.onnx")
                 store_control_edges(proto, [])
                 ran = Model(proto, take_pins(proto))
                 if not run:

@@ -63,6 +63,19 @@ def read_model(
     return model
 
 
+def read_optimised(path: Path, to_run: bool = False) -> pb.ModelProto:
+    """Return a model that onnxruntime wrote. Older releases list a body's weights twice."""
+    proto, _ = read_proto(path)
+    for node in walk.all_nodes(proto):
+        for body in walk.bodies(node.attribute):
+            last = {tensor.name: at for at, tensor in enumerate(body.initializer)}
+            for at in sorted(set(range(len(body.initializer))) - set(last.values()), reverse=True):
+                del body.initializer[at]
+    if to_run:
+        _find_external_data(proto, path)
+    return proto
+
+
 def _drop_lost_edges(proto: pb.ModelProto, path: Path, warn: Callable[[str], None]) -> None:
     edges, names = Model(proto).control_edges, {node.name for node in proto.graph.node}
     if lost := [f"{a} -> {b}" for a, b in edges if not names.issuperset((a, b))]:
