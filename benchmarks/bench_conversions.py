@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 #: Seconds of wall time for a ranking, and for a repair.
 LIMIT = 120
-STRICTER_COSINE, PLANTED_COSINE, PLANTED = 0.995, 0.999, 8
+STRICTER_COSINE, PLANTED_COSINE, PLANTED = 0.995, 0.999, 6
 
 
 def cosine(expected: list, actual: list | None) -> float:
@@ -32,7 +32,9 @@ def conversions(bench: Bench) -> None:
 
 
 def honest(bench: Bench) -> None:
-    header("Conversions", "Candidate", "Job", "Result", "Wall time", "qdq_loss_debug", "Target")
+    header(
+        "Conversions", "Candidate", "Job", "Result", "Wall time (CPU)", "qdq_loss_debug", "Target"
+    )
     for name, options, most in (
         ("resnet50_qdq", ["--min-cosine", 0.99], 0),
         ("minilm_fp16", [], 5),
@@ -46,8 +48,10 @@ def honest(bench: Bench) -> None:
             f"`{name}`",
             " ".join(map(str, ["rank", *options])),
             f"{found} culprits; {search['changed']} layers ranked in {search['runs']} runs",
-            f"{done.wall:.0f} s",
-            "fails" if peer.code else f"{len(peer.json)} tensors in {peer.wall:.0f} s",
+            f"{done.wall:.0f} s ({done.cpu:.0f} s)",
+            "fails"
+            if peer.code
+            else f"{len(peer.json)} tensors in {peer.wall:.0f} s ({peer.cpu:.0f} s)",
             verdict(found <= most and done.wall < LIMIT),
         )
     repaired = bench.scratch() / "repaired.onnx"
@@ -59,7 +63,7 @@ def honest(bench: Bench) -> None:
         f"repair --min-cosine {STRICTER_COSINE}",
         f"{len(repair['layers'])} layers, +{(repair['added_bytes'] or 0) / MIB:.1f} MiB; "
         f"cosine {before:.4f} to {after:.4f}",
-        f"{done.wall:.0f} s",
+        f"{done.wall:.0f} s ({done.cpu:.0f} s)",
         "has no repair",
         verdict(not done.code and after >= STRICTER_COSINE and done.wall < LIMIT),
     )

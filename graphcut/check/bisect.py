@@ -9,23 +9,21 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from graphcut import progress
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts
 from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol
 from graphcut.check.floors import error_floors
+from graphcut.check.precision import as_float, is_float
 from graphcut.check.randomness import random_nodes
 from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts, element_of, type_name
-from graphcut.ort.adapt import NARROW
+from graphcut.ir.values import ValueFacts, element_of
 from graphcut.ort.assignment import Assignment
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values, parse_type
@@ -46,10 +44,6 @@ class Finding:
     sample: int = 0
     #: onnxruntime's message, if its nodes did not load or run.
     crash: str | None = None
-
-
-def _is_float(element: int) -> bool:
-    return "float" in type_name(element)
 
 
 class Bisection:
@@ -90,7 +84,7 @@ class Bisection:
 
     def _comparable(self, name: str) -> bool:
         one, other = self._facts[name].element, self._their_facts[name].element
-        return not one or not other or one == other or (_is_float(one) and _is_float(other))
+        return not one or not other or one == other or (is_float(one) and is_float(other))
 
     def run(self, wanted: Container[str], accumulate: bool) -> list[Finding]:
         """Compare the joints in `wanted`."""
@@ -174,7 +168,7 @@ class Bisection:
             return [
                 session.run(
                     {
-                        i: _as(values[n], elements[i])
+                        i: as_float(values[n], elements[i])
                         for i, n in meanings.items()
                         if n in values and i in elements
                     },
@@ -224,28 +218,19 @@ class Bisection:
 
     def _finding(self, name: str, expected: list[Values], actual: list[Values]) -> Finding:
         element, theirs = element_of(self.types[name]), self._their_facts[name].element
-        converts = theirs != element and _is_float(theirs)
+        converts = theirs != element and is_float(theirs)
         found = [
             compare(
                 want[name],
-                _as(got[name], element) if converts else got[name],
+                as_float(got[name], element) if converts else got[name],
                 element,
-                self._tolerance,
+                self._tolerance.of(name),
                 Allowance(self._floors.get(name, 0.0), least_rtol=default_rtol(theirs)),
             )
             for want, got in zip(expected, actual, strict=True)
         ]
         worst = max(range(len(found)), key=lambda at: (not found[at].ok, found[at].norm_error))
         return Finding(name, reduce(Difference.merge, found), worst)
-
-
-def _as(value: Any, element: int) -> Any:
-    """Return a float tensor in the width of `element`; anything else as it is."""
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and _is_float(element):
-        dtype = np.float32 if element in NARROW else helper.tensor_dtype_to_np_dtype(element)
-        with np.errstate(over="ignore"):
-            return value.astype(dtype, copy=False)
-    return value
 
 
 def _shaped(proto: pb.TypeProto, name: str, samples: list[Values]) -> pb.TypeProto:
