@@ -6,7 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from helpers import parse, run, save
+from helpers import parse, run, run_order, runs_before, save
 from onnx import numpy_helper
 from slicing import feeds_for
 
@@ -174,6 +174,34 @@ def test_a_branch_is_sliced():
     assert report.measured_after < report.measured_before / 3
     assert all(region.inside for region in report.regions)
     assert_equivalent("model.onnx", "out.onnx", *OTHER_SIZES)
+
+
+def test_a_function_is_inlined_to_be_sliced():
+    text = f"""g (float[B,S,16] x) => (float[B,S,16] y) {{ y = local.Block(x, q, u, d) }}
+        <domain: "local", opset_import: ["" : 17]> Block (h0, wq, wu, wd) => (h2) {{ {layers()} }}"""
+    save(with_weights(parse(text, '"" : 17, "local" : 1'), q=(16, 16), u=(16, 256), d=(256, 16)))
+    report = graphcut.fit("model.onnx", "out.onnx", **LONG, **ANY_TIME).fit
+    assert report.measured_after < report.measured_before / 4
+    np.testing.assert_allclose(
+        *(
+            run(name, feeds_for(onnx.load(name), OTHER_SIZES[2]))["y"]
+            for name in ("model.onnx", "out.onnx")
+        ),
+        atol=1e-4,
+    )
+
+
+def test_control_edges_hold_and_a_second_fit_does_no_harm():
+    edge = ("/layers.0/k/Transpose", "/layers.0/q/MatMul")
+    first = graphcut.fit(
+        transformer(), "out.onnx", budget="400KiB", control_edges=[edge], **LONG
+    ).fit
+    assert first.regions and runs_before(
+        run_order("out.onnx", feeds_for(onnx.load("out.onnx"), LONG["dims"])), *edge
+    )
+    second = graphcut.fit("out.onnx", "again.onnx", **LONG, **ANY_TIME).fit
+    assert second.measured_after <= first.measured_after
+    assert_equivalent("model.onnx", "again.onnx", *OTHER_SIZES)
 
 
 def test_use_limits_the_methods():

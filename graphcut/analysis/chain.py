@@ -96,6 +96,9 @@ def build_chain(model: Model, constant: Sequence[bool], facts: Facts) -> Chain:
     order = [node for node in found.order if not constant[node]]
     for value_info in model.inputs:
         size[index.ids[value_info.name]] = facts[value_info.name].size or 0
+    # A sequence's shapes do not cross a cut, so a cut after it is joined is the better one.
+    for value in buffers.collected:
+        size[value] *= 2
     return Chain(dag, order, problem, size, node_weights(model, constant), frozenset(fixed))
 
 

@@ -16,6 +16,7 @@ from graphcut.analysis.infer import symbolic_facts
 from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.facts import Facts
+from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins, drop_body_pins
 from graphcut.ir.proto import pb
@@ -32,6 +33,8 @@ _WORTH_ALL_TIME = 1.6
 #: Loops cross numbered layers only for a peak this many times lower. Within their layers, they
 #: leave the model as easy to split and to bisect as it was.
 _WORTH_CROSSING = 1.6
+#: Functions are inlined, to be sliced, if one call takes this share of the peak.
+_WORTH_INLINING = 0.1
 #: The search for an order gets this share of the effort, as the regions change it anyway.
 _ORDER_EFFORT = 0.1
 
@@ -111,8 +114,21 @@ class Chunker:
             edit = Rewriter(model)
             drop_body_pins(edit.proto)
             model = edit.finish()
+        if self._peaks_in_a_call(model) and not model.control_edges:
+            model = flattened(model)
         self._model = permuted(model, model.index.order)
         self.plans = self._plans(next(self._graphs(self._model)))
+
+    def _peaks_in_a_call(self, model: Model) -> bool:
+        """Say whether a local function holds much of the peak. onnxruntime inlines it anyway."""
+        if not model.proto.functions:
+            return False
+        buffers = footprint(model, self._probe.sized(model))
+        least = buffers.default_peak() * _WORTH_INLINING
+        calls = (
+            bodies[0] for node, bodies in buffers.bodies.items() if node not in model.index.bodies
+        )
+        return any(call.default_peak() > least for call in calls)
 
     def _graphs(self, model: Model) -> Iterator[_Graph]:
         """Yield the main graph, then the bodies that run."""
