@@ -82,6 +82,8 @@ def test_a_dynamic_model_gets_loops(opset):
 def test_the_result_still_splits_by_layer():
     graphcut.fit(transformer(), "out.onnx", budget="400KiB", **LONG)
     parts = graphcut.split("out.onnx", "parts", tags={"a": "layers.0", "b": "layers.1"}).parts
+    for part in parts:  # which needs the rank of each joined result
+        onnx.checker.check_model(f"parts/{part.file}", full_check=True)
     assert [ops(f"parts/{part.file}").count("Loop") > 0 for part in parts] == [True, True]
     assert graphcut.bisect("model.onnx", "out.onnx", **LONG).culprits == []
 

@@ -18,6 +18,8 @@ def either(one: ValueFacts, other: ValueFacts) -> ValueFacts:
     """Return what holds of a value that is one of two."""
     if one == other:
         return one
+    if one.empty or other.empty:
+        return other if one.empty else one
     if one.dims is not None and other.dims is not None and len(one.dims) == len(other.dims):
         pairs = zip(one.dims, other.dims, strict=True)
         return ValueFacts(one.element, tuple(a if a == b else None for a, b in pairs))

@@ -124,7 +124,12 @@ def node_facts(
 ) -> tuple[list[ValueFacts], bool]:
     """Return the facts of a node that has no body, and whether its operands' shapes clash."""
     known = {name: fact for name, fact in zip(node.input, given, strict=True) if name}
+    if walk.is_op(node, "SequenceInsert") and len(given) > 1 and given[0].empty:
+        inserted = pb.TypeProto(sequence_type={"elem_type": given[1].type_proto()})
+        known[node.input[0]] = _renamed(facts_of(inserted), {}) if given[1].element else given[0]
     results, conflict = by_onnx(node, known, opsets)
+    if walk.is_op(node, "SequenceEmpty"):
+        return [fact._replace(empty=fact.typed) for fact in results], conflict
     if rule := op_of(node).shape:
         try:
             ruled = rule(node, given)

@@ -23,6 +23,8 @@ class ValueFacts(NamedTuple):
     content: tuple[Any, ...] | None = None
     #: The serialised type of a sequence, map, optional or sparse tensor.
     other: bytes = b""
+    #: Whether it is a sequence with no tensor yet, which therefore may take tensors of any shape.
+    empty: bool = False
 
     @property
     def typed(self) -> bool:
