@@ -25,6 +25,7 @@ from graphcut.check.randomness import REASON
 from graphcut.check.reproducer import check_folder, write_reproducer
 from graphcut.check.validate import validate
 from graphcut.errors import CheckError, InputError, MismatchError, some
+from graphcut.inputs.sizes import dims_of
 from graphcut.ir.model import Model
 from graphcut.ir.pins import take_pins
 from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
@@ -131,6 +132,7 @@ def bisect(
             except RunError as error:
                 raise CheckError(f"the reference does not run: {error}") from None
         modules = _modules(bisection, by_node.values(), faults)
+        dims = [dims_of(model, values) for values in feeds]
         return BisectResult(
             compared,
             pair[1].name,
@@ -147,6 +149,8 @@ def bisect(
             *pair[1].origin,
             bisection.assignments[1].labels,
             unchecked,
+            dims=dims,
+            assumed_dims=context.assumed(dims[0] if dims else ()),
         )
 
 
@@ -155,6 +159,7 @@ def _of_ranking(
 ) -> BisectResult:
     ours, theirs = ranking.providers
     ranked, samples = ranking.ranked(), len(ranking.trials.feeds)
+    dims = [dims_of(context.reference, values) for values in ranking.trials.feeds]
     return BisectResult(
         "models",
         theirs.name,
@@ -173,6 +178,8 @@ def _of_ranking(
         ranking=ranked,
         search=ranking.summary(),
         repair=None if repair is None else write_repair(context, ranking, Path(repair)),
+        dims=dims,
+        assumed_dims=context.assumed(dims[0] if dims else ()),
     )
 
 

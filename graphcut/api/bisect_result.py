@@ -121,6 +121,9 @@ class BisectResult:
     ranking: list[RankedLayer] = field(default_factory=list)
     search: LayerSearch | None = None
     repair: Repair | None = None
+    #: The dynamic dimensions of each sample, and those among them that the caller gave no size.
+    dims: list[dict[str, int]] = field(default_factory=list)
+    assumed_dims: list[str] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:

@@ -5,7 +5,7 @@ The runtime is imported at first use, as sorting and pruning do not need it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -123,11 +123,10 @@ class CommandContext:
         )
         return Probe(self.runtime, inputs, types, self.warn, self._may_run, self.settings.validate)
 
-    @property
-    def assumed_dims(self) -> list[str]:
-        """The dimensions of the probe that neither feeds nor `dims` gave a size."""
+    def assumed(self, dims: Iterable[str]) -> list[str]:
+        """Return those of `dims` that the caller gave no size, by feeds or by name."""
         given = self.settings
-        return [] if given.feeds else [name for name in self.probe.dims if name not in given.dims]
+        return [] if given.feeds else [name for name in dims if name not in given.dims]
 
     @property
     def for_passes(self) -> PassContext:

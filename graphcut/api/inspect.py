@@ -187,11 +187,17 @@ def inspect(
             suggestions=[] if parts else suggestions,
             warnings=context.warnings,
             _pictures=Pictures(
-                {"as it runs": ran or timeline}, modules, flows, probe.dims, context.assumed_dims
+                {"as it runs": ran or timeline},
+                modules,
+                flows,
+                probe.dims,
+                context.assumed(probe.dims),
+                len(index.nodes),
+                model.weight_bytes(),
             ),
             nested_nodes=nested - body_pins(whole.proto),
             branches=[Branch(b.model.index.label(b.node), b.branch, b.nodes) for b in branches],
-            assumed_dims=context.assumed_dims,
+            assumed_dims=context.assumed(probe.dims),
             measured_run=_measured_run(ran) if ran else None,
             listed_nodes=listed,
         )
@@ -230,7 +236,7 @@ def _to_specialize(context: CommandContext, branches: list[Opened], peak: PeakBy
 
 def _with_sizes(context: CommandContext) -> str:
     """Return the model's name, and flags for the sizes that the caller gave."""
-    feeds, assumed = context.settings.feeds, context.assumed_dims
+    feeds, assumed = context.settings.feeds, context.assumed(context.probe.dims)
     first = feeds[0] if isinstance(feeds, list | tuple) and feeds else feeds
     if is_path(first):
         return shlex.join([context.name, "--feeds", str(first)])

@@ -29,6 +29,9 @@ class Pictures:
     #: The sizes that the figures are for, and those among them that the caller did not give.
     dims: dict[str, int] = field(default_factory=dict)
     assumed: list[str] = field(default_factory=list)
+    #: Those of the model that `modules` are of.
+    nodes: int = 0
+    weight_bytes: int = 0
 
 
 def total_bytes(facts: Mapping[str, ValueFacts], names: Iterable[str]) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,22 +63,46 @@ class RewriteResult:
         return load(self._model)
 
 
-def draw(context: CommandContext, result: Model, flows: list[Flow] | None = None) -> Pictures:
-    """Return the pictures of a rewritten model or, with `flows`, of a split's joined parts."""
+def draw(
+    context: CommandContext, result: Model, parts: Sequence[Model] = (), flows: Sequence[Flow] = ()
+) -> Pictures:
+    """Return the pictures of a rewritten model, or of a split's joined `parts`."""
     from graphcut.analysis.survey import modules
     from graphcut.analysis.timeline import build_timeline
     from graphcut.api.pictures import Pictures
+    from graphcut.measure.timeline import measure_in_turn
 
-    sized = context.probe.sized
-    by_file = not context.settings.pin
-    timelines = {
-        name: build_timeline(model, sized(model), model.index.order if in_file else None)
-        for name, model, in_file in (
-            ("before", context.reference, by_file),
-            ("after", result, by_file or flows is not None),
+    # What only a page needs must not add to the command's warnings.
+    probe, original = replace(context.probe, warn=lambda _: None), context.reference
+    facts, by_file = probe.sized(result), not context.settings.pin
+    before = after = None
+    if context.settings.validate and not by_file:
+        before = measure_in_turn(probe, [original], probe.sized(original))[1]
+        after = before and measure_in_turn(probe, parts or [result], facts)[1]
+    if not before or not after:
+        before = build_timeline(
+            original, probe.sized(original), original.index.order if by_file else None
         )
-    }
-    return Pictures(timelines, modules(result, sized(result)), flows or [])
+        after = build_timeline(result, facts, result.index.order if by_file or parts else None)
+    return Pictures(
+        {"before": before, "after": after},
+        modules(result, facts),
+        list(flows),
+        probe.dims,
+        context.assumed(probe.dims),
+        len(result.graph.node),
+        result.weight_bytes(),
+    )
+
+
+def _outline(result: Model) -> Pictures:
+    """Return the pictures of a model that may not run on the reference's inputs."""
+    from graphcut.analysis.infer import symbolic_facts
+    from graphcut.analysis.survey import modules
+    from graphcut.api.pictures import Pictures
+
+    found = modules(result, symbolic_facts(result))
+    return Pictures(modules=found, nodes=len(result.graph.node), weight_bytes=result.weight_bytes())
 
 
 def start(context: CommandContext) -> Model:
@@ -186,7 +210,9 @@ def rewrite(
     model, reports = done.model.unindexed(), done.report
     del done
     warn_if_unpinned(context, bool(model.control_edges))
-    pictures = draw(context, model) if context.settings.pictures else None
+    pictures = None
+    if context.settings.pictures:
+        pictures = _outline(model) if is_subgraph or own_check else draw(context, model)
     with staged_model(model, target, context.settings.storage) as staged:
         context.warnings += staged.warnings
         if own_check and context.settings.validate:

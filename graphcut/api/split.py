@@ -180,7 +180,7 @@ def split(
         pictures = None
         if settings.pictures:
             flows = flows_between(manifest, facts)
-            pictures = rewrite.draw(context, joined(manifest, models), flows)
+            pictures = rewrite.draw(context, joined(manifest, models), models, flows)
         validation = Validation("skipped")
         held: dict[str, pb.ModelProto | Path] = {}
         if not dry_run:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
@@ -231,13 +232,6 @@ def finish(
     with show.progress_bar():
         result = function(*arguments, **options)
     if page:
-        given = click.get_current_context().params
-        subjects = [
-            *arguments,
-            *(given.get(name) for name in ("model", "path", "reference", "candidate")),
-        ]
-        title = " ".join(
-            ["graphcut", function.__name__, *dict.fromkeys(Path(s).name for s in subjects if s)]
-        )
-        html.write_page(Path(page), title, show.as_text(result, printer), result)
+        words = click.get_current_context().obj or ()
+        html.write_page(Path(page), shlex.join(["graphcut", *words]), cast(Any, result))
     return show.result(result, printer, as_json)

@@ -18,6 +18,7 @@ from graphcut.cli import common
 @common.list_option("--outputs", "C,D", "Where it ends: names, or patterns like 'present.*'.")
 @common.type_option
 @common.write_options
+@common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Write the part of a model between named tensors."""

@@ -74,7 +74,7 @@ def invoke(arguments: Sequence[str]) -> int:
     """Run a command and return its exit code."""
     as_json = "--json" in arguments
     try:
-        return int(cli.main(list(arguments), "graphcut", standalone_mode=False) or 0)
+        return int(cli.main(list(arguments), "graphcut", standalone_mode=False, obj=arguments) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return 2

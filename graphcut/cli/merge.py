@@ -13,6 +13,7 @@ from graphcut.cli import common
 @click.argument("folder", type=common.PATH, metavar="DIR")
 @common.output_option("DIR.merged.onnx")
 @common.write_options
+@common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Put the parts of a split, edited or not, back into one model."""

@@ -14,6 +14,7 @@ from graphcut.cli import common
 @common.output_option("MODEL.pruned.onnx")
 @common.list_option("--outputs", "A,B", "Keep only these: names, or patterns like 'present.*'.")
 @common.write_options
+@common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Remove dead nodes, and what only they used."""

@@ -65,6 +65,7 @@ def _shapes(
 )
 @click.option("--flatten", is_flag=True, help="Inline local functions.")
 @common.write_options
+@common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Fix sizes, inputs and branches, and fold what becomes constant."""

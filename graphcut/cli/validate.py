@@ -26,6 +26,7 @@ from graphcut.errors import GraphcutError
     help="On a mismatch, write the inputs that show it, as an .npz for --feeds.",
 )
 @common.check_options
+@common.html_option
 @common.json_option
 def command(reference: str, candidate: str | None, junit: str | None, **options: Any) -> int:
     """Check that two models compute the same.

@@ -20,54 +20,63 @@ def _row(culprit: Culprit) -> list[str]:
     return [culprit.node, culprit.op, figure(culprit.error), figure(culprit.max_abs_error), note]
 
 
-def _sides(result: BisectResult) -> str:
+def sides(result: BisectResult) -> str:
     where = show_device(result.provider, result.device, result.python, result.onnxruntime)
     same = result.compared == "models" and result.reference_provider == result.provider
     providers = where if same else result.reference_provider, where
-    sides = {
+    texts = {
         "models": f"two models on {' and '.join(dict.fromkeys(providers))}",
         "providers": " against ".join(providers[::-1]),
         "optimisations": f"optimisations off and on, on {where}",
     }
-    return sides[result.compared]
+    return texts[result.compared]
 
 
 def summary(result: BisectResult) -> str:
     found = count(len(result.culprits), "culprit") if result.culprits else "no culprit"
     how = "errors accumulated" if result.accumulate else "each on the reference's values"
-    return f"{found} among {count(result.nodes, 'node')}, {how} ({_sides(result)})"
+    return f"{found} among {count(result.nodes, 'node')}, {how} ({sides(result)})"
 
 
-def _show_nodes(result: BisectResult) -> None:
-    if result.culprits:
-        culprits = result.culprits  # with errors accumulated, the first is the one to look at
-        if not result.accumulate:
-            culprits = sorted(culprits, key=lambda c: -(math.inf if c.error is None else c.error))
+def worst_first(result: BisectResult) -> list[Culprit]:
+    if result.accumulate:  # the first is then the one to look at
+        return result.culprits
+    return sorted(result.culprits, key=lambda c: -(math.inf if c.error is None else c.error))
+
+
+def show_culprits(result: BisectResult) -> None:
+    if culprits := worst_first(result):
         table(["culprit", "op", ">error", ">max abs", ""], map(_row, culprits), _CULPRITS)
         line()
+
+
+def show_modules(result: BisectResult) -> None:
     rows = [
         [m.scope or "(none)", m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
         for m in result.modules
     ]
     table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, _MODULES)
-    if result.provider != "cpu":
-        line(show_cpu_nodes(result.cpu_nodes))
-    line(summary(result))
+
+
+def reproducing_command(result: BisectResult) -> str | None:
+    if not (folder := result.reproducer):
+        return None
+    models = ["reference.onnx"] * (result.compared != "providers") + ["candidate.onnx"]
+    command = ["graphcut", "validate", *(str(folder / name) for name in models)]
+    command += ["--feeds", str(folder / "inputs.npz")]
+    command += ["--provider", result.provider] * (result.provider != "cpu")
+    command += ["--python", result.python] if result.python else []
+    return f"{shlex.join(command)} --rtol 0 --atol 0"
 
 
 def show(result: BisectResult) -> None:
     if result.search:
-        ranking.show(result, result.search, _sides(result))
+        ranking.show(result, result.search, sides(result))
     else:
-        _show_nodes(result)
-    if folder := result.reproducer:
-        models = (
-            ["candidate.onnx"]
-            if result.compared == "providers"
-            else ["reference.onnx", "candidate.onnx"]
-        )
-        command = ["graphcut", "validate", *(str(folder / name) for name in models)]
-        command += ["--feeds", str(folder / "inputs.npz")]
-        command += ["--provider", result.provider] * (result.provider != "cpu")
-        command += ["--python", result.python] if result.python else []
-        line(f"reproduce with: {shlex.join(command)} --rtol 0 --atol 0")
+        show_culprits(result)
+        show_modules(result)
+        if result.provider != "cpu":
+            line(show_cpu_nodes(result.cpu_nodes))
+        line(summary(result))
+    if command := reproducing_command(result):
+        line(f"reproduce with: {command}")

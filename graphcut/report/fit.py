@@ -8,6 +8,7 @@ from graphcut.passes.fit_reports import FitReport, SlicedRegion
 from graphcut.report.terminal import ROWS, line, show_dims, table
 from graphcut.units import count, show_size
 
+REGIONS = ["region", ">nodes", ">largest tensor", ">axis", ">slices", "as"]
 #: A ratio closer to 1 than this would print as 1.00x.
 _NOTABLE = 1.005
 #: A slower plan is mentioned if its estimate is below this share of the peak reached, and it adds
@@ -15,7 +16,7 @@ _NOTABLE = 1.005
 _MUCH_LOWER, _WORTH_MENTIONING = 0.75, 2.0
 
 
-def _ratio(before: float, after: float) -> str:
+def ratio(before: float, after: float) -> str:
     if before > after * _NOTABLE > 0:
         return f"{before / after:.2f}x lower"
     return f"{after / before:.2f}x higher" if after > before * _NOTABLE > 0 else ""
@@ -33,7 +34,7 @@ def figures(report: FitReport) -> Iterator[list[str]]:
     for name, before, after in (peaks, growth, weights):
         if after is not None:
             shown = "not run" if before is None else show_size(before)
-            yield [name, shown, show_size(after), _ratio(before or 0, after)]
+            yield [name, shown, show_size(after), ratio(before or 0, after)]
     if (old := report.seconds_before) and (new := report.seconds_after):
         times = (f"{seconds * 1e3:,.1f} ms" for seconds in (old, new))
         yield ["time in a default process", *times, f"{new / old:.2f}x"]
@@ -43,7 +44,7 @@ def figures(report: FitReport) -> Iterator[list[str]]:
         yield ["time, estimated", "", "", f"{1 + report.added_time:.2f}x"]
 
 
-def _region_row(region: SlicedRegion) -> list[str]:
+def region_row(region: SlicedRegion) -> list[str]:
     how = "unrolled" if region.unrolled else "Loop"
     how += f", {region.passes} passes" * (region.passes > 1) + ", nested" * bool(region.inside)
     where = region.scope or region.first_node
@@ -53,15 +54,19 @@ def _region_row(region: SlicedRegion) -> list[str]:
 
 def show_fit(report: FitReport) -> None:
     if regions := report.regions:
-        headers = ["region", ">nodes", ">largest tensor", ">axis", ">slices", "as"]
         largest = sorted(regions, key=lambda region: -region.tensor_bytes)[:ROWS]
-        table(headers, (_region_row(region) for region in regions if region in largest))
+        table(REGIONS, (region_row(region) for region in regions if region in largest))
         if len(regions) > ROWS:
             line(f"and {count(len(regions) - ROWS, 'more region')}; --json lists all")
     line(
         f"memory{f' at {show_dims(report.dims)}' if report.dims else ''}; the peak leaves out inputs and weights"
     )
-    table(["", ">before", ">after", ""], figures(report))
+    table(["", ">before", ">after", ">"], figures(report))
+    show_outcome(report)
+
+
+def show_outcome(report: FitReport) -> None:
+    regions = report.regions
     done = [
         f"slices {count(len(regions), 'region')}" * bool(regions),
         f"recomputes {count(report.copies, 'node')}" * bool(report.copies),

@@ -1,26 +1,25 @@
-"""One self-contained page. Plotly draws it, from figures that page.js builds out of this data."""
+"""One self-contained page. page.js lays it out, and charts.js draws on it with Plotly."""
 
 from __future__ import annotations
 
 import importlib.util
 import json
-import math
-from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from string import Template
 from typing import Any
 
-from graphcut.analysis.survey import Module
-from graphcut.analysis.timeline import Timeline
-from graphcut.api.bisect_result import BisectResult
-from graphcut.api.pictures import Pictures
 from graphcut.errors import InputError
-from graphcut.report.text import plain
+from graphcut.report.charts import Chart
+from graphcut.report.glossary import terms_in
+from graphcut.report.page import Command, Content, Note, Section
+from graphcut.report.pages import AnyResult, page_of
+from graphcut.report.terminal import Table
+from graphcut.report.text import plain, safe
 from graphcut.storage.staging import check_writable, write_text
 
-#: The most that a page holds, so that it opens at once whatever the model's size.
-_POINTS, _TENSORS, _MODULES, _PARTS = 2000, 8, 500, 200
+#: The most rows of a table.
+_ROWS = 1000
 
 
 def check_page(path: Path) -> None:
@@ -38,101 +37,59 @@ def _plotly() -> Path:
     return Path(package.origin).with_name("package_data") / "plotly.min.js"
 
 
-def _timeline(timeline: Timeline) -> dict[str, Any]:
-    """Downsample to the peak step of each bucket, with the largest tensors alive at it."""
-    sizes = timeline.bytes
-    bucket = max(-(-len(sizes) // _POINTS), 1)
-    steps = [
-        max(range(at, min(at + bucket, len(sizes))), key=sizes.__getitem__)
-        for at in range(0, len(sizes), bucket)
-    ]
-    alive: list[list[int]] = [[] for _ in steps]
-    room = list(range(len(steps) + 1))  # union-find: the next point that is not full
-    listed: dict[int, int] = {}
-    for number, tensor in enumerate(timeline.tensors):
-        point = tensor.first // bucket
-        while True:
-            while room[point] != point:
-                room[point] = room[room[point]]
-                point = room[point]
-            if point == len(steps) or steps[point] > tensor.last:
-                break
-            if steps[point] >= tensor.first:
-                alive[point].append(listed.setdefault(number, len(listed)))
-                room[point] += len(alive[point]) == _TENSORS
-            point += 1
-    return {
-        "steps": steps,
-        "bytes": [sizes[step] for step in steps],
-        "nodes": [timeline.nodes[step] for step in steps],
-        "alive": alive,
-        "tensors": [[timeline.tensors[n].name, timeline.tensors[n].bytes] for n in listed],
-    }
-
-
-def _largest(modules: list[Module]) -> list[Module]:
-    """Return the largest modules. They form a tree, as none is larger than its parent."""
-    kept = {m.scope for m in sorted(modules, key=lambda module: -module.nodes)[:_MODULES]}
-    return list({module.scope: module for module in modules if module.scope in kept}.values())
-
-
-def _errors(result: BisectResult) -> dict[str, Any]:
-    """Return a bar for each ranked layer, or else each module, worst first. NaN has no value."""
-    if result.search:
-        bars = [
-            {
-                "name": layer.node,
-                "value": layer.share if math.isfinite(layer.output_error) else math.inf,
-                "culprit": place < len(result.culprits),
-                "notes": [
-                    *([] if layer.snr_db is None else [f"SNR {layer.snr_db:.1f} dB"]),
-                    *filter(None, [layer.detail]),
-                ],
+def _block(content: Content) -> dict[str, Any]:
+    match content:
+        case Chart(name, data):
+            return {"chart": name, "data": plain(data)}
+        case Table(header, rows):
+            used = [n for n in range(len(header)) if any(row[n].strip("- ") for row in rows)]
+            cells = [[safe(row[n]) for n in used] for row in rows[:_ROWS]]
+            return {
+                "header": [header[n] for n in used],
+                "rows": cells,
+                "more": len(rows) - len(cells),
             }
-            for place, layer in enumerate(result.ranking)
-        ]
-    else:
-        bars = [
-            {
-                "name": module.scope or "(none)",
-                "value": module.error,
-                "culprit": bool(module.culprits),
-                "notes": [f"{module.culprits} of {module.nodes} nodes at fault"],
-            }
-            for module in sorted(result.modules, key=lambda module: -module.error)[:_MODULES]
-        ]
-    return {"shares": bool(result.search), "bars": plain(bars)}
+        case Command(text):
+            return {"command": safe(text)}
+        case Note(text):
+            return {"note": safe(text)}
+        case _:
+            return {"text": safe(content)}
 
 
-def write_page(path: Path, title: str, summary: str, result: Any) -> None:
-    """Write the page for a result; `summary` is what the terminal shows of it."""
-    pictures: Pictures = getattr(result, "_pictures", None) or Pictures()
-    parts = getattr(result, "parts", [])
-    shown = {part.name for part in parts[:_PARTS]}
-    recomputed = getattr(result, "recomputed", None)
+def _section(section: Section, explained: set[str]) -> dict[str, Any]:
+    """Explain each term below the first section that uses it."""
+    words = [section.title]
+    for content in section.contents:
+        if isinstance(content, Table):  # other cells hold the model's names
+            words += [*content.header, *(row[0] for row in content.rows if not content.header[0])]
+        elif isinstance(content, Note | str):
+            words.append(content.text if isinstance(content, Note) else content)
+    terms = [entry for entry in terms_in("\n".join(words)) if entry[0] not in explained]
+    explained.update(term for term, _ in terms)
+    return {"title": section.title, "blocks": list(map(_block, section.contents)), "terms": terms}
+
+
+def write_page(path: Path, command: str, result: AnyResult) -> None:
+    page, explained = page_of(result), set[str]()
     data = {
-        "title": title,
-        "summary": summary,
-        "timelines": {
-            name: _timeline(timeline)
-            for name, timeline in pictures.timelines.items()
-            if timeline.bytes
-        },
-        "modules": [asdict(module) for module in _largest(pictures.modules)],
-        "allModules": len(pictures.modules),
-        "parts": [[p.name, p.device, p.nodes, p.weight_bytes] for p in parts[:_PARTS]],
-        "allParts": len(parts),
-        "flows": [asdict(flow) for flow in pictures.flows if flow.target in shown],
-        "curve": plain(recomputed.curve) if recomputed else [],
-        "errors": _errors(result) if isinstance(result, BisectResult) else None,
+        "command": safe(command),
+        "finding": safe(page.finding),
+        "sizes": safe(page.sizes),
+        "verdict": "\n".join(map(safe, page.verdict.text.split("\n"))),
+        "tone": page.verdict.tone,
+        "warnings": ["\n".join(map(safe, warning.split("\n"))) for warning in result.warnings],
+        "sections": [_section(section, explained) for section in page.sections if section.contents],
     }
     files = resources.files(__package__)
+    template, *scripts = (
+        files.joinpath(name).read_text(encoding="utf-8")
+        for name in ("page.html", "charts.js", "page.js")
+    )
     # With every `<` escaped, no name can end the script element that holds it.
     fields = {
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         "plotly": _plotly().read_text(encoding="utf-8"),
-        "page": files.joinpath("page.js").read_text(encoding="utf-8"),
+        "page": "\n".join(scripts),
     }
-    write_text(
-        path, Template(files.joinpath("page.html").read_text(encoding="utf-8")).substitute(fields)
-    )
+    write_text(path, Template(template).substitute(fields))

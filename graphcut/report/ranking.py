@@ -27,7 +27,7 @@ def _row(layer: RankedLayer, is_culprit: bool) -> list[str]:
     return ["culprit" * is_culprit, layer.node, layer.op, share, snr, layer.detail or ""]
 
 
-def _outputs(search: LayerSearch) -> str:
+def outputs_verdict(search: LayerSearch) -> str:
     if not search.within_tolerance and all(output.ok for output in search.outputs):
         return "the candidate FAILS to load or run"
     cosines = [output.cosine for output in search.outputs if output.cosine is not None]
@@ -44,17 +44,28 @@ def _outputs(search: LayerSearch) -> str:
     return f"the outputs are {judged} tolerance: {', '.join(figures)}"
 
 
-def show(result: BisectResult, search: LayerSearch, where: str) -> None:
+def show_layers(result: BisectResult, most: int | None) -> None:
     culprits = len(result.culprits)
     if result.ranking:
         snr = ">accumulated SNR dB" if result.accumulate else ">SNR dB"
-        rows = [_row(layer, at < culprits) for at, layer in enumerate(result.ranking[:_SHOWN])]
+        rows = [_row(layer, at < culprits) for at, layer in enumerate(result.ranking[:most])]
         header, first = ["", "layer", "op", ">share of error", snr, "cause"], 0 if culprits else 1
         table(header[first:], (row[first:] for row in rows))
         line()
+
+
+def show(result: BisectResult, search: LayerSearch, where: str) -> None:
+    show_layers(result, _SHOWN)
     if result.cpu_nodes:
         line(show_cpu_nodes(result.cpu_nodes))
-    line(_outputs(search))
+    line(outputs_verdict(search))
+    show_search(result, search, where)
+    if result.repair:
+        show_repair(result.repair, search)
+
+
+def show_search(result: BisectResult, search: LayerSearch, where: str) -> None:
+    culprits = len(result.culprits)
     for text in advice(search.advice) if search.advice else ():
         line(text)
     found = count(culprits, "culprit") if culprits else "no culprit"
@@ -64,13 +75,11 @@ def show(result: BisectResult, search: LayerSearch, where: str) -> None:
     )
     if culprits and (share := sum(c.share or 0 for c in result.culprits)) < _CONCENTRATED:
         line(f"the error is spread over many layers: the culprits have {share:.0%} of it")
-    if result.repair:
-        _show_repair(result.repair, search)
-    elif culprits:
+    if culprits and not result.repair:
         line("--repair OUT takes as few layers as it can from the reference")
 
 
-def _show_repair(repair: Repair, search: LayerSearch) -> None:
+def show_repair(repair: Repair, search: LayerSearch) -> None:
     line()
     if repair.output is None or repair.added_bytes is None:
         line(

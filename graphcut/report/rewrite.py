@@ -123,9 +123,13 @@ def show(result: RewriteResult) -> None:
         show_specialized(result.specialized)
     if result.merged:
         show_merged(result.merged)
+    line(written(result))
+    line(verdict(result.validation))
+
+
+def written(result: RewriteResult) -> str:
     nodes = count(result.nodes_after, "node")
     if result.nodes_after != result.nodes_before:
         nodes += f" (from {result.nodes_before:,})"
     pins = f", {count(result.pins, 'pin')}" if result.pins else ""
-    line(f"wrote {result.output}: {nodes}{pins}")
-    line(verdict(result.validation))
+    return f"wrote {result.output}: {nodes}{pins}"

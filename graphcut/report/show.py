@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import click
@@ -26,12 +25,6 @@ R = TypeVar("R", bound=Result)
 
 #: With no terminal, the work in hand is logged this often, so a quick command logs nothing.
 LOG_SECONDS = 10.0
-
-
-def as_text(outcome: R, printer: Callable[[R], None]) -> str:
-    with redirect_stdout(io.StringIO()) as text:
-        printer(outcome)
-    return text.getvalue()
 
 
 def result(outcome: R, printer: Callable[[R], None], as_json: bool) -> int:

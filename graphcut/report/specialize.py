@@ -17,6 +17,10 @@ def show_specialized(report: Specialized) -> None:
         for item in [*items[: _SIGNATURE_ROWS - 1], some(items[_SIGNATURE_ROWS - 1 :], 1)]:
             if item:
                 line(f"  {label}  {item}")
+    show_folded(report)
+
+
+def show_folded(report: Specialized) -> None:
     if report.removed_inputs:
         line(
             f"fixed and removed {count(len(report.removed_inputs), 'input')}: {some(report.removed_inputs)}"

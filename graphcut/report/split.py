@@ -36,7 +36,7 @@ def show_parts(parts: list[Part], dims: dict[str, int], most: int = _PARTS) -> N
         line(f"sizes at {show_dims(dims)}")
 
 
-def show_flows(flows: list[Flow], most: int) -> None:
+def show_flows(flows: list[Flow], most: int | None) -> None:
     rows = [
         [
             f"{flow.source} -> {flow.target}",
@@ -60,6 +60,13 @@ def show_placements(placements: list[Placement]) -> None:
     table(["node", "op", "part", "why"], rows, most=max(_PLACEMENTS, on_host))
 
 
+def budget_verdict(parts: list[Part], max_memory: int) -> str:
+    budget = show_size(max_memory)
+    if all(part.measured_bytes for part in parts):
+        return f"the budget of {budget} is met: each part's weights, inputs and peak were measured"
+    return f"the parts are estimated to fit in {budget}; that was not measured for all"
+
+
 def show(result: SplitResult) -> None:
     if result.pruned:
         show_pruned(result.pruned)
@@ -68,13 +75,7 @@ def show(result: SplitResult) -> None:
         line()
     show_parts(result.parts, result.dims)
     if result.max_memory is not None:
-        budget = show_size(result.max_memory)
-        if all(part.measured_bytes for part in result.parts):
-            line(
-                f"the budget of {budget} is met: each part's weights, inputs and peak were measured"
-            )
-        else:
-            line(f"the parts are estimated to fit in {budget}; that was not measured for all")
+        line(budget_verdict(result.parts, result.max_memory))
     for part in result.parts:
         if part.memory:
             show_memory(part.memory)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 
 from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import some
@@ -101,19 +102,25 @@ def advice(found: Conversion) -> list[str]:
     ]
 
 
-def _coverage(result: Validation) -> list[str]:
-    coverage, lines = result.coverage, []
+def size_ranges(samples: list[dict[str, int]], assumed: Sequence[str] = ()) -> str:
     sizes: dict[str, list[int]] = {}
-    for dims in result.dims:
+    for dims in samples:
         for name, size in dims.items():
             sizes.setdefault(name, []).append(size)
-    if sizes:
-        spans = (
-            f"{name}={min(seen)}" + f"..{max(seen)}" * (min(seen) < max(seen))
-            for name, seen in sizes.items()
-        )
+    spans = (
+        f"{name}={min(seen)}"
+        + f"..{max(seen)}" * (min(seen) < max(seen))
+        + " (assumed)" * (name in assumed)
+        for name, seen in sizes.items()
+    )
+    return some(spans, 8)
+
+
+def _coverage(result: Validation) -> list[str]:
+    coverage, lines = result.coverage, []
+    if sizes := size_ranges(result.dims):
         limit = coverage.length_limit
-        lines.append(f"sizes: {some(spans, 8)}" + f"; a table has {limit} positions" * bool(limit))
+        lines.append(f"sizes: {sizes}" + f"; a table has {limit} positions" * bool(limit))
     if coverage.branches:
         ran = coverage.branches - len(coverage.branches_not_run)
         lines.append(f"branches run: {ran:,} of {coverage.branches:,}")
