@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 Listener = Callable[[str, int, int | None], None]
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Announce no steps, so that the work which they are a detail of stays in view."""
+    token = listener.set(None)
+    try:
+        yield
+    finally:
+        listener.reset(token)
 
 
 def step(what: str, done: int = 0, total: int | None = None) -> None:

@@ -1,6 +1,7 @@
 """The pages, in headless Chromium. Screenshots go to build/screenshots."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import pytest
 from conversions import convert, network
 from helpers import DEMO, ROOT, save
 from mutations import mutate
-from synth import write_model
 from test_recompute import training_step
+
+import graphcut
 
 pytestmark = pytest.mark.browser
 HOSTILE = '</script><script>window.hacked=1</script><img src=x onerror="window.hacked=1"><b>'
@@ -29,90 +31,176 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
+WIDE, NARROW = 1150, 400
+#: The texts that reach past the edge of the window.
+CUT_OFF = """() => [...document.querySelectorAll("main :is(td, th, p, h1, code, .part, svg text)")]
+    .filter((e) => { const box = e.getBoundingClientRect(); return box.width && (box.left < 0 || box.right > innerWidth); })
+    .map((e) => e.textContent)"""
+
+
 @pytest.fixture
-def open_page(browser, cli, request):
-    """Run a command with --html, and open the page offline. It must not fail or ask for a file."""
-    page = browser.new_context(offline=True, viewport={"width": 1150, "height": 800}).new_page()
-    trouble = []
+def pages(browser, cli, request):
+    """Run a command with --html, and open the page offline at both widths.
+
+    It must not fail, ask for a file or reach past the window.
+    """
+    context, trouble = browser.new_context(offline=True), []
+    page = context.new_page()
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("request", lambda asked: asked.url.endswith("page.html") or trouble.append(asked.url))
 
     def show(*command, code=0):
-        assert cli(*command, "--html", "page.html").code == code
-        page.goto(Path("page.html").absolute().as_uri())
-        page.wait_for_selector("body[data-ready]")
-        page.screenshot(
-            path=ROOT / "build" / "screenshots" / f"{request.node.name}.png", full_page=True
-        )
-        return page
+        words = [*map(str, command), "--html", "page.html"]
+        ran = cli(*words)
+        assert ran.code == code
+        for width in (WIDE, NARROW):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.goto(Path("page.html").absolute().as_uri())
+            page.wait_for_selector("body[data-ready]")
+            name = f"{request.node.name}.{command[0]}.{width}.png"
+            page.screenshot(path=ROOT / "build" / "screenshots" / name, full_page=True)
+            assert text(page, "header code") == shlex.join(["graphcut", *words])
+            assert page.locator("header .warning").count() == ran.err.count("warning: ")
+            yield page
+            assert page.evaluate(CUT_OFF) == []
 
     yield show
+    context.close()
     assert not trouble
 
 
+def text(page, selector):
+    return page.locator(selector).first.text_content()
+
+
 def charts(page):
-    return [chart.get_attribute("id") for chart in page.locator(".js-plotly-plot").all()]
+    return [chart.get_attribute("id") for chart in page.locator(".js-plotly-plot, #parts").all()]
+
+
+def rows(page, title):
+    found = page.locator(
+        "section", has=page.get_by_role("heading", name=title, exact=True)
+    ).locator("tbody tr")
+    return found.evaluate_all("(rows) => rows.map((r) => [...r.cells].map((c) => c.textContent))")
 
 
 def under_the_pointer(page):
     page.locator("#timeline .nsewdrag").hover(force=True)
-    page.wait_for_selector("#timeline .hovertext")
-    return page.locator("#timeline .hoverlayer").text_content()
-
-
-def test_topo(open_page):
-    page = open_page("topo", DEMO, "--mem-efficient")
-    assert charts(page) == ["timeline", "modules"]
-    assert sorted(page.locator("#timeline .legendtext").all_text_contents()) == ["after", "before"]
-    assert "64 KiB  /encoder/layer.0/mlp/up/MatMul_out" in under_the_pointer(page)
-
-
-def test_split(open_page):
-    page = open_page(
-        "split",
-        DEMO,
-        "--tags",
-        "embed,encoder,head,debug",
-        "--control-edge",
-        "/head/debug/Relu",
-        "/head/MatMul",
+    page.wait_for_function(
+        "!document.querySelector('.readout').textContent.includes('at the peak')"
     )
-    assert "8 KiB" in page.locator("#parts").text_content()
-    styles = [
-        line.get_attribute("style") for line in page.locator("#parts .scatterlayer .js-line").all()
-    ]
-    assert sum("dasharray" in style for style in styles) == 1 < len(styles)
+    return text(page, ".readout")
 
 
-def test_recompute(open_page):
-    assert charts(open_page("recompute", training_step())) == ["timeline", "curve"]
+def assert_peaks_agree(page):
+    """The chart, the finding and the table give the same two measured figures."""
+    marked = page.locator("#timeline .annotation-text").all_text_contents()
+    before, after = (label.removeprefix("peak ") for label in marked)
+    assert f"measured peak from {before} to {after}" in text(page, "h1")
+    assert rows(page, "Before and after")[0][:3] == ["peak, measured", before, after]
 
 
-def test_bisect(open_page):
-    page = open_page("bisect", DEMO, save(mutate(onnx.load(DEMO), "scale", 0).model), code=1)
-    assert charts(page) == ["errors"] and page.locator("#errors .point").count() > 5
+def test_inspect(pages):
+    for page in pages("inspect", DEMO, "--dim", "batch=3"):
+        assert charts(page) == ["timeline", "modules"]
+        assert "batch=3, sequence=64 (assumed)" in text(page, "#sizes")
+        assert text(page, "#timeline .annotation-text").removeprefix("peak ") in text(page, "h1")
+        assert "leaves out inputs and weights" in text(page, "dl")
+        assert "96.0 KiB/encoder/layer.0/mlp/up/MatMul_out" in under_the_pointer(page)
+        page.locator("#modules .slicetext", has_text="layer.2 · 19.1 KiB").click(force=True)
+        assert text(page, "#tag code") == "--tag encoder_layer_2=encoder.layer.2"
 
 
-def test_bisect_draws_nan_apart_and_first(open_page):
-    text = """g (float[64] x) => (float[64] y, float[64] z) {
+def test_topo(pages):
+    for page in pages("topo", DEMO, "--mem-efficient"):
+        assert charts(page) == ["timeline", "modules"]
+        assert text(page, "#verdict.good").startswith("Validated on cpu")
+        assert_peaks_agree(page)
+
+
+def test_a_split_into_many_parts(pages):
+    for page in pages("split", DEMO, "--unsupported", "Erf,Softmax", "--no-validate"):
+        assert charts(page)[0] == "parts" and page.locator(".part").count() == 17
+        assert "runs on the host" in text(page, ".legend")
+        assert text(page, "#verdict").startswith("Not validated")
+        assert page.locator(".arc").count() == len(rows(page, "Flows between parts")) > 16
+        edges = "(all) => all.map((e) => e.getBoundingClientRect().%s)"
+        arcs, boxes = page.locator(".arc"), page.locator(".part")
+        assert max(arcs.evaluate_all(edges % "right")) <= min(boxes.evaluate_all(edges % "left"))
+
+
+def test_a_control_edge_and_a_warning(pages):
+    edge = "--control-edge", "/head/debug/Relu", "/head/MatMul"
+    for page in pages(
+        "split", DEMO, "--tags", "embed,encoder,head,debug", *edge, "--no-pin", "--dry-run"
+    ):
+        assert page.locator(".arc.control").count() == 1
+        assert ["debug -> head", "", "(control edge)"] in rows(page, "Flows between parts")
+        assert "will not obey the control edges" in text(page, "header")
+
+
+def test_recompute(pages):
+    for page in pages("recompute", training_step()):
+        assert charts(page) == ["timeline", "curve"]
+        assert_peaks_agree(page)
+
+
+def test_fit(pages):
+    source = save("""g (float[N,16] x) => (float[N,16] y) {
+        t = Transpose(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x) }""")
+    for page in pages("fit", source, "--dim", "N=512", "--budget", "600KiB"):
+        assert charts(page) == ["timeline", "curve"]
+        assert_peaks_agree(page)
+        assert "within the budget of 600.0 KiB" in text(page, "h1")
+        assert (
+            len(rows(page, "Regions that were sliced"))
+            == page.locator("#timeline .point").count()
+            == 1
+        )
+        assert "result, measured" in page.locator(".legend").last.text_content()
+
+
+def test_specialize_and_merge(pages):
+    for page in pages("specialize", DEMO, "--dim", "batch=1", "--no-validate"):
+        assert text(page, "h1").startswith("Fixed batch=1")
+        assert ["input_ids", "int64[1, sequence]"] in rows(page, "Inputs and outputs")
+    graphcut.split(DEMO, "out", parts=2, validate=False)
+    for page in pages("merge", "out", "--no-validate"):
+        assert text(page, "h1").startswith("Merged 2 parts")
+
+
+def test_validate_and_bisect(pages):
+    other = save(mutate(onnx.load(DEMO), "scale", 0).model)
+    for page in pages("validate", DEMO, other, code=1):
+        assert "logits" in text(page, "h1") and "MISMATCH" in text(page, "#verdict.bad")
+        assert page.locator("#errors .point").count() == 7
+    for page in pages("bisect", DEMO, other, code=1):
+        assert "at fault: /encoder/layer.1/attn/v/MatMul" in text(page, "h1")
+        assert text(page, "#errors .annotation-text") == "encoder.layer.1.attn"
+        assert "(assumed)" in text(page, "#sizes")
+
+
+def test_bisect_draws_nan_apart_and_first(pages):
+    source = """g (float[64] x) => (float[64] y, float[64] z) {
         ["/a/n"] y = Sin(x)  ["/b/n"] z = Abs(x) }"""
-    other = save(text.replace("Sin", "Tanh").replace("Abs", "Sqrt"), "b.onnx")
-    page = open_page("bisect", save(text), other, code=1)
-    labels = page.locator("#errors .bartext").all()
-    assert labels[0].text_content() == "NaN or no result"
-    assert labels[0].bounding_box()["y"] < labels[1].bounding_box()["y"]
-    assert page.locator("#errors .xtitle").text_content() == "relative error"
+    other = save(source.replace("Sin", "Tanh").replace("Abs", "Sqrt"), "b.onnx")
+    for page in pages("bisect", save(source), other, code=1):
+        labels = page.locator("#errors .bartext").all()
+        assert labels[0].text_content() == "NaN or no result"
+        assert labels[0].bounding_box()["y"] < labels[1].bounding_box()["y"]
+        assert text(page, "#errors .xtitle") == "relative error"
 
 
-def test_bisect_ranks_a_conversion(open_page):
+def test_bisect_ranks_a_conversion(pages):
     source = save(network())
-    page = open_page("bisect", source, save(convert(source, "qdq"), "b.onnx"), code=1)
-    assert page.locator("#errors .point").count() > 4
-    assert "share" in page.locator("#errors .xtitle").text_content()
+    for page in pages("bisect", source, save(convert(source, "qdq"), "b.onnx"), code=1):
+        assert page.locator("#errors .point").count() > 4
+        assert "share" in text(page, "#errors .xtitle")
+        assert f"the worst is {text(page, '#errors .annotation-text')}:" in text(page, "h1")
 
 
-def test_names_stay_text(open_page):
+def test_names_stay_text(pages):
     model = onnx.load(DEMO)
     for node in model.graph.node:
         node.name = node.name.replace("encoder", "<script>") + HOSTILE.replace("/", "\\") * (
@@ -120,20 +208,23 @@ def test_names_stay_text(open_page):
         )
     model.graph.node[-1].name = HOSTILE
     model.graph.node[-1].output[0] = model.graph.output[-1].name = HOSTILE
-    page = open_page("inspect", save(model))
-    assert "/<script>/layer" in under_the_pointer(page)
-    assert "<script>" in page.locator("#modules").text_content()
-    assert (
-        page.evaluate("window.hacked") is None
-        and page.locator("main img, main script").count() == 0
-    )
+    for page in pages("inspect", save(model), "--nodes", "op:Erf"):
+        assert "/<script>/layer" in under_the_pointer(page)
+        assert "<script>" in text(page, "#modules") and "<img" in rows(page, "Nodes")[0][0]
+        assert page.evaluate("window.hacked") is None
+        assert page.locator("main img, main script").count() == 0
 
 
-def test_a_page_does_not_grow_with_the_model(open_page):
-    write_model(Path("large.onnx"), layers=1600)
-    page = open_page("inspect", "large.onnx", "--no-run")
-    assert page.evaluate("data.timelines['as it runs'].steps.length") <= 2000
-    assert (
-        page.evaluate("data.modules.length") == 500
-        and "largest of 1600" in page.locator("main").text_content()
+def test_a_page_does_not_grow_with_the_model_and_keeps_its_heaviest_module(pages):
+    layers = " ".join(
+        f'["/layer.{n}/a"] a{n} = Mul(h{n}, w{n}) ["/layer.{n}/b"] h{n + 1} = Sin(a{n})'
+        for n in range(1100)
     )
+    weights = ", ".join(f"float w{n} = {{{n}}}" for n in range(1100))
+    table = f"float[4096] table = {{{', '.join(['1'] * 4096)}}}"
+    source = save(f"""g (int64[4] x) => (float[4] h1100) <{weights}, {table}> {{
+        ["/embed/n"] h0 = Gather(table, x) {layers} }}""")
+    for page in pages("inspect", source, "--no-run"):
+        assert page.evaluate("data.sections[0].blocks[1].data.lines[0].steps.length") <= 2000
+        assert "500 largest of 1,101 modules" in text(page, "main")
+        assert "embed16.0 KiB" in page.locator("#modules .slicetext").all_text_contents()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from graphcut.ir import walk
 from graphcut.ir.facts import Facts
@@ -41,8 +41,8 @@ class Footprint:
     bodies: dict[int, list[Footprint]]
     #: Whether it runs in the file's order, and not in onnxruntime's.
     in_file_order: bool = False
-    #: The results of Loops that are gathered over all trips, to be joined afterwards.
-    collected: Collection[int] = ()
+    #: The results that Loops gather over all trips, each with the value that it is joined into.
+    collected: Mapping[int, int] = field(default_factory=dict)
 
     def following_file(self) -> Footprint:
         """Return the footprint for a runtime that follows the file's order, in bodies too."""
@@ -119,7 +119,7 @@ def _footprint(model: Model, index: Index, facts: Facts, folded: set[int]) -> Fo
             in_place[number] = index.ids[node.input[op.in_place]]
         if facts.inner and (inner := model.inside(index, number, facts)):
             bodies[number] = [_footprint(model, *body, set()) for body in inner]
-    collected = _size_sequences(index, known, aliases, bodies) if None in known else set()
+    collected = _size_sequences(index, known, aliases, bodies) if None in known else {}
     size = _guessed(index, facts, known)
     return Footprint(index, known, size, aliases, in_place, folded, bodies, collected=collected)
 
@@ -129,12 +129,12 @@ def _size_sequences(
     known: list[int | None],
     aliases: dict[int, int],
     bodies: dict[int, list[Footprint]],
-) -> set[int]:
+) -> dict[int, int]:
     """Fill in the sizes of the sequences that ConcatFromSequence joins; return those of Loops.
 
     Such a sequence is as large as the joined result. SequenceInsert shares its tensors.
     """
-    dag, collected = index.dag, set()
+    dag, collected, joined = index.dag, {}, dict[int, int]()
     for number in reversed(index.order):
         node, writes = index.nodes[number], dag.writes[number]
         if walk.is_op(node, "SequenceEmpty") and writes:
@@ -142,11 +142,11 @@ def _size_sequences(
         elif walk.is_op(node, *_KEEP_BYTES) and writes and known[writes[0]] is not None:
             source = index.ids[node.input[0]]
             if known[source] is None:
-                known[source] = known[writes[0]]
+                known[source], joined[source] = known[writes[0]], joined.get(writes[0], writes[0])
                 if (maker := dag.producer[source]) in bodies and walk.is_op(
                     index.nodes[maker], "Loop"
                 ):
-                    collected.add(source)
+                    collected[source] = joined[source]
                     _leave_to_loop(
                         bodies[maker], list(index.nodes[maker].output).index(node.input[0])
                     )

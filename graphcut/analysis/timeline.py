@@ -66,6 +66,9 @@ def tensors_of(buffers: Footprint, order: Sequence[int]) -> list[Tensor]:
         if buffer >= index.dag.values:
             name, size = f"(inside {index.label(order[first])})", problem.size[buffer]
             tensors += [Tensor(name, size, first, last)] if size else []
+        elif buffer in buffers.collected:
+            name = f"(slices of {index.names[buffers.collected[buffer]]})"
+            tensors.append(Tensor(name, buffers.known[buffer], first, last))
         elif buffers.known[buffer] != 0:
             tensors.append(Tensor(index.names[buffer], buffers.known[buffer], first, last))
     return sorted(tensors, key=lambda tensor: -(tensor.bytes or 0))

@@ -272,7 +272,7 @@ def _suggestions(
     if peak.best_found < _WORTH * min(peak.estimated, peak.measured or peak.estimated):
         ratio = peak.estimated / max(peak.best_found, 1)
         found.append(
-            f"graphcut topo --mem-efficient {name}  # about {ratio:.1f}x lower, by the estimate"
+            f"graphcut topo --mem-efficient {name}  # a peak about {ratio:.1f}x lower, by the estimate"
         )
     if timeline.bytes and 2 * peak.best_found > peak.estimated:
         steps, alive = len(timeline.bytes), timeline.alive(timeline.bytes.index(timeline.peak))

@@ -74,19 +74,23 @@ def draw(
 
     # What only a page needs must not add to the command's warnings.
     probe, original = replace(context.probe, warn=lambda _: None), context.reference
-    facts, by_file = probe.sized(result), not context.settings.pin
-    before = after = None
-    if context.settings.validate and not by_file:
-        before = measure_in_turn(probe, [original], probe.sized(original))[1]
-        after = before and measure_in_turn(probe, parts or [result], facts)[1]
-    if not before or not after:
-        before = build_timeline(
-            original, probe.sized(original), original.index.order if by_file else None
-        )
-        after = build_timeline(result, facts, result.index.order if by_file or parts else None)
+    by_file = not context.settings.pin
+    # Parts leave out what crosses between them, so they cannot be set against the original.
+    drawn = {"parts": result} if parts else {"before": original, "after": result}
+    lines = {}
+    for name, model in drawn.items() if context.settings.validate and not by_file else ():
+        if line := measure_in_turn(probe, parts or [model], probe.sized(model))[1]:
+            lines[name] = line
+    if len(lines) < len(drawn):
+        lines = {
+            name: build_timeline(
+                model, probe.sized(model), model.index.order if by_file or parts else None
+            )
+            for name, model in drawn.items()
+        }
     return Pictures(
-        {"before": before, "after": after},
-        modules(result, facts),
+        lines,
+        modules(result, probe.sized(result)),
         list(flows),
         probe.dims,
         context.assumed(probe.dims),

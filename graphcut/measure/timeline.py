@@ -47,10 +47,11 @@ def _timeline(model: Model, seen: Observation, facts: Facts) -> Timeline:
         )
         labels.append(own.label(maker) if maker >= 0 else ran.label(number))
     buffers = footprint(seen.ran, fused_facts(model, seen, origins, facts), optimised=True)
+    buffers = replace(buffers, bodies={})  # what they need is an estimate
     tensors = [
         replace(tensor, name=old_name.get(tensor.name, tensor.name))
         for tensor in tensors_of(buffers, range(len(ran.nodes)))
-        if tensor.bytes and tensor.name in ran.ids
+        if tensor.bytes
     ]
     return Timeline(labels, list(seen.in_use), tensors, measured=True)
 

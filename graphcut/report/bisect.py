@@ -52,7 +52,7 @@ def show_culprits(result: BisectResult) -> None:
 
 def show_modules(result: BisectResult) -> None:
     rows = [
-        [m.scope or "(none)", m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
+        [m.scope or "(no scope)", m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
         for m in result.modules
     ]
     table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, _MODULES)

@@ -4,6 +4,8 @@
 
 const [BLUE, ORANGE, GREY, RED, INK] = ["#2f6db5", "#d9822b", "#7b8794", "#b3261e", "#1f2933"];
 const CHARACTER_PIXELS = 7.5;
+// A smaller share of a step's memory is not listed.
+const NOTABLE = 0.001;
 
 const text = (name) => String(name).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const short = (name, most) => text(name.length > most ? "…" + name.slice(1 - most) : name);
@@ -38,7 +40,7 @@ function legend(parent, entries) {
 
 function plot(parent, id, traces, layout) {
   const element = Object.assign(add(parent, "div"), { id });
-  const axis = (own) => ({ fixedrange: true, automargin: true, ...own });
+  const axis = (own) => ({ fixedrange: true, automargin: true, ...own, title: { ...own?.title, standoff: 8 } });
   const whole = {
     height: 300,
     margin: { l: 8, r: 20, t: 12, b: 8 },
@@ -120,9 +122,11 @@ async function timeline(parent, { lines, budget, marks }) {
     const title = add(box, "p");
     add(title, "b", `${lines.length > 1 ? `${line.name}: ` : ""}${size(line.bytes[point])}`).style.color = colour(line);
     title.append(` ${where} ${line.nodes[point]}`);
-    const rows = line.alive[point].map((number) => line.tensors[number]);
+    const rows = line.alive[point]
+      .map((number) => line.tensors[number])
+      .filter(([, bytes]) => bytes === null || bytes >= line.bytes[point] * NOTABLE);
     const rest = line.bytes[point] - rows.reduce((sum, [, bytes]) => sum + bytes, 0);
-    if (rest) rows.push([line.measured ? "(other tensors, scratch space, buffers held for reuse)" : "(other tensors)", rest]);
+    if (rest > line.bytes[point] * NOTABLE) rows.push([line.measured ? "(other tensors, scratch space, buffers held for reuse)" : "(other tensors)", rest]);
     const list = add(box, "table");
     for (const [tensor, bytes] of rows) {
       const row = add(list, "tr");
@@ -178,7 +182,7 @@ function parts(parent, { parts, flows }) {
   const colour = (device) => (device === "host" ? ORANGE : BLUE);
   const devices = [...new Set(parts.map((part) => part.device))];
   legend(parent, [
-    ...devices.map((device) => [device ? `runs on the ${device}` : "a part; the bar is its weights", block(colour(device))]),
+    ...devices.map((device) => [device ? `runs on the ${device}` : "a part", block(colour(device))]),
     ...(flows.some((flow) => !flow.control) ? [["tensors", stroke(GREY)]] : []),
     ...(flows.some((flow) => flow.control) ? [["control edge", stroke(GREY, "dashed")]] : []),
   ]);
@@ -188,7 +192,7 @@ function parts(parent, { parts, flows }) {
     const box = add(grid, "div", "", "part");
     Object.assign(box.style, { gridRow: `${2 * at + 1} / span 2`, borderLeftColor: colour(part.device) });
     add(box, "b", part.name);
-    const taken = part.taken === 0 ? "" : `, takes ${size(part.taken)}`;
+    const taken = part.taken === 0 ? "" : `, receives ${size(part.taken)}`;
     add(box, "span", `${count(part.nodes, "node")}, ${size(part.weights)} of weights${taken}`, "note");
     Object.assign(add(box, "div", "", "weights").style, { width: `${(100 * part.weights) / heaviest}%`, background: colour(part.device) });
   });
@@ -270,7 +274,7 @@ async function modules(parent, { modules, measures }) {
 async function errors(parent, { bars, axis, shares, kinds }) {
   const longest = Math.max(...bars.map((bar) => bar.value ?? 0)) || 1;
   const end = longest * (parent.clientWidth < 600 ? 1.25 : 1.1); // room for a label; a bar with no number runs off the scale
-  const figure = (value) => (shares ? `${(100 * value).toFixed(1)}%` : value ? value.toPrecision(3) : "0");
+  const figure = (value) => (shares ? `${(100 * value).toFixed(1)}%` : String(Number(value.toPrecision(3))));
   const NONE = "NaN or no result";
   const kindOf = (bar) => (bar.value === null ? NONE : kinds[bar.bad ? 0 : 1]);
   const markers = {

@@ -132,7 +132,8 @@ def modules(found: Sequence[Module], totals: Mapping[str, int]) -> Chart:
             "(smaller modules)": top - sum(value[m] for m in kept.values() if not m.parent),
             "(no scope)": totals.get(name, top) - top,
         }
-        if kept:
+        unknown = sum(2 * m.unknown_sizes - m.nodes for m in found if not m.parent) > 0
+        if kept and not (unknown and name == "activations"):  # most sizes, in a dynamic model
             measures.append(
                 {
                     "name": name,

@@ -38,7 +38,7 @@ _TERMS = {
     "cosine": "the cosine of the angle between the two tensors; 1 is the same direction.",
     "top-1": "how often the largest score along the last axis is the same one in both models.",
     "relative error": "the length of the difference, over that of the reference's tensor.",
-    "culprit": "a node or layer that causes a difference itself, and does not just pass one on.",
+    "culprit": "a node whose result is wrong or, in a conversion, a layer with a large share of the error.",
     "share of error": "the squared error at the outputs with only this layer converted, over that "
     "of the whole candidate. Errors can cancel, so shares need not add up to 100%.",
     "SNR dB": "the signal-to-noise ratio of the layer's result; lower is worse.",

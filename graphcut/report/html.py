@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -20,6 +21,7 @@ from graphcut.storage.staging import check_writable, write_text
 
 #: The most rows of a table.
 _ROWS = 1000
+_LABELLED = re.compile(r"([a-z][\w ]{0,40}: )(.*)")
 
 
 def check_page(path: Path) -> None:
@@ -43,7 +45,7 @@ def _block(content: Content) -> dict[str, Any]:
             return {"chart": name, "data": plain(data)}
         case Table(header, rows):
             used = [n for n in range(len(header)) if any(row[n].strip("- ") for row in rows)]
-            cells = [[safe(row[n]) for n in used] for row in rows[:_ROWS]]
+            cells = [[safe(row[n]) if row[n] != "-" else "" for n in used] for row in rows[:_ROWS]]
             return {
                 "header": [header[n] for n in used],
                 "rows": cells,
@@ -53,8 +55,13 @@ def _block(content: Content) -> dict[str, Any]:
             return {"command": safe(text)}
         case Note(text):
             return {"note": safe(text)}
-        case _:
-            return {"text": safe(content)}
+        case _:  # a line of the terminal's starts in lower case, and often with a label
+            label, text = found.groups() if (found := _LABELLED.match(content)) else ("", content)
+            return {"label": _capital(label), "text": safe(text if label else _capital(text))}
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def _section(section: Section, explained: set[str]) -> dict[str, Any]:

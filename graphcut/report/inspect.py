@@ -21,6 +21,8 @@ from graphcut.units import count, show_size
 _MODULES, _TENSORS, _PARTS, _BRANCHES, _VALUES = 11, 4, 12, 3, 3
 #: Up to this many numbered modules are listed one by one, if there is room.
 _UNFOLDED = 6
+#: A smaller share of the peak is not listed.
+_NOTABLE = 0.001
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -39,6 +41,8 @@ def _tree(modules: list[Module]) -> list[list[str]]:
         depth, name, (module,) = row = max(closed, key=lambda row: row[2][0].nodes)
         opened.add(name)
         inner = [(depth + 1, *group) for group in _folded(children[module.scope])]
+        if len(rows) + len(inner) > _MODULES:
+            inner = [(depth + 1, *group) for group in _folded(children[module.scope], tight=True)]
         if len(rows) + len(inner) <= _MODULES:
             at = rows.index(row) + 1
             rows[at:at] = inner
@@ -59,13 +63,13 @@ def _tree(modules: list[Module]) -> list[list[str]]:
     ]
 
 
-def _folded(siblings: list[Module]) -> list[tuple[str, list[Module]]]:
+def _folded(siblings: list[Module], tight: bool = False) -> list[tuple[str, list[Module]]]:
     """Fold numbered modules into a pattern such as `layer.{0..11}`, where there are many."""
     stems = [re.fullmatch(r"(.*?)(0|[1-9]\d{0,8})", module.scope) for module in siblings]
     sizes = Counter(stem[1] for stem in stems if stem)
     groups: dict[tuple[str, bool], list[tuple[int, Module]]] = {}
     for stem, module in zip(stems, siblings, strict=True):
-        if stem and sizes[stem[1]] > (_UNFOLDED if len(siblings) <= _MODULES else 1):
+        if stem and sizes[stem[1]] > (1 if tight or len(siblings) > _MODULES else _UNFOLDED):
             groups.setdefault((stem[1], True), []).append((int(stem[2]), module))
         else:
             groups[module.scope, False] = [(0, module)]
@@ -115,9 +119,10 @@ def show_loose_ends(result: InspectResult) -> None:
 def at_peak(result: InspectResult, most: int) -> list[tuple[str, str]]:
     """Return sizes and names that add up to the peak of the timeline."""
     run = result.measured_run or result
-    shown = run.alive_at_peak[:most]
+    least = max(run.timeline) * _NOTABLE
+    shown = [t for t in run.alive_at_peak[:most] if t.bytes is None or t.bytes >= least]
     rows = [(show_size(tensor.bytes), tensor.name) for tensor in shown]
-    if (rest := max(run.timeline) - sum(tensor.bytes or 0 for tensor in shown)) > 0:
+    if (rest := max(run.timeline) - sum(tensor.bytes or 0 for tensor in shown)) > least:
         others = "scratch space and buffers held for reuse" if result.measured_run else ""
         more = "other tensors" if len(shown) < len(run.alive_at_peak) else ""
         rows.append((show_size(rest), f"({', '.join(filter(None, (more, others))) or 'guessed'})"))

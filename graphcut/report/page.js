@@ -13,9 +13,18 @@ function add(parent, tag, content = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: content, className }));
 }
 
+// Let a long name break between its components.
+function breakable(element, name) {
+  for (const piece of name ? name.split(/(?=[/.][^\d])/) : []) {
+    element.append(piece);
+    if (!element.matches(".figure, .word")) add(element, "wbr");
+  }
+}
+
 function command(parent, words) {
   const box = add(parent, "div", "", "command");
-  add(box, "code", words);
+  const code = add(box, "code");
+  for (const word of words.split(/( +)/)) word.trim() ? add(code, "span", word) : code.append(word);
   if (navigator.clipboard) {
     const button = add(box, "button", "Copy");
     button.onclick = () => navigator.clipboard.writeText(words).then(() => (button.textContent = "Copied"));
@@ -37,7 +46,9 @@ function table(parent, { header, rows, more }) {
     const row = add(body, "tr");
     row.hidden = number >= ROWS;
     cells.forEach((cell, at) => {
-      const made = add(row, "td", cell, kinds[at]);
+      const made = add(row, "td", "", kinds[at]);
+      breakable(made, cell.trimStart());
+      made.style.paddingLeft = `${(cell.length - cell.trimStart().length) / 2}ch`;
       made.dataset.title = at || kinds[at] === "figure" ? titles[at] : "";
       if (!kinds[at]) made.style.minWidth = `${NAME_PIXELS}px`;
     });
@@ -66,7 +77,10 @@ function section(parent, { title, blocks, terms }) {
     if (block.chart) return charts[block.chart](element, block.data);
     if (block.header) return table(element, block);
     if (block.command) return command(element, block.command);
-    return add(element, "p", block.text ?? block.note, block.note ? "note" : "");
+    if (block.note) return add(element, "p", block.note, "note");
+    const paragraph = add(element, "p");
+    add(paragraph, "b", block.label);
+    return paragraph.append(block.text);
   });
   const list = terms.length ? add(element, "dl") : null;
   for (const [term, meaning] of terms) {

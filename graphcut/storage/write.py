@@ -83,7 +83,8 @@ def write_view(proto: pb.ModelProto, path: Path) -> str:
             make_inline(tensor)
         else:
             _point(tensor, os.path.relpath(where.file, folder), where.offset, where.length)
-    _write(path, wire.fragments(proto.SerializeToString()))
+    with progress.muted():
+        _write(path, wire.fragments(proto.SerializeToString()))
     return folder
 
 

@@ -6,6 +6,7 @@ import math
 
 from graphcut.api.bisect_result import BisectResult, LayerSearch
 from graphcut.check.results import Validation
+from graphcut.errors import some
 from graphcut.report import bisect, charts, ranking, validation
 from graphcut.report.charts import Bar
 from graphcut.report.page import Command, Content, Note, Page, Section, Verdict, sentence
@@ -19,9 +20,13 @@ _CULPRIT = "culprit", "no culprit"
 def _bars(
     bars: list[Bar], note: str, axis: str, kinds: tuple[str, str], shares: bool = False
 ) -> list[Content]:
-    if not any(bar.value for bar in bars):
+    exact, bars = sum(not bar.value for bar in bars), [bar for bar in bars if bar.value]
+    if not bars:
         return []
     note += f" The worst {charts.BARS} of {len(bars):,} are drawn." * (len(bars) > charts.BARS)
+    note += (
+        f" The other {exact:,} have no error." if exact > 1 else " One other has no error." * exact
+    )
     return [Note(note), charts.errors(bars, axis, kinds, shares)]
 
 
@@ -29,19 +34,19 @@ def _validate_finding(result: Validation) -> str:
     if result.status == "unchecked":
         return "The models could not be checked."
     if result.ok:
-        how = "exactly the same" if result.exact else "the same, within the tolerance,"
-        return (
-            f"The candidate computes {how} as the reference, on {count(result.samples, 'sample')}."
-        )
-    failed = [output for output in result.outputs if not output.ok]
-    first = failed[0].failure() if failed else "".join(result.problems[:1]).partition("\n")[0]
-    return f"The candidate does not match the reference. {first}."
+        how = "exactly" if result.exact else "within the tolerance"
+        return f"The candidate matches the reference {how}, on {count(result.samples, 'sample')}."
+    failed = list(dict.fromkeys(output.name for output in result.outputs if not output.ok))
+    if not failed:
+        return "The candidate does not match the reference."
+    values = count(len({output.name for output in result.outputs}), "value")
+    return f"The candidate differs from the reference in {len(failed):,} of {values}: {some(failed, 2)}."
 
 
 def validate_page(result: Validation) -> Page:
     bars = [
         Bar(
-            f"{o.name} of {o.subject}" + ", optimised" * o.optimised,
+            o.name + f" of {o.subject}" * (o.subject != "model") + ", optimised" * o.optimised,
             math.inf if o.problem or math.isnan(o.max_abs_error) else o.max_abs_error,
             not o.ok,
         )

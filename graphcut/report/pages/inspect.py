@@ -13,7 +13,7 @@ from graphcut.units import count, show_size
 
 def _finding(result: InspectResult) -> str:
     peak, name = result.peak_bytes, result.path.name if result.path else ""
-    start = f"{name or 'The model'} has {inspect.contents(result)}."
+    start = f"{name or 'The model'} has {' and '.join(inspect.contents(result).rsplit(', ', 1))}."
     if result.listed_nodes:
         return f"{start} This page lists {len(result.listed_nodes):,} of its nodes."
     if peak.measured is None:

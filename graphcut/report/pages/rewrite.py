@@ -41,6 +41,9 @@ def _memory_finding(report: MemoryReport | RecomputeReport | FitReport, means: s
     if not isinstance(report, MemoryReport):
         if change and (time := _time(report)):
             found += f", in {time:.2f}x the time"
+            if isinstance(report, FitReport) and report.slowdown and report.seconds_before:
+                default = (report.seconds_after or 0) / report.seconds_before
+                found += f" ({default:.2f}x with default options)" * bool(default)
         if report.budget is not None:
             fits = "is within" if report.measured_after is not None else "is estimated to fit"
             found += f". That {fits} the budget of {show_size(report.budget)}"
@@ -63,9 +66,9 @@ def _specialize_finding(report: Specialized) -> str:
 
 def _finding(result: RewriteResult) -> str:
     if result.fit:
-        steps = {"order": "reordering", "chunk": "slicing", "recompute": "recomputing"}
-        means = " with ".join(steps[method] for method in reversed(result.fit.used))
-        return _memory_finding(result.fit, means or "fitting")
+        steps = {"chunk": "slicing", "recompute": "recomputing"}
+        means = " with ".join(steps[method] for method in result.fit.used if method in steps)
+        return _memory_finding(result.fit, means or "reordering")
     if result.recomputed:
         copies = result.recomputed.copies
         means = f"recomputing {count(copies, 'node')}" if copies else "reordering"
@@ -89,7 +92,7 @@ def _trade_off(report: RecomputeReport | FitReport) -> Section:
     measured = {"original": (before, 1.0)} if how == "measured" else {}
     if measured and (time := _time(report)):
         measured["result"] = after, time
-    note = "Each small point is a plan that was found, estimated for the graph as written. --budget takes the quickest that fits."
+    note = "Each small point is a plan, estimated for the graph as written. A --budget takes the quickest that fits."
     return Section(
         "Memory against time", [Note(note), charts.curve(report.curve, measured, report.budget)]
     )
@@ -132,7 +135,7 @@ def rewrite_page(result: RewriteResult) -> Page:
     else:
         sections.append(shared.timeline(pictures))
     sections += [
-        shared.modules(pictures),
+        *([] if result.fit else [shared.modules(pictures)]),  # Loops hide them
         shared.check_section(result.validation),
         Section("Files", [sentence(written(result))]),
     ]
