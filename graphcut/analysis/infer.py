@@ -5,9 +5,10 @@ The same walk proves symbolic shapes from the declared inputs, and finds sizes f
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -184,6 +185,7 @@ class _Inference:
         if (found := self._memo.get(key)) is None:
             schema = None if op_of(node).shape else schema_of(node, opsets)
             if schema and not schema.has_type_and_shape_inference_function and schema.has_function:  # type: ignore[attr-defined]
+                importlib.import_module("onnx.defs")  # which gives schemas their function_body
                 body = schema.function_body
                 return self._call(build_index(body), node, given, opsets)[0]
             self._memo[key] = found = node_facts(node, given, opsets, self._concrete)
@@ -320,8 +322,13 @@ def assume(model: Model, given: Mapping[str, ValueFacts]) -> Facts:
     return store.own[None]
 
 
-def concrete_facts(model: Model, values: Mapping[str, Any], key: Hashable = None) -> Facts:
-    """Return the shapes that a set of inputs leads to. With `key`, the model keeps them."""
+def concrete_facts(
+    model: Model, values: Mapping[str, Any], key: Hashable = None, shape_only: Collection[str] = ()
+) -> Facts:
+    """Return the shapes that a set of inputs leads to. With `key`, the model keeps them.
+
+    The elements of the inputs in `shape_only` are not followed.
+    """
     store = model.facts
     if key is not None and key in store.own:
         return store.own[key]
@@ -332,7 +339,11 @@ def concrete_facts(model: Model, values: Mapping[str, Any], key: Hashable = None
             if fact.element:
                 array = values[declared.name]
                 small = fact.element in shape_math.FOLLOWED and array.size <= shape_math.SMALL
-                content = tuple(array.ravel().tolist()) if small else None
+                content = (
+                    tuple(array.ravel().tolist())
+                    if small and declared.name not in shape_only
+                    else None
+                )
                 inputs[declared.name] = ValueFacts(fact.element, array.shape, content)
     old = None if key is None else store.inherited(key)
     facts = _Inference(model, True).run(model, inputs, old)

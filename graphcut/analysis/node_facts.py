@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-
-import onnx
-from onnx import numpy_helper
+from typing import TYPE_CHECKING
 
 from graphcut.analysis import shape_math
 from graphcut.ir import walk
+from graphcut.ir.arrays import to_array, to_tensor
 from graphcut.ir.ops import op_of
-from graphcut.ir.proto import pb
+from graphcut.ir.proto import EXTENSION, pb
 from graphcut.ir.stored import loaded
 from graphcut.ir.values import Dim, ValueFacts, facts_of
+
+if TYPE_CHECKING:
+    from onnx.defs import OpSchema
 
 _T = pb.TensorProto
 #: What rules and shape arithmetic raise on operands that make no sense.
@@ -28,21 +31,21 @@ def tensor_facts(tensor: pb.TensorProto) -> ValueFacts:
     fact = ValueFacts(tensor.data_type, tuple(tensor.dims))
     if tensor.data_type in shape_math.FOLLOWED and math.prod(tensor.dims) <= shape_math.SMALL:
         with suppress(ValueError):
-            return fact._replace(
-                content=tuple(numpy_helper.to_array(loaded(tensor)).ravel().tolist())
-            )
+            return fact._replace(content=tuple(to_array(loaded(tensor)).ravel().tolist()))
     return fact
 
 
 @functools.cache
-def _schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
-    with suppress(onnx.defs.SchemaError, TypeError):
-        return onnx.defs.get_schema(op_type, version, domain)
+def _schema(op_type: str, version: int, domain: str) -> OpSchema | None:
+    defs = importlib.import_module(EXTENSION).defs
+    with suppress(defs.SchemaError, TypeError):
+        schema: OpSchema = defs.get_schema(op_type, version, domain)
+        return schema
     return None
 
 
 def constant_facts(attribute: pb.AttributeProto) -> ValueFacts:
-    value = onnx.helper.get_attribute_value(attribute)
+    value = walk.attribute_value(attribute)
     if isinstance(value, pb.TensorProto):
         return tensor_facts(value)
     if isinstance(value, pb.SparseTensorProto):
@@ -59,7 +62,7 @@ def constant_facts(attribute: pb.AttributeProto) -> ValueFacts:
     return ValueFacts(element, dims, content if followed else None)
 
 
-def schema_of(node: pb.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
+def schema_of(node: pb.NodeProto, opsets: Opsets) -> OpSchema | None:
     domain = "" if node.domain in walk.ONNX_DOMAINS else node.domain
     return _schema(node.op_type, dict(opsets).get(domain, 0), domain)
 
@@ -71,8 +74,13 @@ def by_onnx(
     schema, results = schema_of(node, opsets), [ValueFacts()] * len(node.output)
     if schema is None or not all(fact.typed for fact in known.values()):
         return results, False
-    data = {n: numpy_helper.from_array(shape_math.array(f)) for n, f in known.items() if f.exact}
-    imports = [pb.OperatorSetIdProto(domain=domain, version=v) for domain, v in opsets]
+    # What onnx.shape_inference.infer_node_outputs calls, which would need the whole package.
+    infer = schema._infer_node_outputs
+    data = {
+        name: to_tensor(shape_math.array(fact), fact.element).SerializeToString()
+        for name, fact in known.items()
+        if fact.exact
+    }
     symbols = {
         dim for fact in known.values() for dim in fact.dims or () if not isinstance(dim, int)
     }
@@ -80,14 +88,21 @@ def by_onnx(
     back = {token: dim for dim, token in tokens.items()}
     for shapes in (True, False):  # where shapes clash, element types may still follow
         types = {
-            name: (_renamed(fact, tokens) if shapes else without_shape(fact)).type_proto()
+            name: (_renamed(fact, tokens) if shapes else without_shape(fact))
+            .type_proto()
+            .SerializeToString()
             for name, fact in known.items()
         }
         with suppress(Exception):  # onnx's C++ errors arrive as many types
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, node, types, data if shapes else {}, opset_imports=imports
+            found = infer(
+                node.SerializeToString(),
+                types,
+                data if shapes else {},
+                {},
+                dict(opsets),
+                pb.IR_VERSION,
             )
-            protos = (found.get(name, pb.TypeProto()) for name in node.output)
+            protos = (pb.TypeProto.FromString(found.get(name, b"")) for name in node.output)
             return [_renamed(facts_of(proto), back) for proto in protos], not shapes
     return results, True
 

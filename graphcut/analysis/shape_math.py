@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import helper
-from onnx.reference import ReferenceEvaluator
 
 from graphcut.ir import dims, walk
+from graphcut.ir.arrays import dtype_of
 from graphcut.ir.ops import op_of
 from graphcut.ir.ops.shapes.rule import elements
 from graphcut.ir.proto import pb
@@ -28,7 +27,7 @@ FOLLOWED = (*_INTEGERS, _T.FLOAT, _T.DOUBLE, _T.FLOAT16, _T.BOOL)
 
 
 def array(fact: ValueFacts) -> npt.NDArray[Any]:
-    return np.array(fact.content, helper.tensor_dtype_to_np_dtype(fact.element)).reshape(fact.shape)
+    return np.array(fact.content, dtype_of(fact.element)).reshape(fact.shape)
 
 
 def _compared(test: Callable[[float, float], bool | None]) -> Callable[[Dim, Dim], bool | None]:
@@ -135,6 +134,8 @@ def _move(
 def _evaluate(
     node: pb.NodeProto, arrays: Sequence[npt.NDArray[Any] | None], opsets: Mapping[str, int]
 ) -> list[npt.NDArray[Any]]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and many models do without
+
     names = [f"in{position}" if name else "" for position, name in enumerate(node.input)]
     feeds = {name: value for name, value in zip(names, arrays, strict=True) if name}
     graph = pb.GraphProto(  # a lone node would be taken to be of the newest opset

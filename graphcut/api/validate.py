@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from graphcut.api.context import open_context
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.api.sources import FolderSource, ModelSource, on_disk
-from graphcut.check import validate as checking
-from graphcut.check.candidate import Candidate, open_candidate
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
-from graphcut.inputs.feeds import save_npz
 from graphcut.ort.providers import AUTO, CPU, PREFERRED
-from graphcut.ort.sessions import Runtime
+
+if TYPE_CHECKING:
+    from graphcut.ort.sessions import Runtime
 
 
 def validate(
@@ -33,6 +32,11 @@ def validate(
     if save_sample is not None and Path(save_sample).suffix != ".npz":
         raise InputError(f"--save-sample takes the name of an .npz file, not {save_sample}")
     with open_context(reference, options, CheckOptions) as context, ExitStack() as stack:
+        # These are imported while the child process starts.
+        from graphcut.check import validate as checking
+        from graphcut.check.candidate import Candidate, open_candidate
+        from graphcut.inputs.feeds import save_npz
+
         model, runtime = context.reference, context.runtime
         if candidate is not None:
             other = open_candidate(model, stack.enter_context(on_disk(candidate, "candidate")))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from graphcut.ir import walk
+from graphcut.ir.arrays import dtype_of
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
@@ -66,7 +66,7 @@ def _mean_bits(models: Sequence[Model]) -> float:
 def as_float(value: Any, element: int) -> Any:
     """Return a float tensor in the width of `element`; anything else as it is."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and is_float(element):
-        dtype = np.float32 if element in NARROW else helper.tensor_dtype_to_np_dtype(element)
+        dtype = np.float32 if element in NARROW else dtype_of(element)
         with np.errstate(over="ignore"):
             return value.astype(dtype, copy=False)
     return value

@@ -105,7 +105,8 @@ class CostModel:
             return
         weight_names, self._read = set(walk.weight_names(self._model.graph)), 0
         work, values = 0.0, self._generator.values(sizes, PLANNING, hollow=True)
-        for node, facts in nodes_with_facts(self._model, concrete_facts(self._model, values)):
+        inferred = concrete_facts(self._model, values, shape_only=self._generator.plain_floats)
+        for node, facts in nodes_with_facts(self._model, inferred):
             names = () if op_of(node).lookup else weight_names.intersection(node.input)
             self._read += (
                 read := sum(math.prod(facts[n].shape or ()) for n in names if n in facts)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from onnx import helper
 
 from graphcut.inputs.flow import Array
 from graphcut.inputs.roles import Role
 from graphcut.inputs.sizes import PLANNING
+from graphcut.ir import arrays
 from graphcut.ir.proto import pb
 from graphcut.ir.values import element_of, type_name
 from graphcut.ort.adapt import NARROW
@@ -76,7 +76,7 @@ def has_telling_name(name: str) -> bool:
 
 
 def dtype_of(proto: pb.TypeProto) -> np.dtype[Any]:
-    return helper.tensor_dtype_to_np_dtype(element_of(proto))
+    return arrays.dtype_of(element_of(proto))
 
 
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:

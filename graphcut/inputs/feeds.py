@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
 
 from graphcut.errors import InputError, nearest, some
+from graphcut.ir.arrays import dtype_of
 from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, show_type, type_name
 from graphcut.ort.adapt import NARROW
@@ -86,6 +85,9 @@ def _test_data_set(folder: Path, required: Sequence[pb.ValueInfoProto]) -> Value
     }
     if not files and required:
         raise InputError(f"{folder} holds no input_0.pb and no test_data_set folder")
+    import onnx
+    from onnx import numpy_helper
+
     names = {value.name for value in required}
     values: Values = {}
     for number, file in sorted(files.items()):
@@ -150,7 +152,7 @@ def _tensor(name: str, value: Any, declared: pb.TypeProto) -> Any:
         array = np.asarray(value)
     except ValueError:
         raise InputError(f"the input '{name}' has rows of different lengths") from None
-    dtype = helper.tensor_dtype_to_np_dtype(fact.element)
+    dtype = dtype_of(fact.element)
     if fact.element == pb.TensorProto.STRING and array.dtype.kind in "USO":
         array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
     elif fact.element in NARROW and array.dtype in (dtype, f"V{dtype.itemsize}", np.float32):

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from onnx import helper, numpy_helper
 
 from graphcut.analysis.infer import symbolic_facts
 from graphcut.inputs.sizes import input_dims
 from graphcut.ir import walk
+from graphcut.ir.arrays import to_array
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.ops import operands
@@ -61,7 +61,7 @@ class Op(NamedTuple):
     def array(self, name: str) -> Array | None:
         """Return an attribute's numbers or strings, flat."""
         found = self.find(name)
-        value = found and helper.get_attribute_value(found)
+        value = found and walk.attribute_value(found)
         if isinstance(value, pb.TensorProto):
             return small_array(value)
         items = value if isinstance(value, list) else [] if value is None else [value]
@@ -74,7 +74,7 @@ def small_array(tensor: pb.TensorProto, most: int = _LARGEST_CONSTANT) -> Array 
     """Return a tensor's elements, flat, unless it is large or cannot be read."""
     if math.prod(tensor.dims) <= most:
         with suppress(ValueError, TypeError, KeyError):
-            array = numpy_helper.to_array(loaded(tensor)).ravel()
+            array = to_array(loaded(tensor)).ravel()
             return array if array.dtype.kind in "biuO" else array.real.astype(np.float64)
     return None
 

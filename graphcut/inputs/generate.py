@@ -71,6 +71,11 @@ class Generator:
     def shape(self, name: str, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return self.defaults[name].shape if name in self.defaults else self.sizes.shape(name, sizes)
 
+    @property
+    def plain_floats(self) -> list[str]:
+        """The inputs that are floats, and on whose elements no size depends."""
+        return [n for n, kind in self.kinds.items() if kind == "float" and not self.roles[n].sizing]
+
     def values(
         self,
         sizes: Mapping[str, int],

@@ -104,11 +104,6 @@ class Hunt:
     ) -> None:
         """Run the ordinary samples, whose cost sets the budget."""
         self._session, self.generator, self._outputs = session, generator, outputs
-        self._floats = [
-            name
-            for name, kind in generator.kinds.items()
-            if kind == "float" and not generator.roles[name].sizing
-        ]
         self._numbers = itertools.count(PLANNING + 1)
         ordinary, strayed = ordinary_samples(generator, session.run)
         first, style, small = ordinary[0]
@@ -232,7 +227,7 @@ class Hunt:
         What stays is a mask's minus infinity or the root of a negative number, and must match.
         """
         before = sum(not_finite(sample.results[name]) for name in self._outputs)
-        if not before or not (names := float_feeds(sample.feeds, self._floats)):
+        if not before or not (names := float_feeds(sample.feeds, self.generator.plain_floats)):
             return None
         feeds = sample.feeds | {name: sample.feeds[name].copy() for name in names}
         for name in names:

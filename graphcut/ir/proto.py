@@ -12,9 +12,11 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+EXTENSION = "onnx.onnx_cpp2py_export"
 
-def _schema() -> ModuleType:
-    name = "onnx.onnx_ml_pb2"
+
+def _alone(name: str) -> ModuleType:
+    """Return a module of the onnx package, without importing the package."""
     if name in sys.modules:
         return sys.modules[name]
     package = importlib.util.find_spec("onnx")
@@ -28,9 +30,17 @@ def _schema() -> ModuleType:
     return module
 
 
+def load_extension_alone() -> None:
+    """Let onnx's C++ part be imported without the package.
+
+    Only for a process of our own: onnx, if it is imported later, then lacks it as an attribute.
+    """
+    sys.modules[EXTENSION] = _alone(EXTENSION)
+
+
 if TYPE_CHECKING:
     from onnx import onnx_ml_pb2 as pb
 else:
-    pb = _schema()
+    pb = _alone("onnx.onnx_ml_pb2")
 
-__all__ = ["pb"]
+__all__ = ["EXTENSION", "load_extension_alone", "pb"]

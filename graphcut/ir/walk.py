@@ -11,6 +11,14 @@ from graphcut.ir.proto import pb
 
 FunctionKey = tuple[str, str, str]
 ONNX_DOMAINS = ("", "ai.onnx")
+_SINGLE_FIELDS = {
+    "float": "f",
+    "int": "i",
+    "string": "s",
+    "tensor": "t",
+    "graph": "g",
+    "type_proto": "tp",
+}
 M = TypeVar("M", bound=Message)
 
 
@@ -163,6 +171,14 @@ def attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
                 case found.INTS | found.FLOATS:
                     return [*found.ints, *found.floats]
     return default
+
+
+def attribute_value(found: pb.AttributeProto) -> Any:
+    """Return an attribute's value of any type, with strings as bytes."""
+    kind = found.AttributeType.Name(found.type).lower()
+    if kind.endswith("s"):
+        return list(getattr(found, kind))
+    return None if kind == "undefined" else getattr(found, _SINGLE_FIELDS.get(kind, kind))
 
 
 def weight_names(graph: pb.GraphProto | pb.FunctionProto) -> list[str]:

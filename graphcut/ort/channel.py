@@ -20,13 +20,6 @@ _MIN_SHARED = 1 << 20
 _MAX_SHARED = 1 << 28
 
 
-def shared_memory() -> int:
-    """Return a descriptor of memory that a child can inherit, or -1 without memfd_create."""
-    with suppress(AttributeError, OSError):
-        return os.memfd_create("graphcut")
-    return -1
-
-
 class _Pickler(pickle.Pickler):
     """Sends arrays in plain terms, as numpy's own pickles do not load in all its releases."""
 

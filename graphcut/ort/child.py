@@ -234,6 +234,8 @@ def serve(shared: int, lifeline: int) -> None:
     os.dup2(2, 1)  # what onnxruntime prints must not reach the channel
     with suppress(OSError):  # out of memory, the kernel should pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
+    with suppress(Exception):  # the first call that needs it reports the fault
+        ort()
     try:
         while True:
             channel.send(_answer(*channel.receive()))

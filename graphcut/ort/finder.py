@@ -45,9 +45,10 @@ class Setup:
 class Finder:
     """Tries each provider once."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, own: Worker | None = None) -> None:
+        """`own` is the worker for graphcut's own environment, if there is one already."""
         self.setup = setup
-        self._workers: dict[str, Worker] = {}
+        self._workers = {"": own or Worker()}
         self._releases: dict[Environment, str] = {}
         self._tried: dict[Provider, tuple[Provider, bool] | RunError] = {}
 

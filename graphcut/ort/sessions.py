@@ -99,10 +99,16 @@ class Session:
 class Runtime:
     """Opens sessions, in one child process for each environment."""
 
-    def __init__(self, requested: str = AUTO, seed: int = 0, setup: Setup | None = None) -> None:
+    def __init__(
+        self,
+        requested: str = AUTO,
+        seed: int = 0,
+        setup: Setup | None = None,
+        own: Worker | None = None,
+    ) -> None:
         #: The name of the provider, as the user gave it.
         self.requested, self.seed = requested, seed
-        self.finder = Finder(setup or Setup())
+        self.finder = Finder(setup or Setup(), own)
         self._chosen: Provider | None = None
         self._unmatched: Collection[str] = ()
         self._keys = itertools.count()

@@ -12,10 +12,12 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
 from graphcut.errors import CheckError
-from graphcut.ort.channel import Channel, shared_memory
+
+if TYPE_CHECKING:
+    from graphcut.ort.channel import Channel
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,16 +65,22 @@ class RunError(Exception):
         return bool(_NO_MEMORY.search(str(self)))
 
 
+def _shared_memory() -> int:
+    """Return a descriptor of memory that a child can inherit, or -1 without memfd_create."""
+    with suppress(AttributeError, OSError):
+        return os.memfd_create("graphcut")
+    return -1
+
+
 class Worker:
     """One child process, started at the first call and again after a crash. Not thread-safe."""
-
-    _channel: Channel
 
     def __init__(self, python: str = "") -> None:
         """`python` is the interpreter of another environment."""
         self._python = python or sys.executable
         self._process: subprocess.Popen[bytes] | None = None
-        self._owner = os.getpid()
+        self._channel: Channel | None = None
+        self._owner, self._shared = os.getpid(), -1
         #: How many children have been started.
         self.starts = 0
         self._descriptors = ExitStack()
@@ -84,11 +92,11 @@ class Worker:
 
     def call(self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
         """Return `function(*arguments, **keywords)`, as computed in the child."""
-        if not self.running:
-            self._start()
+        self.start()
+        channel = self._channel or self._connect()
         try:
-            self._channel.send((function, arguments, keywords))
-            ok, result = self._channel.receive()
+            channel.send((function, arguments, keywords))
+            ok, result = channel.receive()
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise RunError(self._cause_of_death(), crashed=True) from None
         except OSError as error:
@@ -115,17 +123,20 @@ class Worker:
             f"onnxruntime crashed ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})"
         )
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start the child, unless it runs. It imports onnxruntime while the caller goes on."""
+        if self.running:
+            return
         self.close()
         self.starts += 1
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         try:
             # Nothing is written to the lifeline. The child is killed when our end of it closes.
             lifeline, ours = os.pipe() if sys.platform == "linux" else (-1, -1)
-            shared = shared_memory()
+            self._shared = shared = _shared_memory()
             for descriptor in {lifeline, ours, shared} - {-1}:
                 self._descriptors.enter_context(open(descriptor, "rb", 0))  # noqa: SIM115
-            self._process = process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [self._python, "-c", _CHILD, home, str(shared), str(lifeline)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -137,8 +148,14 @@ class Worker:
             raise CheckError(
                 f"cannot start a process for onnxruntime with {self._python}: {error.strerror}"
             ) from None
-        assert process.stdin and process.stdout
-        self._channel, self._owner = Channel(process.stdout, process.stdin, shared), os.getpid()
+        self._owner = os.getpid()
+
+    def _connect(self) -> Channel:
+        """Wait for the child's greeting."""
+        from graphcut.ort.channel import Channel  # it imports numpy, which `start` need not await
+
+        process = self._process
+        assert process and process.stdin and process.stdout
         try:
             lines = itertools.islice(process.stdout, _LINES_BEFORE_GREETING)
             greeting = next((line for line in lines if line.startswith(_GREETING)), None)
@@ -150,13 +167,14 @@ class Worker:
         except BaseException:
             self.close()
             raise
+        self._channel = Channel(process.stdout, process.stdin, self._shared)
+        return self._channel
 
     def close(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self._channel = self._process, None, None
         if process:
             if self._owner == os.getpid():
                 process.kill()
-            del self._channel
             with suppress(OSError), process:  # closes the pipes, and waits
                 pass
         self._descriptors.close()
