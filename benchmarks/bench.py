@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import bench_checks
 import bench_conversions
 import bench_fit
 import bench_memory
+import bench_overhead
 import bench_shapes
 import bench_specialize
 import bench_speed
 import bench_split
-from harness import Bench
+from harness import HERE, Bench
 
 SUITES = {
     "fit": bench_fit.fit,
@@ -22,6 +24,7 @@ SUITES = {
     "peers": bench_memory.peers,
     "recompute": bench_memory.recompute,
     "speed": bench_speed.speed,
+    "overhead": bench_overhead.overhead,
     "split": bench_split.split,
     "specialize": bench_specialize.specialize,
     "merge": bench_specialize.merge,
@@ -41,6 +44,7 @@ def main() -> None:
     if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"no such suite: {min(unknown)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(HERE.parent / "graphcut", quiet=1)  # as an install does
     for name in arguments.suites or SUITES:
         SUITES[name](Bench(arguments.folder, arguments.peers))
 

@@ -32,10 +32,12 @@ def differs(expected: list, actual: list | None) -> bool:
     return any(a.shape != b.shape or not np.allclose(b, a, 1e-3, 1e-3 * a.std()) for a, b in pairs)
 
 
-def polygraphy(bench: Bench, reference: Path, candidate: Path, folder: Path) -> Usage:
+def polygraphy(
+    bench: Bench, reference: Path, candidate: Path, folder: Path, *flags: object
+) -> Usage:
     tool, expected = Path(bench.peers).with_name("polygraphy"), folder / "expected.json"
-    saved = timed(tool, "run", reference, "--onnxrt", "--save-outputs", expected)
-    done = timed(tool, "run", candidate, "--onnxrt", "--load-outputs", expected)
+    saved = timed(tool, "run", reference, "--onnxrt", "--save-outputs", expected, *flags)
+    done = timed(tool, "run", candidate, "--onnxrt", "--load-outputs", expected, *flags)
     return Usage(
         saved.code or done.code, saved.cpu + done.cpu, saved.wall + done.wall, done.rss, ""
     )

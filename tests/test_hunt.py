@@ -8,7 +8,7 @@ import more_pairs
 import numpy as np
 import pairs
 import pytest
-from helpers import run, save
+from helpers import DEMO, DEMO_FEEDS, run, save
 
 import graphcut
 from graphcut.check.candidate import Candidate, open_candidate
@@ -226,13 +226,18 @@ def test_a_caller_fixes_shapes_and_values(check):
         assert result.ok is ok and all(dims == {"b": 1, "s": 5} for dims in result.dims)
 
 
-def test_a_caller_adds_a_sample(check):
-    # No constant gives the length away: the candidate computes it.
-    text = """g (float[s] x) => (float[t] y) <int64[1] z = {0}, int64[1] k = {100}> {
-        e = Mul(k, k)  y = Slice(x, z, e) }"""
-    paths = save("g (float[s] x) => (float[t] y) { y = Identity(x) }"), save(text, "b.onnx")
-    result = check(*paths, change=lambda samples: samples.adding("planned size", {"s": 10_001}))
-    assert result.failing_sample.name == "planned size"
+def test_a_check_reuses_the_run_that_planning_measured(monkeypatch):
+    opened, real = [], Runtime.open
+
+    def spy(self, model, optimise="off", **options):
+        if model.path == DEMO and options.get("use") != "stock":
+            opened.append(optimise)
+        return real(self, model, optimise, **options)
+
+    monkeypatch.setattr(Runtime, "open", spy)
+    reused = graphcut.topo(DEMO, "a.onnx", mem_efficient=True, feeds=DEMO_FEEDS).validation
+    assert sorted(opened) == ["default", "off"]
+    assert reused.outputs == graphcut.validate(DEMO, "a.onnx", feeds=DEMO_FEEDS).outputs
 
 
 def test_planning_finds_sizes_that_run(cli):

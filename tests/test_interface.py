@@ -48,6 +48,8 @@ def test_help_ends_with_an_example_and_each_flag_is_documented(cli, name):
     [
         (["--help"], "onnx onnxruntime numpy google"),
         (["topo", DEMO, "--prune", "--no-validate"], "onnx onnxruntime numpy"),
+        (["prune", DEMO], "onnx onnxruntime"),
+        (["validate", DEMO, DEMO], "onnx onnxruntime"),
     ],
 )
 def test_quick_commands_import_little(arguments, heavy):

@@ -6,7 +6,7 @@ The runtime is imported at first use, as sorting and pruning do not need it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from graphcut.api.options import PathLike, Settings
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.check.tolerance import Tolerance
-from graphcut.errors import InputError, some
+from graphcut.errors import CheckError, InputError, some
 from graphcut.ir.model import Model
 from graphcut.ir.node_names import with_unique_node_names
+from graphcut.ort.worker import Worker
 from graphcut.passes.pipeline import PassContext
 from graphcut.storage.read import read_model
 from graphcut.units import count
@@ -41,6 +42,8 @@ class CommandContext:
         self.in_memory = False
         #: The model as it is on disk, if nodes of `reference` had to be renamed.
         self.before_renaming: Model | None = None
+        #: The child process for graphcut's own onnxruntime.
+        self.worker = Worker()
 
     @property
     def name(self) -> str:
@@ -83,7 +86,8 @@ class CommandContext:
         from graphcut.ort.sessions import Runtime
 
         settings = self.settings
-        return Runtime(parse_name(settings.provider), settings.seed, setup_of(settings))
+        name = parse_name(settings.provider)
+        return Runtime(name, settings.seed, setup_of(settings), self.worker)
 
     @cached_property
     def samples(self) -> Samples:
@@ -167,6 +171,9 @@ def open_context(
         if reference:
             context.reference = reference
         try:
+            if may_run and settings.validate and settings.python is None:
+                with suppress(CheckError):  # the first call reports it
+                    context.worker.start()
             # A mistake in these should show before any work is done.
             if settings.feeds or settings.dims:
                 _ = context.samples
@@ -175,6 +182,7 @@ def open_context(
                 runtime.finder.check([runtime.requested, *providers], may_run)
             yield context
         finally:
+            context.worker.close()
             if context.used("runtime"):
                 context.runtime.close()
 

@@ -10,10 +10,8 @@ from graphcut import progress
 from graphcut.check.compare import Tolerance, compare, magnitude
 from graphcut.check.judge import DRIFT
 from graphcut.errors import CheckError
-from graphcut.inputs.generate import Generator
 from graphcut.inputs.reference import Sample
-from graphcut.inputs.samples import run_all
-from graphcut.ir.model import Model
+from graphcut.inputs.samples import Samples, run_all
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
 
@@ -25,10 +23,14 @@ _MORE_ELEMENTS = 1 << 25
 
 class Drift:
     def __init__(
-        self, runtime: Runtime, model: Model, samples: Sequence[Sample], elements: Mapping[str, int]
+        self,
+        runtime: Runtime,
+        source: Samples,
+        samples: Sequence[Sample],
+        elements: Mapping[str, int],
     ) -> None:
         """Run the samples that ask for it, for the outputs in `elements`. Raises `RunError`."""
-        self._runtime, self._model = runtime, model
+        self._runtime, self._source, self._model = runtime, source, source.model
         self._samples, self._elements = samples, elements
         #: The optimised reference's results, by the sample's number.
         self.results = self._run()
@@ -52,6 +54,9 @@ class Drift:
 
     def _run(self) -> dict[int, Values]:
         results, names = {}, list(self._elements)
+        planned = self._source.optimised_outputs(self._samples[0].feeds)
+        if len(self._samples) == 1 and planned.keys() >= set(names):
+            return {0: {name: planned[name] for name in names}}
         with self._runtime.open(self._model, "default", expose=names) as session:
             for number, sample in enumerate(self._samples):
                 progress.step("running the reference, optimised", number, len(self._samples))
@@ -74,14 +79,14 @@ class Drift:
         share = self._shares[name]
         return share and DRIFT * share * (magnitude(self._samples[number].results[name]) or 1.0)
 
-    def measure_more(self, generator: Generator, sizes: Mapping[str, int], elements: int) -> None:
+    def measure_more(self, sizes: Mapping[str, int], elements: int) -> None:
         """Measure on further samples, each of whose results has about this many `elements`.
 
         In a quantised model one rounding that flips moves the whole result, and few samples do.
         """
         numbers, names = _MORE_SAMPLES[: _MORE_ELEMENTS // (elements + 1) + 1], list(self._elements)
         with suppress(RunError, CheckError):
-            feeds, runs = [generator.values(sizes, number) for number in numbers], []
+            feeds, runs = [self._source.generator.values(sizes, number) for number in numbers], []
             for level in ("off", "default"):
                 with self._runtime.open(self._model, level, expose=names) as session:
                     runs.append(run_all(session, feeds, names, "the reference on more samples"))

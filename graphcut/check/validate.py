@@ -313,7 +313,7 @@ class _Check:
             sample.results = {name: sample.results[name] for name in kept}
         elements = {name: self._elements[name] for name in self._finals}
         try:
-            drift = Drift(self._runtime, self._reference, samples, elements)
+            drift = Drift(self._runtime, self._source, samples, elements)
         except RunError as error:
             result.warnings.append(
                 f"checked only with optimisations off: with them the reference fails: {error}"
@@ -341,7 +341,7 @@ class _Check:
             if failed:
                 number = min(number for _, number, _ in failed)
                 size = sum(array.size for array in leaves(drift.results[number]))
-                drift.measure_more(self._source.generator, result.dims[number], size)
+                drift.measure_more(result.dims[number], size)
                 for key, actual in list(failed.items()):
                     judge(*key, actual)
         finally:

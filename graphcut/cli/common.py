@@ -216,6 +216,9 @@ def finish(
     function: Callable[..., R], printer: Callable[[R], None], *arguments: Any, **options: Any
 ) -> int:
     """Call the API with a command's options, print the result and return the exit code."""
+    from graphcut.ir.proto import load_extension_alone
+
+    load_extension_alone()
     as_json = options.pop("as_json")
     if "inline" in options:
         external, inline = options.pop("external_data"), options.pop("inline")

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from graphcut import progress
@@ -18,7 +19,7 @@ from graphcut.inputs.generate import Fixed, Generator
 from graphcut.inputs.hunt import Findings, Hunt, ordinary_samples
 from graphcut.inputs.reference import Sample, TrackedSession
 from graphcut.inputs.screen import index_screen
-from graphcut.inputs.sizes import PLANNING, Style, check_dims, clashes
+from graphcut.inputs.sizes import Style, check_dims, clashes
 from graphcut.ir.model import Model
 from graphcut.ort.adapt import unseeded
 from graphcut.ort.sessions import Runtime, Session, Values
@@ -50,6 +51,7 @@ class Samples:
         self.given = [] if feeds is None else load_feeds(feeds, model.inputs, model.feedable)
         self.warnings = list(dict.fromkeys(w for v in self.given for w in clashes(model, v)))
         self._added: list[Sample] = []
+        self._optimised: tuple[Path, Values, Values] | None = None
 
     @property
     def chosen_by_user(self) -> bool:
@@ -58,6 +60,22 @@ class Samples:
     @cached_property
     def generator(self) -> Generator:
         return Generator(self.model, self._fixed, self._seed)
+
+    def keep_optimised(self, model: Model, feeds: Values, outputs: Values) -> None:
+        """Take note of a run on the CPU with default optimisations, if it spares a check a session."""
+        if (
+            model.path
+            and model.path == self.model.path
+            and len(self.given) == 1
+            and feeds is self.given[0]
+            and not any(unseeded(model.proto))
+        ):
+            self._optimised = model.path, feeds, outputs
+
+    def optimised_outputs(self, feeds: Values) -> Values:
+        """Return what `keep_optimised` kept, if it is of this model and of these feeds."""
+        path, fed, outputs = self._optimised or (None, None, {})
+        return outputs if path == self.model.path and fed is feeds else {}
 
     def _copy(self, **changes: Any) -> Samples:
         other = copy.copy(self)
@@ -84,22 +102,6 @@ class Samples:
         old = self._fixed
         fixed = Fixed(old.dims, {**old.shapes, **(shapes or {})}, {**old.values, **values})
         return self._copy(given=[given | values for given in self.given], _fixed=fixed)
-
-    def adding(
-        self, name: str, dims: Mapping[str, int] | None = None, values: Values | None = None
-    ) -> Samples:
-        """Return these samples and one more, which runs whatever it costs.
-
-        It has `values`, and ordinary inputs at `dims` for the rest. Like any generated sample,
-        it gives no verdict if the reference rejects it; `Coverage.rejected` then has its name.
-        """
-        check_dims(self.model, dims or {})
-        values = load_feeds(values or {}, [], self.model.feedable)[0]
-        old = self._fixed
-        fixed = Fixed({**old.dims, **(dims or {})}, old.shapes, {**old.values, **values})
-        generator = Generator(self.model, fixed, self._seed)
-        feeds = generator.values(next(generator.candidates(0))[1], PLANNING + 1)
-        return self.including([Sample(name, feeds, "trial")])
 
     def including(self, samples: Sequence[Sample]) -> Samples:
         return self._copy(_added=[*self._added, *samples])

@@ -65,6 +65,10 @@ class PlanningInputs:
             return self._samples.generator.values(self.dims, PLANNING)
         return {}
 
+    def keep_optimised(self, model: Model, outputs: Values) -> None:
+        """Offer the check the outputs of a run on `feeds`, on the CPU with default optimisations."""
+        self._samples.keep_optimised(model, self.feeds, outputs)
+
     def facts(self, model: Model) -> Facts:
         """Return the shapes in the command's model, or in one that was made from it."""
         return concrete_facts(model, self._chosen[1], self)

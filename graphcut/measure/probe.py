@@ -176,6 +176,8 @@ class Probe:
                 return None
             self._failed("memory was not measured", RunError(str(error)))
             return Observation(ran)
+        if level == "default" and provider.is_host and not self.device:
+            self.inputs.keep_optimised(model, outputs)
         on_device = [s for s in steps if (s.provider == HOST) == provider.is_host]
         if steps and not any(step.after for step in on_device):  # a profile without memory figures
             if on_device:

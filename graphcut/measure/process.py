@@ -14,6 +14,8 @@ from graphcut.ort.worker import RunError, Worker
 #: seconds, or for longer while the second seems too slow, as noise only ever adds time.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 200
 _SECONDS, _SECONDS_IF_SLOW = 0.5, 8.0
+#: After this many rounds, a ratio this far above the limit is no noise.
+_SURE_ROUNDS, _NOISE = 6, 1.15
 
 
 class ProcessCost(NamedTuple):
@@ -55,8 +57,9 @@ def slowdown(probe: Probe, before: Model, after: Model, limit: float) -> float |
             for session, taken in zip(sessions, times, strict=True):
                 taken.append(session.time(probe.feeds, provider.is_host))
             ratio = min(times[1]) / min(times[0]) if min(times[0]) else 1.0
+            in_doubt = ratio > limit and (done < _SURE_ROUNDS or ratio < limit * _NOISE)
             spent = sum(map(sum, times))
-            if done >= _FEWEST_ROUNDS and spent > (_SECONDS_IF_SLOW if ratio > limit else _SECONDS):
+            if done >= _FEWEST_ROUNDS and spent > (_SECONDS_IF_SLOW if in_doubt else _SECONDS):
                 break
         return ratio
     return None

@@ -128,9 +128,10 @@ def session_options(spec: Spec) -> Any:
     if spec.optimise != "default":
         level = levels.ORT_DISABLE_ALL if spec.optimise == "off" else levels.ORT_ENABLE_EXTENDED
         options.graph_optimization_level = level
-    # The arena never frees, and the memory pattern allocates a further block on the second run.
+    # The memory pattern allocates a further block on the second run. The arena never frees, but
+    # without it each large tensor gets new pages, which can take as long as computing it.
     options.enable_mem_pattern = spec.use == "serve"
-    options.enable_cpu_mem_arena = bool(spec.profile) or spec.use == "serve"
+    options.enable_cpu_mem_arena = bool(spec.profile) or spec.use in ("check", "serve")
     # Each session has its own threads, which would otherwise spin while the next part runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if spec.use == "once":  # packing copies the weights, and pays only over many runs

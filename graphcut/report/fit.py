@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graphcut.passes.fit_reports import FitReport, SlicedRegion
 from graphcut.report.terminal import ROWS, line, show_dims, table
@@ -44,10 +44,11 @@ def figures(report: FitReport) -> Iterator[list[str]]:
         yield ["time, estimated", "", "", f"{1 + report.added_time:.2f}x"]
 
 
-def region_row(region: SlicedRegion) -> list[str]:
+def region_row(region: SlicedRegion, among: Sequence[SlicedRegion]) -> list[str]:
     how = "unrolled" if region.unrolled else "Loop"
     how += f", {region.passes} passes" * (region.passes > 1) + ", nested" * bool(region.inside)
-    where = region.scope or region.first_node
+    alike = sum((r.scope, r.inside) == (region.scope, region.inside) for r in among)
+    where = region.scope if region.scope and alike == 1 else f"from {region.first_node}"
     size = show_size(region.tensor_bytes)
     return [where, f"{region.nodes:,}", size, str(region.axis), f"{region.slices:,}", how]
 
@@ -55,7 +56,7 @@ def region_row(region: SlicedRegion) -> list[str]:
 def show_fit(report: FitReport) -> None:
     if regions := report.regions:
         largest = sorted(regions, key=lambda region: -region.tensor_bytes)[:ROWS]
-        table(REGIONS, (region_row(region) for region in regions if region in largest))
+        table(REGIONS, (region_row(region, regions) for region in regions if region in largest))
         if len(regions) > ROWS:
             line(f"and {count(len(regions) - ROWS, 'more region')}; --json lists all")
     line(

@@ -100,7 +100,7 @@ def _trade_off(report: RecomputeReport | FitReport) -> Section:
 
 def _fit_sections(report: FitReport, pictures: Pictures) -> list[Section]:
     figures = Table(shared.BEFORE_AND_AFTER, list(fit.figures(report)))
-    rows = [[*fit.region_row(r), r.tensor] for r in report.regions]
+    rows = [[*fit.region_row(r, report.regions), r.tensor] for r in report.regions]
     return [
         shared.timeline(pictures, report.budget, [region.tensor for region in report.regions]),
         Section("Before and after", [figures, *recorded(fit.show_outcome, report)]),
