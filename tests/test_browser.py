@@ -34,8 +34,9 @@ def browser():
 WIDE, NARROW = 1150, 400
 #: The texts that reach past the edge of the window.
 CUT_OFF = """() => [...document.querySelectorAll("main :is(td, th, p, h1, code, .part, svg text)")]
-    .filter((e) => { const box = e.getBoundingClientRect(); return box.width && (box.left < 0 || box.right > innerWidth); })
-    .map((e) => e.textContent)"""
+    .map((e) => [e.textContent, e.getBoundingClientRect()])
+    .filter(([, box]) => box.width && (box.left < 0 || box.right > innerWidth))
+    .map(([text]) => text)"""
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def test_inspect(pages):
         assert text(page, "#timeline .annotation-text").removeprefix("peak ") in text(page, "h1")
         assert "leaves out inputs and weights" in text(page, "dl")
         assert "96.0 KiB/encoder/layer.0/mlp/up/MatMul_out" in under_the_pointer(page)
-        page.locator("#modules .slicetext", has_text="layer.2 · 19.1 KiB").click(force=True)
+        page.locator("#modules text.slicetext", has_text="layer.2 · 19.1 KiB").click(force=True)
         assert text(page, "#tag code") == "--tag encoder_layer_2=encoder.layer.2"
 
 

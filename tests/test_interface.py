@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import DEMO, DEMO_FEEDS, ROOT, run, run_order, runs_before
+from helpers import DEMO, DEMO_FEEDS, ROOT, run, run_order, runs_before, save
 
 import graphcut
 from graphcut.cli import cli as group
@@ -48,11 +48,12 @@ def test_help_ends_with_an_example_and_each_flag_is_documented(cli, name):
     [
         (["--help"], "onnx onnxruntime numpy google"),
         (["topo", DEMO, "--prune", "--no-validate"], "onnx onnxruntime numpy"),
-        (["prune", DEMO], "onnx onnxruntime"),
-        (["validate", DEMO, DEMO], "onnx onnxruntime"),
+        (["prune", "model.onnx"], "onnx onnxruntime"),
+        (["validate", "model.onnx", "model.onnx"], "onnx onnxruntime"),
     ],
 )
 def test_quick_commands_import_little(arguments, heavy):
+    save("g (float[N,2] x) => (float[N,2] y) <float[2] w = {1, 2}> { a = Mul(x, w) y = Relu(a) }")
     command = [sys.executable, "-X", "importtime", "-m", "graphcut", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -75,7 +75,7 @@ def by_onnx(
     if schema is None or not all(fact.typed for fact in known.values()):
         return results, False
     # What onnx.shape_inference.infer_node_outputs calls, which would need the whole package.
-    infer = schema._infer_node_outputs
+    infer: Callable[..., dict[str, bytes]] = schema._infer_node_outputs
     data = {
         name: to_tensor(shape_math.array(fact), fact.element).SerializeToString()
         for name, fact in known.items()

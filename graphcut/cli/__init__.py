@@ -6,6 +6,7 @@ This module imports next to nothing, so that `main` handles Ctrl-C from the star
 from __future__ import annotations
 
 import gc
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -19,6 +20,7 @@ _RETRY_SECONDS = 0.001
 
 def main() -> NoReturn:
     gc.set_threshold(200_000, 50, 100)  # a graph is many small lists, with few reference cycles
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at import
     try:
         try:
             _handle_interrupts()

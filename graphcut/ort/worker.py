@@ -31,8 +31,9 @@ _EXIT_SECONDS = 5
 #: onnxruntime into another environment. Nor does it import from the user's working folder.
 #: What a start-up script prints comes before the greeting, and is skipped.
 _CHILD = """
-import sys
+import os, sys
 sys.path[:] = filter(None, sys.path)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at import
 try:
     if sys.version_info < (3, 10):
         raise ImportError("it is Python %d.%d" % sys.version_info[:2])
