@@ -425,3 +425,18 @@ def test_random_dynamic_graphs_at_any_sizes_and_slices(seed):
 def test_a_size_that_is_too_large_to_check_is_not_called_impossible(cli):
     ran = cli("specialize", save(RESHAPE), "--shape", "x=10000000,10000000")
     assert ran.code == 3 and "cannot take" not in ran.err
+
+
+@pytest.mark.parametrize("cut", ["-1:", "-2:", ":2"])
+def test_a_slice_of_queries_stops_at_a_causal_attention(cut):
+    text = "g (float[1,2,s,4] x) => (float[1,2,s,4] y) { y = Attention<is_causal = 1>(x, x, x) }"
+    source, feeds = save(text, opsets='"" : 23', ir=11), {"x": ramp(1, 2, 5, 4)}
+    whole = run(source, feeds)["y"]  # noqa: F841
+    part = run(quick(source, slices=f"y[:,:,{cut}]"), feeds)["y"]
+    np.testing.assert_allclose(part, eval(f"whole[:,:,{cut}]"), atol=1e-6, strict=True)
+
+
+def test_a_slice_moves_through_a_reshape_from_a_dynamic_size_to_a_fixed_one():
+    text = "g (float[n, 4] x) => (float[2, 2, 2] y) <int64[3] t = {2, 2, 2}> { y = Reshape(x, t) }"
+    source, feeds = save(text), {"x": ramp(2, 4)}
+    assert_same({"y": run(source, feeds)["y"][:1]}, run(quick(source, slices="y[:1]"), feeds))

@@ -174,7 +174,10 @@ class _Slicer:
             return None
         for tiling in tilings_of(node, self._facts, self._opset):
             pairs = [(cut, tiling.outputs.get(at)) for at, cuts in needs.items() for cut in cuts]
-            if tiling.reduction or not tiling.inputs or any(c and c.axis != a for c, a in pairs):
+            # A causal mask counts from the first query, which a slice would move.
+            if tiling.reduction or tiling.causal or not tiling.inputs:
+                continue
+            if any(c and c.axis != a for c, a in pairs):
                 continue
             position, axis = next(iter(tiling.outputs.items()))
             result = node.output[position]
@@ -268,9 +271,9 @@ class _Slicer:
         axis, halo = step.tiling.outputs[0], step.tiling.halo
         if (shape := self._facts[node.output[0]].shape) is not None:
             source = step.sources[0]
-            kept = len(range(source.start, source.stop or 0, source.step))
-            removed = (self._length(given[0], source.axis) or 0) - kept
-            size = shape[axis] - removed // halo.stride * halo.up
+            size = len(range(source.start, source.stop or 0, source.step))
+            if (length := self._length(given[0], source.axis)) is not None:  # or it is pointwise
+                size = shape[axis] - (length - size) // halo.stride * halo.up
             node.input[target] = builder.constant([*shape[:axis], size, *shape[axis + 1 :]])
         else:
             old = node.input[target]
