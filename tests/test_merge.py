@@ -221,3 +221,14 @@ def test_bisect_takes_a_folder(cli):
     for sides in (("model.onnx", "out"), ("out", "model.onnx")):
         ran = cli("bisect", *sides, "--json")
         assert ran.code == 1 and [c["node"] for c in ran.json["culprits"]] == ["/b/sub"]
+
+
+def test_a_pin_keeps_its_op():
+    text = """g (float[n] x) => (float[n] y) {
+        ["/a/sum"] s = ReduceSum<keepdims = 0>(x)
+        ["/b/add"] y = Add(x, s)
+        ["graphcut.pin.0"] pinned = Flatten<axis = 0>(s)
+    }"""
+    split(text)
+    nodes = graphcut.merge("out", validate=False).model.graph.node
+    assert [node.op_type for node in nodes] == ["ReduceSum", "Add", "Flatten"]

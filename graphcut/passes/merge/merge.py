@@ -8,7 +8,6 @@ from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.inline import PARTS_DOMAIN, end_nodes
 from graphcut.ir.model import Model, store_control_edges
-from graphcut.ir.pins import SlicePin
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import ValueFacts, facts_of
@@ -41,7 +40,7 @@ def merged(split: SplitFolder, warn: Warn) -> Outcome[Merged]:
     _describe(graph, split, union)
     store_control_edges(proto, edges)
     pins = (
-        (SlicePin if isinstance(pin, SlicePin) else str)(piece.new_values.get(pin, pin))
+        type(pin)(piece.new_values.get(pin, pin))
         for piece in union.pieces
         for pin in piece.model.pins
     )
