@@ -105,3 +105,11 @@ def test_extract_takes_captured_values_and_weights_as_inputs(tmp_path):
     source = write_case("loop-captures-outer-initializer", tmp_path)
     result = graphcut.extract(source, inputs="h,n,go,w", outputs="y")
     assert result.validation.exact and result.inputs == ["h", "n", "go", "w"]
+
+
+def test_a_pruned_sparse_weight_counts_with_its_indices():
+    model = parse("g (float[4] x) => (float[4] y) { y = Neg(x) }")
+    values = onnx.numpy_helper.from_array(np.float32([5, 7]), "w")
+    indices = onnx.numpy_helper.from_array(np.int64([1, 3]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [4]))
+    assert graphcut.prune(model, validate=False).pruned.weight_bytes == 2 * 4 + 2 * 8

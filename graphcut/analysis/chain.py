@@ -13,7 +13,7 @@ from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import tensor_bytes
+from graphcut.ir.stored import tensor_bytes, weight_bytes
 from graphcut.ir.values import ValueFacts
 from graphcut.plan.linearize import side_values
 from graphcut.plan.liveness import build_problem
@@ -48,11 +48,7 @@ def node_weights(model: Model, constant: Sequence[bool]) -> list[dict[int, int]]
     A weight is known by its value's number; those inside a node, by a negative one.
     """
     index, graph, known = model.index, model.graph, walk.functions(model.proto)
-    held = {index.ids[t.name]: tensor_bytes(t) for t in graph.initializer}
-    for sparse in graph.sparse_initializer:
-        held[index.ids[sparse.values.name]] = tensor_bytes(sparse.values) + tensor_bytes(
-            sparse.indices
-        )
+    held = {index.ids[name]: weight_bytes(weight) for name, weight in walk.weights(graph).items()}
     weights: list[dict[int, int]] = [{} for _ in index.nodes]
     for number in index.order:
         node, own = index.nodes[number], weights[number]

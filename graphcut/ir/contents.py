@@ -35,7 +35,7 @@ class Contents:
         self.first.append(tensor)
         return group[-1]
 
-    def of_weight(self, weight: pb.TensorProto | pb.SparseTensorProto) -> object:
+    def of_weight(self, weight: walk.Weight) -> object:
         if isinstance(weight, pb.TensorProto):
             return self.number(weight)
         return tuple(weight.dims), self.number(weight.values), self.number(weight.indices)

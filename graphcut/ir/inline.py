@@ -102,7 +102,7 @@ def bind_attributes(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) 
             attribute.name = name
 
 
-def constant_node(weight: pb.TensorProto | pb.SparseTensorProto) -> pb.NodeProto:
+def constant_node(weight: walk.Weight) -> pb.NodeProto:
     node = pb.NodeProto(op_type="Constant")
     if isinstance(weight, pb.TensorProto):
         node.output.append(weight.name)
@@ -245,12 +245,8 @@ class _Inliner:
             host.initializer.extend(body.initializer)
             host.sparse_initializer.extend(body.sparse_initializer)
             return
-        constants = [
-            *map(constant_node, body.initializer),
-            *map(constant_node, body.sparse_initializer),
-        ]
-        for position, constant in enumerate(constants):
-            body.node.insert(position, constant)
+        for position, weight in enumerate(walk.weights(body).values()):
+            body.node.insert(position, constant_node(weight))
 
     def _import_opsets(self, function: pb.FunctionProto, top: Index) -> None:
         twin = self._edit.twin(top)

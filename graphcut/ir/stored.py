@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from graphcut.errors import InputError
 from graphcut.ir.proto import pb
+from graphcut.ir.walk import Weight
 
 MARK = os.urandom(16)
 RAW_DATA = pb.TensorProto.RAW_DATA_FIELD_NUMBER
@@ -110,3 +111,9 @@ def packed_bytes(element_type: int, elements: int) -> int | None:
 def tensor_bytes(tensor: pb.TensorProto) -> int:
     size = packed_bytes(tensor.data_type, math.prod(tensor.dims))
     return sum(map(len, tensor.string_data)) if size is None else size
+
+
+def weight_bytes(weight: Weight) -> int:
+    if isinstance(weight, pb.TensorProto):
+        return tensor_bytes(weight)
+    return tensor_bytes(weight.values) + tensor_bytes(weight.indices)

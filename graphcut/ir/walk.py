@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from graphcut.ir.proto import pb
 
 FunctionKey = tuple[str, str, str]
+Weight = pb.TensorProto | pb.SparseTensorProto
 ONNX_DOMAINS = ("", "ai.onnx")
 _SINGLE_FIELDS = {
     "float": "f",
@@ -185,6 +186,11 @@ def weight_names(graph: pb.GraphProto | pb.FunctionProto) -> list[str]:
     if isinstance(graph, pb.FunctionProto):
         return []
     return [t.name for t in graph.initializer] + [s.values.name for s in graph.sparse_initializer]
+
+
+def weights(graph: pb.GraphProto) -> dict[str, Weight]:
+    listed: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
+    return dict(zip(weight_names(graph), listed, strict=True))
 
 
 def fresh(name: str, taken: Container[str]) -> str:

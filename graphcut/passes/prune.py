@@ -14,7 +14,7 @@ from graphcut.ir.pins import is_body_pin
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.selection import Listed, select_tensors
-from graphcut.ir.stored import tensor_bytes
+from graphcut.ir.stored import weight_bytes
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import Pruned
 
@@ -126,10 +126,10 @@ def _clear(
             if note.tensor_name not in gone and note.tensor_name not in idle:
                 idle.difference_update(entry.value for entry in note.quant_parameter_tensor_names)
         gone |= idle
-        for tensor in (*owner.initializer, *(s.values for s in owner.sparse_initializer)):
-            if tensor.name in idle:
-                pruned.weights.append(tensor.name)
-                pruned.weight_bytes += tensor_bytes(tensor)
+        for name, weight in walk.weights(owner).items():
+            if name in idle:
+                pruned.weights.append(name)
+                pruned.weight_bytes += weight_bytes(weight)
     if not gone and not dead:
         return False
     twin = edit.twin(graph)

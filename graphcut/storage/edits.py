@@ -56,7 +56,7 @@ def _differs(entry: PartEntry, part: Model, parent: Model) -> bool:
     )
     if function is None:
         return True
-    contents, theirs = Contents(), weights_of(parent.graph)
+    contents, theirs = Contents(), walk.weights(parent.graph)
     versions = {opset.domain: opset.version for opset in function.opset_import}
     return (
         _computation(part, part.graph.node, contents)
@@ -64,17 +64,9 @@ def _differs(entry: PartEntry, part: Model, parent: Model) -> bool:
         or any(versions.get(o.domain, o.version) != o.version for o in part.proto.opset_import)
         or any(
             name not in theirs or contents.of_weight(weight) != contents.of_weight(theirs[name])
-            for name, weight in weights_of(part.graph).items()
+            for name, weight in walk.weights(part.graph).items()
         )
     )
-
-
-def weights_of(graph: pb.GraphProto) -> dict[str, pb.TensorProto | pb.SparseTensorProto]:
-    weights: list[pb.TensorProto | pb.SparseTensorProto] = [
-        *graph.initializer,
-        *graph.sparse_initializer,
-    ]
-    return dict(zip(walk.weight_names(graph), weights, strict=True))
 
 
 def _computation(model: Model, nodes: Iterable[pb.NodeProto], contents: Contents) -> Counter[bytes]:

@@ -11,8 +11,7 @@ from graphcut.ir.contents import Contents
 from graphcut.ir.inline import rename_values
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import is_external, tensor_bytes
-from graphcut.storage.edits import weights_of
+from graphcut.ir.stored import is_external, weight_bytes
 from graphcut.storage.manifest import PartEntry
 from graphcut.storage.split_folder import SplitFolder
 
@@ -102,7 +101,7 @@ class Union:
         index, known = part.index, walk.functions(part.proto)
         feedable = {value.name for value in part.feedable}.intersection(piece.entry.inputs)
         numbers |= {name: self._ends[name] for name in feedable if name in self._ends}
-        for name, weight in weights_of(part.graph).items():
+        for name, weight in walk.weights(part.graph).items():
             content = self._contents.of_weight(weight)
             if name in numbers and self._defaults.setdefault(name, content) != content:
                 raise InputError(
@@ -112,8 +111,7 @@ class Union:
             key = "default" if name in numbers else "weight", name, content
             if key in self._numbers:
                 self.shared_weights += 1
-                dense = weight if isinstance(weight, pb.TensorProto) else weight.values
-                self.shared_bytes += tensor_bytes(dense)
+                self.shared_bytes += weight_bytes(weight)
             else:
                 piece.weights.add(name)
             numbers.setdefault(name, self._number(key))
