@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from conversions import KINDS, convert, feeds, network, scale
-from helpers import run, save
+from helpers import X, assert_same, run, save
 from onnxruntime.quantization import QuantType
 
 import graphcut
@@ -270,3 +270,21 @@ def test_the_fewest_layers_against_brute_force(seed):
     found = fewest(list(range(30)), lambda layers: sum(harms[n] for n in layers) >= needed, 0)
     assert len(found) == next(n for n in range(31) if sum(harms[:n]) >= needed)
     assert fewest(list(range(30)), lambda layers: {2, 20} <= set(layers), 0) == [2, 20]
+
+
+def test_each_side_keeps_its_own_function_of_a_shared_name():
+    text = """g (float[4] x) => (float[4] y) { [call] h = local.Outer(x)  [sin] y = Sin(h) }
+    <domain: "local", opset_import: ["" : 21, "local" : 1]> Outer (a) => (b) { b = local.Inner(a) }
+    <domain: "local", opset_import: ["" : 21]> Inner (a) => (b) { %s }"""
+    rounded = "n = Cast<to = 10>(a)  w = Cast<to = 1>(n)  b = Exp(w)"
+    models = [
+        save(text % body, name, opsets='"" : 21, "local" : 1')
+        for body, name in (("b = Exp(a)", "a.onnx"), (rounded, "b.onnx"))
+    ]
+    with open_context(models[0], {}, CheckOptions) as context:
+        typed = context.probe.types.typed
+        pairing = pair_up(*map(read_model, models), lambda model: typed(model, model.index.names))
+    assert (run(models[0], X)["y"] != run(models[1], X)["y"]).any()
+    for converted, source in (((), models[0]), (pairing.joints, models[1])):
+        write_model(splice(pairing, Recipe(converted, "repair")), Path("out.onnx"))
+        assert_same(run(source, X), run("out.onnx", X))

@@ -16,6 +16,7 @@ from graphcut.check.conversion.layers import Layer, Pairing
 from graphcut.check.conversion.match import Joint
 from graphcut.ir import walk
 from graphcut.ir.builder import Builder, opset_of
+from graphcut.ir.functions import redefined, rename_calls, rename_functions
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
@@ -71,6 +72,7 @@ class _Splicer:
         self._queue: list[str] = []
         self._values: dict[str, str] = {}
         self._forms: dict[str, str] = {}
+        self._new_functions = _function_names(pairing)
 
     def _fresh(self, key: str) -> str:
         self._keys.add(key := f"{key}_{len(self._keys)}")
@@ -211,7 +213,7 @@ class _Splicer:
         fed = {value.name for value in shell.inputs}
         graph.input.extend(value for value in shell.feedable if value.name in fed or tag == _THEIRS)
         graph.output.extend(value for value in shell.graph.output if value.name in outputs)
-        _merge_imports(edit.proto, pairing.reference.model.proto)
+        _merge_imports(edit.proto, pairing.reference.model.proto, self._new_functions)
         return self._finish(edit, names)
 
     def _finish(self, edit: Rewriter, names: dict[str, str]) -> Model:
@@ -266,6 +268,8 @@ class _Splicer:
             node = graph.node[-1]
             renamed = {name: names[key] for name, key in reads.items() if names[key] != name}
             walk.rename_reads([node], renamed)
+            if tag == _OURS:
+                rename_calls(walk.nested([node]), self._new_functions)
             node.output[:] = [name and names[tag + name] for name in node.output]
         for node in self._glue.nodes:
             node.input[:], node.output[:] = (
@@ -292,10 +296,23 @@ class _Splicer:
                     graph.sparse_initializer[-1].values.name = names[tag + sparse.values.name]
 
 
-def _merge_imports(proto: pb.ModelProto, reference: pb.ModelProto) -> None:
+def _function_names(pairing: Pairing) -> dict[walk.FunctionKey, str]:
+    """Return new names for the reference's functions that the candidate defines otherwise."""
+    ours, theirs = (walk.functions(s.model.proto) for s in (pairing.reference, pairing.candidate))
+    taken, names = {name for _, name, _ in (*ours, *theirs)}, {}
+    for key in redefined(ours, theirs):
+        names[key] = walk.fresh(f"{ours[key].name}_reference", taken)
+        taken.add(names[key])
+    return names
+
+
+def _merge_imports(
+    proto: pb.ModelProto, reference: pb.ModelProto, new_names: dict[walk.FunctionKey, str]
+) -> None:
     """Add the reference's domains and functions, for its nodes."""
     proto.ir_version = max(proto.ir_version, reference.ir_version, 4)
     domains = {*walk.ONNX_DOMAINS, *(opset.domain for opset in proto.opset_import)}
     proto.opset_import.extend(o for o in reference.opset_import if o.domain not in domains)
-    known = walk.functions(proto)
-    proto.functions.extend(f for f in reference.functions if walk.function_key(f) not in known)
+    known, ours = walk.functions(proto), pb.ModelProto(functions=reference.functions)
+    rename_functions(ours, new_names)
+    proto.functions.extend(f for f in ours.functions if walk.function_key(f) not in known)

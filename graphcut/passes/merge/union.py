@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from graphcut.errors import InputError
 from graphcut.ir import ops, walk
 from graphcut.ir.contents import Contents
+from graphcut.ir.functions import Functions, redefined, rename_functions
 from graphcut.ir.inline import rename_values
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -43,7 +44,7 @@ class Union:
         #: The number of each of the model's inputs, and of each value that a part returns.
         self._ends = {name: self._number(("input", name)) for name in inputs}
         self._defaults: dict[str, object] = {}
-        self._functions: dict[walk.FunctionKey, tuple[bytes, ...]] = {}
+        self._functions: Functions = {}
         self.renamed: list[str] = []
         self.shared_nodes = self.shared_weights = self.shared_bytes = 0
         graphs = [graph for part in split.parts for graph in part.graphs()]
@@ -74,27 +75,13 @@ class Union:
 
     def _separate_functions(self, piece: Piece) -> None:
         """Rename the functions that an earlier part defines otherwise, and their callers."""
-        known = walk.functions(piece.proto)
-        bodies = {key: self._function(function) for key, function in known.items()}
-        clashing = {key for key in known if self._functions.get(key, bodies[key]) != bodies[key]}
-        new_names = {
-            key: self._rename(function.name, piece)
-            for key, function in known.items()
-            if key in self._functions and clashing & {key, *walk.called(function.node, known)}
-        }
-        for node in walk.all_nodes(piece.proto) if new_names else ():
-            node.op_type = new_names.get(walk.callee(node), node.op_type)
-        shared = {key for key in known if key in self._functions and key not in new_names}
-        walk.drop(piece.proto.functions, lambda function: walk.function_key(function) in shared)
-        for function in piece.proto.functions:
-            function.name = new_names.get(walk.function_key(function), function.name)
-            self._functions[walk.function_key(function)] = self._function(function)
-
-    def _function(self, function: pb.FunctionProto) -> tuple[bytes, ...]:
-        ends = pb.NodeProto(
-            input=function.input, output=function.output, attribute=function.attribute_proto
+        proto, earlier = piece.proto, self._functions
+        known = walk.functions(proto)
+        rename_functions(
+            proto, {key: self._rename(known[key].name, piece) for key in redefined(known, earlier)}
         )
-        return tuple(map(self._contents.of_node, (ends, *function.node)))
+        walk.drop(proto.functions, lambda function: walk.function_key(function) in earlier)
+        earlier |= walk.functions(proto)
 
     def _number_values(self, piece: Piece) -> None:
         part, numbers = piece.model, piece.numbers

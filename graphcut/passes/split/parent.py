@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graphcut.analysis.order import default_order, pin_for, pinned_nodes
 from graphcut.ir import walk
+from graphcut.ir.functions import rename_functions
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
@@ -140,9 +141,4 @@ def _rename_overloads(proto: pb.ModelProto) -> None:
             name = walk.fresh(f"{function.name}_{function.overload}", taken)
             taken.add(name)
             new_names[walk.function_key(function)] = name
-            function.name = name
-            function.ClearField("overload")
-    for node in walk.all_nodes(proto) if new_names else ():
-        if walk.callee(node) in new_names:
-            node.op_type = new_names[walk.callee(node)]
-            node.ClearField("overload")
+    rename_functions(proto, new_names)
