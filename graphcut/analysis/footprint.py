@@ -115,7 +115,7 @@ def _footprint(model: Model, index: Index, facts: Facts, folded: set[int]) -> Fo
             known[value] = by_name.get(names[value], _UNKNOWN).size
         if op.view and dag.reads[number]:
             aliases[number] = dag.reads[number][0]
-        elif op.in_place is not None and any(node.input[op.in_place : op.in_place + 1]):
+        elif op.in_place is not None and walk.has_input(node, op.in_place):
             in_place[number] = index.ids[node.input[op.in_place]]
         if facts.inner and (inner := model.inside(index, number, facts)):
             bodies[number] = [_footprint(model, *body, set()) for body in inner]

@@ -108,6 +108,10 @@ def first_output(node: pb.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
+def has_input(node: pb.NodeProto, position: int) -> bool:
+    return any(node.input[position : position + 1])
+
+
 def callee(node: pb.NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
 

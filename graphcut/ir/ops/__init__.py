@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphcut.ir.ops.op import OPAQUE, Op
 from graphcut.ir.ops.table import TABLE
 from graphcut.ir.proto import pb
+from graphcut.ir.walk import has_input
 
 __all__ = ["Op", "is_random", "op_of"]
 
@@ -17,4 +18,4 @@ def op_of(node: pb.NodeProto) -> Op:
 def is_random(node: pb.NodeProto) -> bool:
     op = op_of(node)
     flag = op.training_flag
-    return op.random or (flag is not None and any(node.input[flag : flag + 1]))
+    return op.random or (flag is not None and has_input(node, flag))

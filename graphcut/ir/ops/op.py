@@ -43,8 +43,6 @@ class Op:
     cost: CostRule | None = None
     #: It takes about one pass over its operands, so it is cheap to recompute.
     cheap: bool = False
-    #: Its inputs are broadcast against each other.
-    broadcasts: bool = False
     #: The inputs whose elements it only moves. Inference follows symbolic sizes through those.
     moves: slice | None = None
     #: Inference evaluates it on small constants, as models use it in shape arithmetic.

@@ -23,26 +23,27 @@ def _enter(names: str, op: Op, domains: tuple[str, ...] = ONNX_DOMAINS) -> None:
 
 
 # Elementwise ops
-_UNARY = Op(cheap=True)
-_BROADCASTING = Op(cheap=True, broadcasts=True)
-_enter("Abs CastLike Ceil Floor Neg Not Reciprocal Round Sqrt", replace(_UNARY, evaluates=True))
-_enter("Cast Clip", replace(_UNARY, evaluates=True, in_place=0))
+_ELEMENTWISE = Op(cheap=True)
+_enter(
+    "Abs CastLike Ceil Floor Neg Not Reciprocal Round Sqrt", replace(_ELEMENTWISE, evaluates=True)
+)
+_enter("Cast Clip", replace(_ELEMENTWISE, evaluates=True, in_place=0))
 _enter(
     "Celu Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu",
-    replace(_UNARY, in_place=0),
+    replace(_ELEMENTWISE, in_place=0),
 )
 _enter(
     """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cos Cosh Erf Exp Gelu HardSwish IsInf IsNaN Log
     Mish Shrink Sign Sin Sinh Swish Tan""",
-    _UNARY,
+    _ELEMENTWISE,
 )
-_enter("Gelu QuickGelu", _UNARY, _CONTRIB)
+_enter("Gelu QuickGelu", _ELEMENTWISE, _CONTRIB)
 _enter(
     "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or Pow Sub",
-    replace(_BROADCASTING, evaluates=True),
+    replace(_ELEMENTWISE, evaluates=True),
 )
-_enter("BitShift BitwiseAnd BitwiseOr BitwiseXor Mean PRelu Sum Xor", _BROADCASTING)
-_enter("Where", replace(_BROADCASTING, moves=slice(1, None)))
+_enter("BitShift BitwiseAnd BitwiseOr BitwiseXor Mean PRelu Sum Xor", _ELEMENTWISE)
+_enter("Where", replace(_ELEMENTWISE, moves=slice(1, None)))
 _enter("BiasGelu FastGelu", Op(cheap=True), _CONTRIB)
 _enter("QuantizeLinear", Op(cheap=True, quantisation="quantise"), ONNX_DOMAINS + _CONTRIB)
 _enter("DequantizeLinear", Op(cheap=True, quantisation="dequantise"), ONNX_DOMAINS + _CONTRIB)
@@ -53,16 +54,13 @@ _VIEW = Op(view=True, cheap=True, moves=_FIRST)
 _MOVER = Op(cheap=True, moves=_FIRST)
 _enter("Constant", Op(constant=True, cheap=True))
 _enter("Shape Size", Op(reads_shape=True, cheap=True))
-_enter("Identity Flatten", _VIEW)
-_enter("Reshape Squeeze Unsqueeze", _VIEW)
-_enter("Slice Split Transpose", _MOVER)
-_enter("Expand", _MOVER)
+_enter("Flatten Identity Reshape Squeeze Unsqueeze", _VIEW)
+_enter("Expand Slice Split Transpose", _MOVER)
 _enter("Concat", replace(_MOVER, moves=_ALL))
 _enter("Gather", replace(_MOVER, lookup=True))
 _enter("GatherElements GatherND", Op(cheap=True, lookup=True))
 _enter("GatherBlockQuantized", Op(cheap=True, lookup=True), _CONTRIB)
-_enter("ConstantOfShape", Op(cheap=True, evaluates=True))
-_enter("Range Tile", Op(cheap=True, evaluates=True))
+_enter("ConstantOfShape Range Tile", Op(cheap=True, evaluates=True))
 _enter(
     """CumSum DepthToSpace EyeLike OneHot Pad Resize ScatterElements ScatterND SpaceToDepth Trilu
     Upsample""",

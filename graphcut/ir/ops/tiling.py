@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from graphcut.ir.dims import Dim
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
+from graphcut.ir.walk import has_input
 from graphcut.plan.chunk.halo import POINTWISE, Halo
 
 
@@ -63,7 +64,7 @@ class Site(NamedTuple):
         return dims
 
     def has(self, position: int) -> bool:
-        return any(self.node.input[position : position + 1])
+        return has_input(self.node, position)
 
     def all_outputs(self, axis: int) -> dict[int, int]:
         return {position: axis for position, name in enumerate(self.node.output) if name}

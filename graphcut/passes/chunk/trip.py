@@ -226,7 +226,7 @@ class Trip:
         )
         diagonal = builder.with_axes("Squeeze", math.name(offset), [0])
         mask = builder.add("Trilu", everything, diagonal, upper=0)
-        if any(node.input[3:4]):
+        if walk.has_input(node, 3):
             element = self._flow.fact(self._flow.input(number, 3)).element
             if element == pb.TensorProto.BOOL:
                 mask = builder.add("And", mask, node.input[3])

@@ -17,7 +17,7 @@ from graphcut.inputs.feeds import load_feeds
 from graphcut.inputs.sizes import MOST_ELEMENTS, check_dims, input_dims
 from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.ir.ops.shapes.rule import CONTRIB
+from graphcut.ir.ops.registry import CONTRIB
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import Dim, facts_of, show_type

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from graphcut.ir import dims as d
 from graphcut.ir.dims import Dim
+from graphcut.ir.ops.registry import CONTRIB
 from graphcut.ir.ops.shapes.rule import (
-    CONTRIB,
     Dims,
     Given,
     Node,
     as_size,
     broadcast_shapes,
-    has_input,
     matrix_product,
     rule,
     shaped,
@@ -19,7 +18,7 @@ from graphcut.ir.ops.shapes.rule import (
 from graphcut.ir.ops.shapes.standard import concat, gemm
 from graphcut.ir.ops.shapes.windows import convolution, pooled
 from graphcut.ir.proto import pb
-from graphcut.ir.walk import attribute
+from graphcut.ir.walk import attribute, has_input
 
 _T = pb.TensorProto
 

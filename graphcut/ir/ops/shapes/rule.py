@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from graphcut.ir import dims as d
 from graphcut.ir import walk
 from graphcut.ir.dims import Dim
 from graphcut.ir.ops.op import ShapeRule
+from graphcut.ir.ops.registry import Registry
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
 
@@ -16,26 +17,12 @@ Node = pb.NodeProto
 Given = Sequence[ValueFacts]
 Dims = tuple[Dim, ...]
 
-CONTRIB = ("com.microsoft",)
-RULES: dict[tuple[str, str], ShapeRule] = {}
-
-
-def rule(
-    names: str, domains: tuple[str, ...] = walk.ONNX_DOMAINS
-) -> Callable[[ShapeRule], ShapeRule]:
-    def enter(function: ShapeRule) -> ShapeRule:
-        RULES.update({(domain, name): function for domain in domains for name in names.split()})
-        return function
-
-    return enter
+RULES = Registry[ShapeRule]()
+rule = RULES.enter
 
 
 def shaped(dims: Sequence[Dim] | None, element: int = 0) -> ValueFacts:
     return ValueFacts(element, None if dims is None else tuple(dims))
-
-
-def has_input(node: Node, position: int) -> bool:
-    return any(node.input[position : position + 1])
 
 
 def elements(fact: ValueFacts) -> tuple[Any, ...] | None:
@@ -49,7 +36,7 @@ def elements(fact: ValueFacts) -> tuple[Any, ...] | None:
 
 def operand(node: Node, given: Given, position: int, name: str, default: Any = ()) -> Any:
     """Return a list that is an input in newer opsets and an attribute in older ones."""
-    if has_input(node, position):
+    if walk.has_input(node, position):
         return elements(given[position])
     return walk.attribute(node, name, default)
 

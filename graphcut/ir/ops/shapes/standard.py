@@ -6,13 +6,13 @@ from collections import defaultdict
 
 from graphcut.ir import dims as d
 from graphcut.ir.dims import Dim
+from graphcut.ir.ops.registry import BROADCASTING, REDUCTIONS
 from graphcut.ir.ops.shapes.rule import (
     Given,
     Node,
     as_size,
     broadcast_shapes,
     elements,
-    has_input,
     matrix_product,
     numbers,
     operand,
@@ -21,14 +21,13 @@ from graphcut.ir.ops.shapes.rule import (
 )
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
-from graphcut.ir.walk import attribute
+from graphcut.ir.walk import attribute, has_input
 
 #: The ends that onnxruntime's Slice reads as "to the last element", whatever the step's sign.
-_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
-@rule("""Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
-    LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor""")
+@rule(BROADCASTING)
 def _broadcasting(node: Node, given: Given) -> Given:
     if attribute(node, "broadcast"):  # before opset 7, only the second operand is broadcast
         return [shaped(given[0].dims)]
@@ -226,7 +225,7 @@ def _slice(node: Node, given: Given) -> Given:
 
 def _sliced_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     def position(index: Dim) -> Dim:
-        if isinstance(index, int) and abs(index) >= _OPEN_ENDS[0]:
+        if isinstance(index, int) and abs(index) >= OPEN_ENDS[0]:
             return size if index > 0 else -1
         low, high = d.bounds(index)
         return index if low >= 0 else d.add(index, size) if high < 0 else None
@@ -238,7 +237,7 @@ def _sliced_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         span = d.subtract(d.minimum(last, size), d.maximum(first, 0))
     else:
         first = d.minimum(d.maximum(first, 0), d.subtract(size, 1))
-        span = d.subtract(first, -1 if end in _OPEN_ENDS else d.maximum(last, -1))
+        span = d.subtract(first, -1 if end in OPEN_ENDS else d.maximum(last, -1))
     return d.maximum(d.ceil_divide(span, abs(step)), 0)
 
 
@@ -265,8 +264,7 @@ def _top_k(node: Node, given: Given) -> Given:
     return [shaped(dims)] * 2
 
 
-@rule("""ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare""")
+@rule(REDUCTIONS)
 def _reduce(node: Node, given: Given) -> Given:
     dims, axes = given[0].dims, operand(node, given, 1, "axes")
     keep = attribute(node, "keepdims", 1)

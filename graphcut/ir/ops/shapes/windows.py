@@ -14,14 +14,13 @@ from graphcut.ir.ops.shapes.rule import (
     Node,
     as_size,
     elements,
-    has_input,
     rule,
     shaped,
 )
-from graphcut.ir.walk import attribute
+from graphcut.ir.walk import attribute, has_input
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """A sliding window along one axis."""
 
     size: Dim
@@ -36,17 +35,17 @@ class _Window(NamedTuple):
         return d.subtract(d.add(self.size, self.before + self.after), self.extent)
 
 
-def _windows(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> Iterator[_Window]:
+def windows_of(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> Iterator[Window]:
     rank = len(sizes)
     explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "")
     pads = (explicit and attribute(node, "pads")) or [0] * 2 * rank
     strides, dilations = (attribute(node, name) or [1] * rank for name in ("strides", "dilations"))
     for axis, size in enumerate(sizes):
         extent = d.add(d.multiply(d.subtract(kernel[axis], 1), dilations[axis]), 1)
-        yield _Window(size, extent, strides[axis], pads[axis], pads[axis + rank])
+        yield Window(size, extent, strides[axis], pads[axis], pads[axis + rank])
 
 
-def _pads_to_same(node: Node) -> bool:
+def pads_to_same(node: Node) -> bool:
     return attribute(node, "auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
@@ -56,9 +55,9 @@ def convolution(node: Node, data: Dims | None, weight: Dims | None) -> Dims | No
     data, weight = data or (None,) * rank, weight or (None,) * rank
     sizes = [
         d.ceil_divide(window.size, window.stride)
-        if _pads_to_same(node)
+        if pads_to_same(node)
         else as_size(d.add(d.floor_divide(window.travel, window.stride), 1), least=1)
-        for window in _windows(node, data[2:], attribute(node, "kernel_shape") or weight[2:])
+        for window in windows_of(node, data[2:], attribute(node, "kernel_shape") or weight[2:])
     ]
     return (data[0], weight[0], *sizes)
 
@@ -76,10 +75,10 @@ def _conv_transpose(node: Node, given: Given) -> Given:
     data, weight = (fact.dims or (None,) * rank for fact in given[:2])
     extra = attribute(node, "output_padding") or [0] * (rank - 2)
     sizes = []
-    for window, more in zip(_windows(node, data[2:], weight[2:]), extra, strict=True):
+    for window, more in zip(windows_of(node, data[2:], weight[2:]), extra, strict=True):
         last = d.multiply(d.subtract(window.size, 1), window.stride)
         size = d.add(last, window.extent, more - window.before - window.after)
-        if _pads_to_same(node):
+        if pads_to_same(node):
             size = d.minimum(size, d.multiply(window.size, window.stride))
         sizes.append(as_size(size, least=1))
     sizes = attribute(node, "output_shape", sizes)[2 - rank :]
@@ -89,13 +88,13 @@ def _conv_transpose(node: Node, given: Given) -> Given:
 def pooled(node: Node, data: Dims | None) -> Dims:
     kernel = attribute(node, "kernel_shape")
     data = data or (None,) * (len(kernel) + 2)
-    windows = zip(_windows(node, data[2:], kernel), kernel, strict=True)
+    windows = zip(windows_of(node, data[2:], kernel), kernel, strict=True)
     return (*data[:2], *(_pooled_size(node, window, width) for window, width in windows))
 
 
-def _pooled_size(node: Node, window: _Window, kernel: int) -> Dim:
+def _pooled_size(node: Node, window: Window, kernel: int) -> Dim:
     size, stride, ceil = window.size, window.stride, attribute(node, "ceil_mode", 0)
-    if _pads_to_same(node):
+    if pads_to_same(node):
         if window.extent == kernel and kernel >= stride:
             return d.ceil_divide(size, stride)
         if not isinstance(size, int):
@@ -167,7 +166,7 @@ def _max_unpool(node: Node, given: Given) -> Given:
     data = given[0].dims or ()
     sizes = (
         as_size(d.add(d.multiply(d.subtract(w.size, 1), w.stride), w.extent, -w.before - w.after))
-        for w in _windows(node, data[2:], attribute(node, "kernel_shape"))
+        for w in windows_of(node, data[2:], attribute(node, "kernel_shape"))
     )
     return [shaped((*data[:2], *sizes) if data else None)]
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from graphcut.ir.ops.shapes.rule import CONTRIB
-from graphcut.ir.ops.tiles.rule import aligned, rule
+from graphcut.ir.ops.registry import CONTRIB
+from graphcut.ir.ops.tiles.rule import Tilings, aligned, rule
 from graphcut.ir.ops.tiling import Site, Tiling
 from graphcut.ir.walk import attribute
-
-Tilings = Iterator[Tiling]
 
 
 def _batched(site: Site, positions: Iterable[int]) -> dict[int, int]:

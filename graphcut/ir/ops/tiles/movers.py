@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from graphcut.ir import dims as d
-from graphcut.ir.ops.shapes.rule import CONTRIB, operand
-from graphcut.ir.ops.tiles.rule import aligned, along, apart_from, integers, rule
+from graphcut.ir.ops.registry import CONTRIB
+from graphcut.ir.ops.shapes.rule import operand
+from graphcut.ir.ops.shapes.standard import OPEN_ENDS
+from graphcut.ir.ops.tiles.rule import Tilings, aligned, along, apart_from, integers, rule
 from graphcut.ir.ops.tiling import Site, Tiling
 from graphcut.ir.walk import attribute
 from graphcut.plan.chunk.halo import Halo
-
-Tilings = Iterator[Tiling]
-#: A Slice that ends here or later is meant to run to the end of its axis.
-_OPEN_END = 2**31 - 1
 
 
 @rule("Transpose")
@@ -78,7 +74,7 @@ def _slice(site: Site) -> Tilings:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if not (isinstance(start, int) and isinstance(end, int) and start >= 0 and step > 0):
             continue
-        if end < 0 or end >= _OPEN_END:  # both ends are at a fixed distance from the borders
+        if end < 0 or end >= OPEN_ENDS[0]:  # both ends are at a fixed distance from the borders
             grow = min(end, 0) - start + step - 1
             halo = Halo(step, before=-start, after=start + 1 - step, grow=grow)
             yield Tiling({0: axis}, {0: axis}, halo)

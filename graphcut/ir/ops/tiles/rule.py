@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
-from graphcut.ir import walk
-from graphcut.ir.ops.shapes.rule import operand
+from graphcut.ir.ops.registry import Registry
+from graphcut.ir.ops.shapes.rule import numbers, operand
 from graphcut.ir.ops.tiling import Site, TileRule, Tiling
 
-RULES: dict[tuple[str, str], TileRule] = {}
+Tilings = Iterator[Tiling]
+
+RULES = Registry[TileRule]()
+rule = RULES.enter
 
 
-def rule(
-    names: str, domains: tuple[str, ...] = walk.ONNX_DOMAINS
-) -> Callable[[TileRule], TileRule]:
-    def enter(function: TileRule) -> TileRule:
-        RULES.update({(domain, name): function for domain in domains for name in names.split()})
-        return function
-
-    return enter
-
-
-def along(site: Site, axes: Iterable[int]) -> Iterator[Tiling]:
+def along(site: Site, axes: Iterable[int]) -> Tilings:
     """Slice the first input and all outputs along each of `axes`."""
     return (Tiling({0: axis}, site.all_outputs(axis)) for axis in axes)
 
 
-def apart_from(site: Site, axes: Container[int]) -> Iterator[Tiling]:
+def apart_from(site: Site, axes: Container[int]) -> Tilings:
     return along(site, (axis for axis in range(site.rank) if axis not in axes))
 
 
@@ -43,7 +36,7 @@ def aligned(site: Site, positions: Iterable[int], from_end: int) -> dict[int, in
 def integers(site: Site, position: int, name: str, default: Iterable[int] = ()) -> list[int]:
     """Return a list that is an input or an attribute. Unless it is constant, there is no tiling."""
     items = operand(site.node, site.given, position, name, default)
-    if items is None or not all(isinstance(item, int) for item in items):
+    if not numbers(items):
         raise ValueError("not constant")
     return list(items)
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from graphcut.ir.ops.shapes.rule import CONTRIB
-from graphcut.ir.ops.tiles.rule import aligned, along, apart_from, integers, is_scalar, rule
+from graphcut.ir.ops.registry import BROADCASTING, CONTRIB, REDUCTIONS
+from graphcut.ir.ops.tiles.rule import (
+    Tilings,
+    aligned,
+    along,
+    apart_from,
+    integers,
+    is_scalar,
+    rule,
+)
 from graphcut.ir.ops.tiling import Reduction, Site, Tiling
 from graphcut.ir.proto import pb
 from graphcut.ir.walk import ONNX_DOMAINS, attribute
 
 _T = pb.TensorProto
 _FLOATS = (_T.FLOAT, _T.FLOAT16, _T.DOUBLE)
-Tilings = Iterator[Tiling]
 
 
 @rule("Gelu QuickGelu QLinearLeakyRelu QLinearSigmoid", CONTRIB)
@@ -24,8 +29,7 @@ def _unary(site: Site) -> Tilings:
     return along(site, range(site.rank))
 
 
-@rule("""Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
-    LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor""")
+@rule(BROADCASTING)
 def _broadcasting(site: Site) -> Tilings:
     if site.opset >= 7:  # earlier opsets align shapes in another way
         divides = site.node.op_type in ("Div", "Mod") and site.given[0].element not in _FLOATS
@@ -164,7 +168,7 @@ def _instance_norm(site: Site) -> Tilings:
 
 
 _SUM = Reduction(())
-_REDUCTIONS = {
+_IN_PARTS = {
     "ReduceSum": _SUM,
     "ReduceMean": _SUM._replace(then="mean"),
     "GlobalAveragePool": _SUM._replace(then="mean"),
@@ -181,7 +185,7 @@ _REDUCTIONS = {
 def _reducing(site: Site, axes: list[int], keep: bool) -> Tilings:
     rank = len(site.dims(0))
     gone = tuple(sorted({axis % rank for axis in axes}))
-    known = _REDUCTIONS.get(site.node.op_type)
+    known = _IN_PARTS.get(site.node.op_type)
     for axis in range(rank):
         if axis not in gone:
             yield Tiling({0: axis}, {0: axis - (not keep) * sum(n < axis for n in gone)})
@@ -189,8 +193,7 @@ def _reducing(site: Site, axes: list[int], keep: bool) -> Tilings:
             yield Tiling({0: axis}, {}, reduction=known._replace(axes=gone, keep=keep))
 
 
-@rule("""ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare""")
+@rule(REDUCTIONS)
 def _reduce(site: Site) -> Tilings:
     axes = integers(site, 1, "axes")
     if not axes and not attribute(site.node, "noop_with_empty_axes"):

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from graphcut.ir import dims as d
 from graphcut.ir.dims import Dim
-from graphcut.ir.ops.shapes.rule import CONTRIB, elements
-from graphcut.ir.ops.tiles.rule import along, integers, rule
+from graphcut.ir.ops.registry import CONTRIB
+from graphcut.ir.ops.shapes.rule import elements
+from graphcut.ir.ops.shapes.windows import pads_to_same, windows_of
+from graphcut.ir.ops.tiles.rule import Tilings, along, integers, rule
 from graphcut.ir.ops.tiling import Site, Tiling
 from graphcut.ir.walk import attribute
 from graphcut.plan.chunk.halo import POINTWISE, Halo
 
-Tilings = Iterator[Tiling]
 #: How many elements on either side an interpolation may read.
 _REACH = {"nearest": 1, "linear": 1, "cubic": 2}
 _USUAL_SCALES = (1, 2, 4, 8)
@@ -29,23 +30,16 @@ _REPEATING = {
 
 def _windows(site: Site, kernel: Sequence[Dim]) -> Iterator[tuple[int, int, int, int, int, bool]]:
     """Yield each spatial axis, with its dilated kernel, stride, pads and whether it is dilated."""
-    node, count = site.node, site.rank - 2
-    explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "")
-    pads = (explicit and attribute(node, "pads")) or [0] * 2 * count
-    strides, dilations = (attribute(node, name) or [1] * count for name in ("strides", "dilations"))
-    for n, width in enumerate(attribute(node, "kernel_shape") or kernel):
-        if isinstance(width, int):
-            extent = (width - 1) * dilations[n] + 1
-            yield n + 2, extent, strides[n], pads[n], pads[n + count], extent != width
-
-
-def _pads_to_same(site: Site) -> bool:
-    return attribute(site.node, "auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+    kernel = attribute(site.node, "kernel_shape") or kernel
+    windows = windows_of(site.node, (None,) * (site.rank - 2), kernel)
+    for axis, (width, window) in enumerate(zip(kernel, windows, strict=False), 2):
+        if isinstance(extent := window.extent, int):
+            yield axis, extent, window.stride, window.before, window.after, extent != width
 
 
 def _sliding(site: Site, kernel: Sequence[Dim]) -> Tilings:
     for axis, extent, stride, before, after, dilated in _windows(site, kernel):
-        if not _pads_to_same(site):
+        if not pads_to_same(site.node):
             grow = before + after - extent + stride
             halo = Halo(stride, before=before, after=extent - before - stride, grow=grow)
         elif dilated or extent < stride:  # runtimes disagree on the padding
@@ -77,7 +71,7 @@ def _pool(site: Site) -> Tilings:
 @rule("ConvTranspose")
 def _conv_transpose(site: Site) -> Tilings:
     yield from along(site, [0])
-    if _pads_to_same(site) or attribute(site.node, "output_shape"):
+    if pads_to_same(site.node) or attribute(site.node, "output_shape"):
         return
     extra = attribute(site.node, "output_padding") or [0] * site.rank
     for axis, extent, up, before, after, _ in _windows(site, site.dims(1)[2:]):
