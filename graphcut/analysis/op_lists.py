@@ -37,7 +37,7 @@ class OpEntry:
 
     def names(self, node: pb.NodeProto) -> bool:
         """Say whether the entry is about this node's op, whatever its types."""
-        domain = "ai.onnx" if node.domain in walk.ONNX_DOMAINS else node.domain.casefold()
+        domain = walk.domain(node.domain).casefold() or "ai.onnx"
         return self.op == node.op_type.casefold() and self.domain in (None, domain)
 
 

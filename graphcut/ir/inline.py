@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from graphcut.errors import InputError
@@ -76,22 +76,6 @@ def defined(graph: Graph) -> list[str]:
     return list(dict.fromkeys([*inputs, *walk.weight_names(graph), *written]))
 
 
-def rename_values(graph: pb.GraphProto, new_names: Mapping[str, str]) -> None:
-    """Rename values wherever the graph defines, reads or describes them."""
-    walk.rename_reads(graph.node, new_names)
-    for node in graph.node:
-        if not new_names.keys().isdisjoint(node.output):
-            node.output[:] = [new_names.get(name, name) for name in node.output]
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        value.name = new_names.get(value.name, value.name)
-    for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
-        tensor.name = new_names.get(tensor.name, tensor.name)
-    for note in graph.quantization_annotation:
-        note.tensor_name = new_names.get(note.tensor_name, note.tensor_name)
-        for entry in note.quant_parameter_tensor_names:
-            entry.value = new_names.get(entry.value, entry.value)
-
-
 def bind_attributes(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> None:
     """Give a copy of a function's node the attributes that a call passes."""
     walk.drop(node.attribute, lambda a: a.ref_attr_name and a.ref_attr_name not in bound)
@@ -112,10 +96,6 @@ def constant_node(weight: walk.Weight) -> pb.NodeProto:
         kind = pb.AttributeProto.SPARSE_TENSOR
         node.attribute.add(name="sparse_value", type=kind, sparse_tensor=weight)
     return node
-
-
-def _nested_graphs(nodes: Iterable[pb.NodeProto]) -> list[pb.GraphProto]:
-    return [body for node in walk.nested(nodes) for body in walk.bodies(node.attribute)]
 
 
 class _Inliner:
@@ -199,8 +179,8 @@ class _Inliner:
         def claim(name: str) -> str:
             return self._claim(name) if only else self._edit.fresh(f"{scope}/{name.lstrip('/')}")
 
-        for nested in _nested_graphs(body.node):  # or they might hide an argument
-            rename_values(nested, {name: claim(name) for name in defined(nested)})
+        for nested in walk.nested_bodies(body.node):  # or they might hide an argument
+            walk.rename_values(nested, {name: claim(name) for name in defined(nested)})
         new_names = self._results(node, body)
         new_names |= {name: claim(name) for name in defined(body) if name not in new_names}
         arguments = [*node.input, *[""] * len(function.input)]
@@ -219,7 +199,7 @@ class _Inliner:
     def _results(self, node: pb.NodeProto, body: pb.GraphProto) -> dict[str, str]:
         """Return the values in `body` that can simply take the names of the node's outputs."""
         written = {name for made in body.node for name in made.output}
-        inner = {name for nested in _nested_graphs(body.node) for name in defined(nested)}
+        inner = {name for nested in walk.nested_bodies(body.node) for name in defined(nested)}
         pairs = zip(body.output, node.output, strict=False)
         return {
             value.name: name
@@ -230,7 +210,7 @@ class _Inliner:
     def _connected(
         self, node: pb.NodeProto, body: pb.GraphProto, new_names: Mapping[str, str]
     ) -> pb.GraphProto:
-        rename_values(body, {old: new for old, new in new_names.items() if old != new})
+        walk.rename_values(body, {old: new for old, new in new_names.items() if old != new})
         for value, name in zip(body.output, node.output, strict=False):
             if name and value.name != name:
                 label = self._edit.fresh(f"{node_label(node)}_output")

@@ -74,10 +74,7 @@ def is_body_pin(node: pb.NodeProto) -> bool:
 
 
 def drop_body_pins(proto: pb.ModelProto) -> None:
-    bodies = [
-        body for node in walk.nested(proto.graph.node) for body in walk.bodies(node.attribute)
-    ]
-    for body in bodies:
+    for body in walk.nested_bodies(proto.graph.node):
         walk.drop(body.node, lambda node: is_body_pin(node) or node.name == _ZERO)
 
 

@@ -94,11 +94,7 @@ class Rewriter:
                 if any(name in scope.ids and name not in scope.captured for scope in outer)
             }
             if new_names and isinstance(body := self.twin(graph), pb.GraphProto):
-                walk.rename_reads(body.node, new_names)
-                for node in body.node:
-                    node.output[:] = [new_names.get(name, name) for name in node.output]
-                for value in (*body.output, *body.value_info):
-                    value.name = new_names.get(value.name, value.name)
+                walk.rename_values(body, new_names)
 
     def finish(self, pins: Iterable[str] | None = None, same_values: bool = True) -> Model:
         """Return the new model, with the source's pins unless others are given.

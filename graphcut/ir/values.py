@@ -125,6 +125,13 @@ def show_type(proto: pb.TypeProto, shapes: bool = True) -> str:
     return "unknown"
 
 
+def innermost(proto: pb.TypeProto) -> pb.TypeProto:
+    """Return the type inside any sequences and optionals."""
+    while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        proto = getattr(proto, which).elem_type
+    return proto
+
+
 def element_of(proto: pb.TypeProto) -> int:
     """Return the type of the numbers inside a value, however they are wrapped."""
     while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):

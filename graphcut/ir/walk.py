@@ -53,6 +53,11 @@ def nested(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
                 queue += [body.node for body in bodies(attributes)]
 
 
+def nested_bodies(nodes: Iterable[pb.NodeProto]) -> list[pb.GraphProto]:
+    """Return the bodies of `nodes`, at any depth."""
+    return [body for node in nested(nodes) for body in bodies(node.attribute)]
+
+
 def function_nodes(function: pb.FunctionProto) -> Iterator[pb.NodeProto]:
     defaults = (node for body in bodies(function.attribute_proto) for node in body.node)
     return nested([*function.node, *defaults])
@@ -186,6 +191,12 @@ def attribute_value(found: pb.AttributeProto) -> Any:
     return None if kind == "undefined" else getattr(found, _SINGLE_FIELDS.get(kind, kind))
 
 
+def constant_tensor(node: pb.NodeProto) -> pb.TensorProto | None:
+    """Return the value of a Constant, if that is given as a dense tensor."""
+    holds = is_op(node, "Constant") and node.attribute and node.attribute[0].HasField("t")
+    return node.attribute[0].t if holds else None
+
+
 def weight_names(graph: pb.GraphProto | pb.FunctionProto) -> list[str]:
     if isinstance(graph, pb.FunctionProto):
         return []
@@ -234,3 +245,19 @@ def rename_reads(nodes: Iterable[pb.NodeProto], new_names: Mapping[str, str]) ->
                 for value in (*body.output, *body.value_info):
                     value.name = outer.get(value.name, value.name)
                 queue.append((body.node, outer))
+
+
+def rename_values(graph: pb.GraphProto, new_names: Mapping[str, str]) -> None:
+    """Rename values wherever the graph defines, reads or describes them."""
+    rename_reads(graph.node, new_names)
+    for node in graph.node:
+        if not new_names.keys().isdisjoint(node.output):
+            node.output[:] = [new_names.get(name, name) for name in node.output]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = new_names.get(value.name, value.name)
+    for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+        tensor.name = new_names.get(tensor.name, tensor.name)
+    for note in graph.quantization_annotation:
+        note.tensor_name = new_names.get(note.tensor_name, note.tensor_name)
+        for entry in note.quant_parameter_tensor_names:
+            entry.value = new_names.get(entry.value, entry.value)

@@ -177,7 +177,6 @@ def _grids(
 
 
 def _constant(side: Side, name: str) -> Array | None:
-    tensor, node = side.weights.get(name), side.maker(name)
-    if node and op_of(node).constant and node.attribute[0].HasField("t"):
-        tensor = node.attribute[0].t
+    node = side.maker(name)
+    tensor = walk.constant_tensor(node) if node else side.weights.get(name)
     return numpy_helper.to_array(loaded(tensor)) if tensor else None

@@ -9,7 +9,6 @@ from graphcut.errors import InputError
 from graphcut.ir import ops, walk
 from graphcut.ir.contents import Contents
 from graphcut.ir.functions import Functions, redefined, rename_functions
-from graphcut.ir.inline import rename_values
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import is_external, weight_bytes
@@ -138,7 +137,7 @@ class Union:
             own = piece.proto.graph
             walk.drop(own.initializer, lambda t: t.name not in piece.weights)  # noqa: B023
             walk.drop(own.sparse_initializer, lambda s: s.values.name not in piece.weights)  # noqa: B023
-            rename_values(own, piece.new_values)
+            walk.rename_values(own, piece.new_values)
             graph.node.extend(own.node[number] for number in piece.nodes)
             graph.initializer.extend(own.initializer)
             graph.sparse_initializer.extend(own.sparse_initializer)

@@ -189,8 +189,8 @@ def _own_constants(model: Model, graph: Reached) -> dict[str, pb.TensorProto | N
         inputs = {value.name for value in (owner.input if graph.outer else model.feedable)}
         tensors = {tensor.name: tensor for tensor in owner.initializer if tensor.name not in inputs}
         for node in index.nodes:
-            if op_of(node).constant and node.attribute and node.attribute[0].HasField("t"):
-                tensors[walk.first_output(node)] = node.attribute[0].t
+            if tensor := walk.constant_tensor(node):
+                tensors[walk.first_output(node)] = tensor
         found |= {name: t for name, t in tensors.items() if tensor_bytes(t) <= MOST_READ}
     return found
 

@@ -20,7 +20,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops.registry import CONTRIB
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import Dim, facts_of, show_type
+from graphcut.ir.values import Dim, facts_of, innermost, show_type
 from graphcut.passes.pipeline import Outcome, PassContext
 
 #: None leaves an axis as it is.
@@ -106,11 +106,10 @@ class Narrow:
 
 def set_sizes(proto: pb.TypeProto, dims: Sequence[Dim]) -> None:
     """Write the numbers among `dims` into the type of a tensor, or of those in a sequence."""
-    while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        proto = getattr(proto, which).elem_type
-    shape = proto.tensor_type.shape
-    if which != "tensor_type":
+    proto = innermost(proto)
+    if not proto.HasField("tensor_type"):
         return
+    shape = proto.tensor_type.shape
     if not proto.tensor_type.HasField("shape"):
         if dims and not any(isinstance(size, int) for size in dims):
             return
