@@ -14,7 +14,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import tensor_bytes, weight_bytes
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.values import UNKNOWN
 from graphcut.plan.linearize import side_values
 from graphcut.plan.liveness import build_problem
 from graphcut.plan.order.schedule import schedule
@@ -100,5 +100,5 @@ def build_chain(model: Model, constant: Sequence[bool], facts: Facts) -> Chain:
 
 def part_bytes(part: Model, facts: Facts) -> int:
     """Return the estimated memory of a part: its weights, its inputs and its peak."""
-    inputs = sum(facts.get(value.name, ValueFacts()).size or 0 for value in part.inputs)
+    inputs = sum(facts.get(value.name, UNKNOWN).size or 0 for value in part.inputs)
     return part.weight_bytes() + inputs + default_peak(part, facts)

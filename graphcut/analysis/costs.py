@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from graphcut.ir.index import Index
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.values import UNKNOWN, ValueFacts
 
 #: On a CPU, about this many multiply-adds take as long as reading or writing one element.
 _MULTIPLY_ADDS_PER_ELEMENT = 24
@@ -20,7 +20,7 @@ def operation_count(node: pb.NodeProto, facts: Mapping[str, ValueFacts]) -> floa
     if op.view or op.reads_shape or op.constant or not any(node.output[:1]):
         return 0.0
     result, *operands = (
-        facts.get(name, ValueFacts()).shape or () for name in (node.output[0], *node.input) if name
+        facts.get(name, UNKNOWN).shape or () for name in (node.output[0], *node.input) if name
     )
     written = math.prod(result)
     read = written if op.lookup else sum(map(math.prod, operands))

@@ -10,13 +10,12 @@ from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.values import UNKNOWN
 from graphcut.plan.dag import reach
 from graphcut.plan.liveness import Problem, build_problem, peak
 from graphcut.plan.order.bound import lower_bound
 from graphcut.plan.order.steer import DepthFirstOrder
 
-_UNKNOWN = ValueFacts()
 #: A lower bound looks at this many of the fullest steps; more rarely raise it.
 BOUND_STEPS = 8
 #: The ops whose first input is about as large as their result, where either is a sequence.
@@ -112,7 +111,7 @@ def _footprint(model: Model, index: Index, facts: Facts, folded: set[int]) -> Fo
         if number in folded or not dag.writes[number]:
             continue
         for value in dag.writes[number]:
-            known[value] = by_name.get(names[value], _UNKNOWN).size
+            known[value] = by_name.get(names[value], UNKNOWN).size
         if op.view and dag.reads[number]:
             aliases[number] = dag.reads[number][0]
         elif op.in_place is not None and walk.has_input(node, op.in_place):
@@ -172,7 +171,7 @@ def _guessed(index: Index, facts: Facts, known: Sequence[int | None]) -> list[in
     def source_size(value: int) -> int:
         name = index.names[value]
         is_input = dag.producer[value] < 0 and name not in weights
-        return facts.get(name, _UNKNOWN).size or 0 if is_input else size[value]
+        return facts.get(name, UNKNOWN).size or 0 if is_input else size[value]
 
     for node in index.order:
         for value in dag.writes[node]:
@@ -190,7 +189,7 @@ def buffer_pools(index: Index, facts: Facts, static: bool) -> dict[int, Hashable
     returned = set(index.dag.outputs)
     pools: dict[int, Hashable] = {}
     for value, name in enumerate(index.names):
-        fact, tensor = facts.by_name.get(name, _UNKNOWN), declared.get(name)
+        fact, tensor = facts.by_name.get(name, UNKNOWN), declared.get(name)
         shape: tuple[int | str, ...] | None = fact.shape if static else None
         if not static and tensor is not None and tensor.HasField("shape"):
             shape = tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)

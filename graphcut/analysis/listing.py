@@ -13,7 +13,7 @@ from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.selection import matching
-from graphcut.ir.values import ValueFacts, show_type
+from graphcut.ir.values import UNKNOWN, show_type
 from graphcut.plan.linearize import linearize
 
 #: A misspelling is compared with this many names, to stay quick.
@@ -54,7 +54,7 @@ def list_nodes(model: Model, facts: Facts, patterns: Sequence[str]) -> list[List
     def tensors(names: Iterable[str]) -> list[ListedTensor]:
         found = []
         for name in dict.fromkeys(filter(None, names)):
-            fact, maker = facts.get(name, ValueFacts()), index.dag.producer[index.ids[name]]
+            fact, maker = facts.get(name, UNKNOWN), index.dag.producer[index.ids[name]]
             fixed = constant[maker] if maker >= 0 else name in weights
             found.append(ListedTensor(name, show_type(fact.type_proto()), fact.size, fixed))
         return found

@@ -12,7 +12,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.pins import ScalarPin, SlicePin
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.values import UNKNOWN, ValueFacts
 from graphcut.plan.dag import stable_order
 from graphcut.plan.liveness import peak
 from graphcut.plan.order.schedule import Schedule, schedule
@@ -36,7 +36,7 @@ def pinned_nodes(model: Model) -> list[int]:
 def pin_for(index: Index, node: int, facts: Mapping[str, ValueFacts], rule: PinRule) -> str | None:
     """Return an output of `node` that a pin can read."""
     names = (index.names[value] for value in index.dag.writes[node])
-    return next(filter(None, (rule(name, facts.get(name, ValueFacts())) for name in names)), None)
+    return next(filter(None, (rule(name, facts.get(name, UNKNOWN)) for name in names)), None)
 
 
 def pin_on(name: str, fact: ValueFacts) -> str | None:

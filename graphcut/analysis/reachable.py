@@ -11,9 +11,7 @@ from graphcut.ir import walk
 from graphcut.ir.facts import Facts
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
-from graphcut.ir.values import ValueFacts
-
-_UNKNOWN = ValueFacts()
+from graphcut.ir.values import UNKNOWN, ValueFacts
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Reached:
 
     def __getitem__(self, name: str) -> ValueFacts:
         """Return what holds of a value in every call."""
-        return functools.reduce(either, (facts.get(name, _UNKNOWN) for facts in self.facts))
+        return functools.reduce(either, (facts.get(name, UNKNOWN) for facts in self.facts))
 
     def branch(self, node: int) -> Index | None:
         """Return the branch that an If takes in every call, if there is one."""
@@ -40,7 +38,7 @@ def branch_taken(graph: Index, number: int, facts: Facts) -> Index | None:
     node, bodies = graph.nodes[number], graph.bodies.get(number, [])
     if not (walk.is_op(node, "If") and node.input and len(node.attribute) == len(bodies) == 2):
         return None
-    if (condition := facts.get(node.input[0], _UNKNOWN)).exact and condition.size == 1:
+    if (condition := facts.get(node.input[0], UNKNOWN)).exact and condition.size == 1:
         then_first = node.attribute[0].name == "then_branch"
         return bodies[any(condition.content or ()) != then_first]
     possible = [b for b, f in zip(bodies, facts.inside(node), strict=False) if f is not None]

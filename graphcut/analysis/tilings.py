@@ -8,9 +8,7 @@ from contextlib import suppress
 from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.ops.tiling import Site, Tiling
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts
-
-_UNKNOWN = ValueFacts()
+from graphcut.ir.values import UNKNOWN, ValueFacts
 
 
 def tilings_of(
@@ -21,10 +19,10 @@ def tilings_of(
     With `guarded`, the caller undertakes to check at run time what some tilings assume.
     """
     rule, found = op_of(node).tile, []
-    results = [proved.get(name, _UNKNOWN) for name in node.output]
+    results = [proved.get(name, UNKNOWN) for name in node.output]
     if rule is None or is_random(node) or not results or results[0].dims is None:
         return []
-    site = Site(node, [proved.get(name, _UNKNOWN) for name in node.input], results, opset)
+    site = Site(node, [proved.get(name, UNKNOWN) for name in node.input], results, opset)
     # A rule raises where an operand that it needs is unknown; its earlier answers still hold.
     with suppress(ArithmeticError, LookupError, TypeError, ValueError):
         for tiling in rule(site):

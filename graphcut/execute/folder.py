@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from graphcut import progress
-from graphcut.errors import CheckError, InputError
+from graphcut.errors import CheckError
 from graphcut.execute import parts as running
 from graphcut.execute.gate import Gate
 from graphcut.inputs.feeds import Feed, load_feeds
@@ -18,7 +18,7 @@ from graphcut.ort.adapt import NARROW, Seeds, adapted, wide_name
 from graphcut.ort.providers import Provider, Use
 from graphcut.ort.sessions import Values
 from graphcut.ort.worker import RunError, Worker
-from graphcut.storage.manifest import order_problems, read_manifest
+from graphcut.storage.manifest import read_runnable_manifest
 from graphcut.storage.read import read_model
 from graphcut.storage.staging import writing
 from graphcut.storage.write import write_view
@@ -26,11 +26,7 @@ from graphcut.storage.write import write_view
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, read_manifest(path)
-        if problems := order_problems(self.manifest):
-            raise InputError(f"{path}: {problems[0]}")
-        if not self.manifest.parts:
-            raise InputError(f"{path}: the manifest lists no part")
+        self.path, self.manifest = path, read_runnable_manifest(path)
         self.models = [read_model(path / part.file) for part in self.manifest.parts]
         declared = {value.name: value for model in self.models for value in model.feedable}
         optional = [name for part in self.manifest.parts for name in part.optional_inputs]

@@ -1,4 +1,4 @@
-"""Keeping apart the functions of two models that have one name and different bodies."""
+"""A model's functions: comparing them with another model's, and renaming them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from graphcut.ir import walk
 from graphcut.ir.contents import Contents
 from graphcut.ir.proto import pb
+
+#: The IR versions that brought functions, and value_info inside them.
+FUNCTIONS_IR, FUNCTION_INFO_IR = 8, 10
 
 Functions = dict[walk.FunctionKey, pb.FunctionProto]
 

@@ -113,7 +113,7 @@ class Model:
         fixed = bytearray(index.dag.values)
         for name in walk.weight_names(self.graph):
             fixed[index.ids[name]] = 1
-        ordered = {node for edge in index.dag.control for node in edge if not ordered_too}
+        ordered = () if ordered_too else index.dag.ordered
         constant = [False] * len(index.nodes)
         for node in index.order:
             if (

@@ -66,6 +66,9 @@ class ValueFacts(NamedTuple):
         return proto
 
 
+UNKNOWN = ValueFacts()
+
+
 def facts_of(proto: pb.TypeProto) -> ValueFacts:
     which = proto.WhichOneof("value")
     if which != "tensor_type":

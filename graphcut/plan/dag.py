@@ -63,6 +63,11 @@ class Dag:
     def succs(self) -> Edges:
         return invert(self.preds, len(self))
 
+    @cached_property
+    def ordered(self) -> frozenset[int]:
+        """The nodes that have a control edge."""
+        return frozenset(node for edge in self.control for node in edge)
+
     def leaves(self) -> list[int]:
         """Return the nodes whose values no node reads."""
         read = {source for sources in self.sources for source in sources}
@@ -103,6 +108,16 @@ def ranks(order: Sequence[int]) -> list[int]:
     for position, node in enumerate(order):
         rank[node] = position
     return rank
+
+
+def bits(mask: int) -> list[int]:
+    """Return the members of a bit set, lowest first."""
+    found = []
+    while mask:
+        low = mask & -mask
+        found.append(low.bit_length() - 1)
+        mask ^= low
+    return found
 
 
 def is_sorted(preds: Edges) -> bool:

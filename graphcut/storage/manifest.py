@@ -140,6 +140,16 @@ def order_problems(manifest: Manifest) -> list[str]:
     return problems + [f"no part gives the output '{n}'" for n in manifest.outputs if n not in have]
 
 
+def read_runnable_manifest(folder: Path) -> Manifest:
+    """Read a manifest, and refuse one whose parts cannot run in the order listed."""
+    manifest = read_manifest(folder)
+    if problems := order_problems(manifest):
+        raise InputError(f"{folder}: {problems[0]}")
+    if not manifest.parts:
+        raise InputError(f"{folder}: the manifest lists no part")
+    return manifest
+
+
 def file_stems(names: Iterable[str]) -> list[str]:
     """Return a file name for each part that is safe, and distinct, on any file system."""
     taken = {PARENT.removesuffix(".onnx")}

@@ -15,7 +15,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import stored
 from graphcut.storage.edits import edited_parts
-from graphcut.storage.manifest import MANIFEST, Manifest, order_problems, read_manifest
+from graphcut.storage.manifest import MANIFEST, Manifest, read_runnable_manifest
 from graphcut.storage.read import read_model
 
 
@@ -32,11 +32,7 @@ class SplitFolder:
 def read_split(folder: Path, warn: Callable[[str], None]) -> SplitFolder:
     if folder.is_file():
         raise InputError(f"{folder} is a file; give the folder that `split` wrote")
-    manifest = read_manifest(folder)
-    if problems := order_problems(manifest):
-        raise InputError(f"{folder}: {problems[0]}")
-    if not manifest.parts:
-        raise InputError(f"{folder}: the manifest lists no part")
+    manifest = read_runnable_manifest(folder)
     parts = [read_model(folder / entry.file, lost_edge=warn) for entry in manifest.parts]
     has_parent = manifest.parent and (folder / manifest.parent).exists()
     parent = read_model(folder / (manifest.parent or "")) if has_parent else None

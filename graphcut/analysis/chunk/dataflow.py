@@ -14,11 +14,9 @@ from graphcut.ir.facts import Facts
 from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.ops.tiling import Tiling
 from graphcut.ir.stored import packed_bytes
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.values import UNKNOWN, ValueFacts
 from graphcut.plan.dag import Dag
 from graphcut.plan.liveness import build_problem, last_users, simulate
-
-_UNKNOWN = ValueFacts()
 
 
 class Dataflow:
@@ -41,7 +39,6 @@ class Dataflow:
         self.constant = {index.ids[name] for name in weights if name in index.ids}
         #: For each result of shape arithmetic, the values whose shapes it follows from.
         self.roots: dict[int, frozenset[int]] = {}
-        self._ordered = {node for edge in index.dag.control for node in edge}
         self.order = [node for node in order if self._is_data(node)]
         self.place = {node: at for at, node in enumerate(self.order)}
         reads: list[Sequence[int]] = [()] * len(index.nodes)
@@ -78,7 +75,7 @@ class Dataflow:
         """Classify a node whose sources have been classified."""
         dag, node = self.index.dag, self.index.nodes[number]
         reads, writes = dag.reads[number], dag.writes[number]
-        if number in self._ordered or number in self.index.bodies or is_random(node):
+        if number in dag.ordered or number in self.index.bodies or is_random(node):
             return True
         op, results = op_of(node), [self.fact(value) for value in writes]
         if self.constant.issuperset(reads) and (op.constant or op.tile or op.evaluates):
@@ -98,13 +95,13 @@ class Dataflow:
         return value not in self.constant and value not in self.roots
 
     def fact(self, value: int) -> ValueFacts:
-        return self.proved.get(self.index.names[value], _UNKNOWN)
+        return self.proved.get(self.index.names[value], UNKNOWN)
 
     def shape(self, value: int) -> tuple[int, ...] | None:
-        return self.sized.get(self.index.names[value], _UNKNOWN).shape
+        return self.sized.get(self.index.names[value], UNKNOWN).shape
 
     def bytes(self, value: int) -> int:
-        return self.sized.get(self.index.names[value], _UNKNOWN).size or 0
+        return self.sized.get(self.index.names[value], UNKNOWN).size or 0
 
     def input(self, node: int, position: int) -> int:
         return self.index.ids[self.index.nodes[node].input[position]]
@@ -119,8 +116,8 @@ class Dataflow:
             return max(self.bytes(data) - self.bytes(self.output(number, 0)), 0)
         if (rule := op_of(node).scratch) is None:
             return 0
-        shapes = [self.sized.get(name, _UNKNOWN).shape or () for name in node.input]
-        element = self.sized.get(walk.first_output(node), _UNKNOWN).element
+        shapes = [self.sized.get(name, UNKNOWN).shape or () for name in node.input]
+        element = self.sized.get(walk.first_output(node), UNKNOWN).element
         return packed_bytes(element, rule(node, shapes)) or 0
 
     @cached_property
@@ -135,7 +132,7 @@ class Dataflow:
 
     def tilings(self, node: int) -> list[Tiling]:
         if node not in self._tilings:
-            free = node in self.place and node not in self._ordered
+            free = node in self.place and node not in self.dag.ordered
             found = (
                 tilings_of(self.index.nodes[node], self.proved, self.opset, True) if free else []
             )

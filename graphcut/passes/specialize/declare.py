@@ -9,15 +9,13 @@ from typing import ClassVar
 from graphcut.analysis.infer import ANONYMOUS, symbolic_facts
 from graphcut.analysis.reachable import Reached, reachable
 from graphcut.ir import walk
+from graphcut.ir.functions import FUNCTION_INFO_IR
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import ValueFacts, facts_of
 from graphcut.passes.pipeline import Outcome, PassContext
-
-#: The first IR version in which a function has value_info.
-_FUNCTION_INFO_IR = 10
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class DeclareShapes:
                     static += 1
                     may = (
                         isinstance(twin, pb.GraphProto)
-                        or model.proto.ir_version >= _FUNCTION_INFO_IR
+                        or model.proto.ir_version >= FUNCTION_INFO_IR
                     )
                     if may and name not in old and index.ids[name] not in returned:
                         twin.value_info.add(name=name, type=fact.type_proto())

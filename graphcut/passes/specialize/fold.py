@@ -118,7 +118,7 @@ class ConstantFolder:
         """Return the nodes to replace, each with those of its results that are still read."""
         index = graph.index
         dag, chosen = index.dag, {}
-        read, ordered = set(dag.outputs), {node for edge in dag.control for node in edge}
+        read, ordered = set(dag.outputs), dag.ordered
         for node in reversed(index.order):
             results = [index.names[value] for value in dag.writes[node] if value in read]
             if not results and node not in ordered:
@@ -232,7 +232,7 @@ def _is_small(node: pb.NodeProto, graph: Reached, name: str) -> bool:
 
 def _live(graph: Reached, replaced: Mapping[int, object]) -> set[int]:
     dag = graph.index.dag
-    live = {node for edge in dag.control for node in edge}
+    live = set(dag.ordered)
     live.update(dag.producer[value] for value in dag.outputs)
     for node in reversed(graph.index.order):
         if node in live and node not in replaced:

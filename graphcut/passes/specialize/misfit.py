@@ -13,7 +13,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts, show_type
+from graphcut.ir.values import UNKNOWN, ValueFacts, show_type
 
 _WINDOWED = ("Conv", "ConvInteger", "QLinearConv")
 
@@ -38,7 +38,7 @@ def _misfits(model: Model) -> Iterator[tuple[pb.NodeProto, str]]:
         node = index.nodes[number]
         if node.domain not in walk.ONNX_DOMAINS or number in index.bodies or not node.output:
             continue
-        given = [facts.get(name, ValueFacts()) for name in node.input]
+        given = [facts.get(name, UNKNOWN) for name in node.input]
         if problem := _problem(node, given):
             yield node, problem
         elif facts.conflict and given and node_facts(node, given, opsets, False)[1]:

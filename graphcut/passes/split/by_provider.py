@@ -13,7 +13,7 @@ from graphcut.ir.index import node_label
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ValueFacts, type_name
+from graphcut.ir.values import UNKNOWN, type_name
 from graphcut.measure.placement import is_arithmetic, placement
 from graphcut.measure.probe import Probe
 from graphcut.ort.worker import RunError
@@ -51,7 +51,7 @@ def ask_provider(model: Model, probe: Probe) -> Support:
         outer = index.nodes[top]
         culprit = next((node for node in nodes if walk.first_output(node) not in shapes), None)
         if culprit and not constant[top]:  # onnxruntime folds constants before it assigns nodes
-            first = facts.get(next(iter(culprit.input), ""), ValueFacts()).element
+            first = facts.get(next(iter(culprit.input), ""), UNKNOWN).element
             what = f"{provider.kind} does not take this {culprit.op_type}"
             what += f" of {type_name(first)}" if first else ""
             refusals[top] = what if culprit == outer else f"it holds {node_label(culprit)}: {what}"
@@ -68,7 +68,7 @@ def _shape_values(model: Model, facts: Facts, constant: list[bool]) -> set[str]:
     """Return the small tensors that follow from shapes and constants alone, in all graphs."""
 
     def size(name: str) -> int | None:
-        shape = facts.get(name, ValueFacts()).shape
+        shape = facts.get(name, UNKNOWN).shape
         return None if shape is None else math.prod(shape)
 
     weights = {t.name: math.prod(t.dims) for t, _ in walk.all_tensors(model.proto) if t.name}

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from graphcut.analysis.order import default_order, pin_for, pinned_nodes
 from graphcut.ir import walk
-from graphcut.ir.functions import rename_functions
+from graphcut.ir.functions import FUNCTION_INFO_IR, FUNCTIONS_IR, rename_functions
+from graphcut.ir.inline import PARTS_DOMAIN
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
@@ -15,20 +16,16 @@ from graphcut.passes.pipeline import PassContext, verify
 from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import file_stems
 
-DOMAIN = "graphcut.parts"
-#: The IR versions that brought functions, and value_info inside them.
-_FUNCTIONS_IR, _FUNCTION_INFO_IR = 8, 10
-
 
 def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
     edit = Rewriter(split.whole.unindexed())
     proto, graph = edit.proto, edit.graph
     graph.ClearField("node")
     if proto.ir_version >= 4:  # raising IR 3 would make its weights overridable inputs
-        proto.ir_version = max(proto.ir_version, _FUNCTIONS_IR)
+        proto.ir_version = max(proto.ir_version, FUNCTIONS_IR)
     opsets = list(proto.opset_import)
-    if all(opset.domain != DOMAIN for opset in opsets):
-        proto.opset_import.add(domain=DOMAIN, version=1)
+    if all(opset.domain != PARTS_DOMAIN for opset in opsets):
+        proto.opset_import.add(domain=PARTS_DOMAIN, version=1)
 
     edges = [(before, part.name) for part in split.parts for before in part.after]
     device = {part.name: part.device for part in split.parts}
@@ -53,18 +50,18 @@ def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
         defined.update(outputs)
         function = proto.functions.add(
             name=name,
-            domain=DOMAIN,
+            domain=PARTS_DOMAIN,
             input=inputs,
             output=outputs,
             node=index.nodes,
             opset_import=opsets,
         )
-        if proto.ir_version >= _FUNCTION_INFO_IR:
+        if proto.ir_version >= FUNCTION_INFO_IR:
             function.value_info.extend(
                 v for v in part.model.graph.value_info if v.name not in defined
             )
         call = graph.node.add(
-            name=part.name, op_type=name, domain=DOMAIN, input=inputs, output=outputs
+            name=part.name, op_type=name, domain=PARTS_DOMAIN, input=inputs, output=outputs
         )
         call.metadata_props.extend(_agreed(index.nodes))
     walk.drop(graph.value_info, lambda value: value.name not in defined)
@@ -79,9 +76,7 @@ def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
     if ordered:
         parent, _ = made_loadable(parent, context)
         kept = set(parent.pins)
-        loose = {
-            part.name for part, pinned in zip(split.parts, pins, strict=True) if _loose(part, kept)
-        }
+        loose = {part.name for part in split.parts if _loose(part, kept)}
         warn_unenforced(context, [edge for edge in edges if edge[0] in loose])
     return parent
 

@@ -22,8 +22,7 @@ class QdqGroups:
     def __init__(self, model: Model, copied: Sequence[bool], fixed: Container[int] = ()) -> None:
         self._index = index = model.index
         dag = index.dag
-        ordered = {node for edge in dag.control for node in edge}
-        movable = [not (copied[n] or n in fixed or n in ordered) for n in range(len(dag))]
+        movable = [not (copied[n] or n in fixed or n in dag.ordered) for n in range(len(dag))]
         roles = [
             op_of(node).quantisation if movable[number] else None
             for number, node in enumerate(index.nodes)

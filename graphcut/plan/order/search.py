@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphcut.plan.dag import bits, invert
 from graphcut.plan.liveness import Problem
 
 Trail = tuple["Trail", int] | None
@@ -35,15 +36,6 @@ class Found:
     work: int
 
 
-def _bits(mask: int) -> list[int]:
-    found = []
-    while mask:
-        low = mask & -mask
-        found.append(low.bit_length() - 1)
-        mask ^= low
-    return found
-
-
 class WindowSearch:
     """Consecutive `nodes` of an order, which start with `live` bytes in use."""
 
@@ -64,10 +56,7 @@ class WindowSearch:
                     overwrites = problem.in_place[nodes[user]] == buffer
                     self._frees[user].append((mask, size[buffer], overwrites))
         preds = [sorted({local[p] for p in problem.preds[node] if p in local}) for node in nodes]
-        self._succs: list[list[int]] = [[] for _ in nodes]
-        for node, before in enumerate(preds):
-            for pred in before:
-                self._succs[pred].append(node)
+        self._succs = invert(preds, len(nodes))
         lazy = [
             bool(self._alloc[n] and self._succs[n] and not preds[n] and not self._frees[n])
             for n in range(len(nodes))
@@ -118,7 +107,7 @@ class WindowSearch:
         work = 0
         while True:
             moves, before = [], state.done
-            for node in _bits(state.ready):
+            for node in bits(state.ready):
                 after = self._run(state, node)
                 work += 1
                 if after.live <= state.live and after.peak == state.peak:

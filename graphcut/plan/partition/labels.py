@@ -15,6 +15,7 @@ from graphcut.plan.dag import (
     Dag,
     Edges,
     Sets,
+    bits,
     components,
     invert,
     reach,
@@ -42,19 +43,14 @@ def label_preds(dag: Dag, labels: Sequence[int], count: int) -> Edges:
     behind: dict[int, int] = {}  # free node -> bit set of the labels that feed it
     waits = [0] * count
     for node, label in enumerate(labels):
-        bits = 0
+        mask = 0
         for pred in dag.preds[node]:
-            bits |= behind[pred] if labels[pred] < 0 else 1 << labels[pred]
+            mask |= behind[pred] if labels[pred] < 0 else 1 << labels[pred]
         if label < 0:
-            behind[node] = bits
+            behind[node] = mask
         else:
-            waits[label] |= bits & ~(1 << label)
-    preds: list[list[int]] = [[] for _ in waits]
-    for label, bits in enumerate(waits):
-        while bits:
-            preds[label].append(top := bits.bit_length() - 1)
-            bits ^= 1 << top
-    return preds
+            waits[label] |= mask & ~(1 << label)
+    return [bits(mask)[::-1] for mask in waits]
 
 
 def label_cycle(dag: Dag, labels: Sequence[int], count: int) -> list[int]:
