@@ -8,8 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
 from graphcut.errors import InputError, nearest
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
@@ -65,7 +63,9 @@ def read_ops(
     spec: OpSpec, proto: pb.ModelProto, runtime_ops: Callable[[], Collection[str]]
 ) -> list[OpEntry]:
     """Return the entries. An op that neither ONNX, the model nor the runtime has is an error."""
-    known = {schema.name.casefold(): schema.name for schema in onnx.defs.get_all_schemas()}
+    from onnx import defs
+
+    known = {schema.name.casefold(): schema.name for schema in defs.get_all_schemas()}
     domains, used = {"ai.onnx", "ai.onnx.ml"}, set()
     for node in walk.all_nodes(proto):
         known[node.op_type.casefold()] = node.op_type

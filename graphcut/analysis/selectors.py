@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from graphcut.analysis.infer import concrete_facts
 from graphcut.ir import walk
+from graphcut.ir.arrays import dtype_of
 from graphcut.ir.carve import Carver
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
@@ -81,7 +81,7 @@ def _is_one_number(value: pb.ValueInfoProto) -> bool:
 
 def _guesses(value: pb.ValueInfoProto, facts: Facts, feeds: Mapping[str, Any]) -> Iterator[Any]:
     """Yield values for an input: the one fed, then numbers on either side of the constants near."""
-    dtype = helper.tensor_dtype_to_np_dtype(facts_of(value.type).element)
+    dtype = dtype_of(facts_of(value.type).element)
     if value.name in feeds:
         yield np.asarray(feeds[value.name]).astype(dtype).item()
     if dtype.kind == "b":

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+import numpy.typing as npt
 
 from graphcut.ir import walk
+from graphcut.ir.arrays import dtype_of, to_tensor
 from graphcut.ir.proto import pb
+from graphcut.ir.values import ELEMENT_TYPES
 
 #: A slice that ends here runs to the end of its axis.
 END = 2**63 - 1
@@ -20,6 +22,36 @@ Vector = str | Sequence[int]
 
 def opset_of(owner: pb.ModelProto | pb.FunctionProto) -> int:
     return max((o.version for o in owner.opset_import if o.domain in walk.ONNX_DOMAINS), default=0)
+
+
+def tensor_of(array: npt.NDArray[Any], name: str = "") -> pb.TensorProto:
+    """Return an array of any type as a tensor. Only the rarer types need the onnx package."""
+    if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
+        tensor = to_tensor(array, ELEMENT_TYPES[array.dtype.name])
+    else:
+        from onnx import numpy_helper
+
+        tensor = numpy_helper.from_array(array)
+    if name:
+        tensor.name = name
+    return tensor
+
+
+def _attribute(name: str, value: Any) -> pb.AttributeProto:
+    """`value` is a number, a string, a list of integers, a tensor or a graph."""
+    kind = pb.AttributeProto
+    match value:
+        case pb.TensorProto():
+            return kind(name=name, type=kind.TENSOR, t=value)
+        case pb.GraphProto():
+            return kind(name=name, type=kind.GRAPH, g=value)
+        case str():
+            return kind(name=name, type=kind.STRING, s=value.encode())
+        case float():
+            return kind(name=name, type=kind.FLOAT, f=value)
+        case int():
+            return kind(name=name, type=kind.INT, i=value)
+    return kind(name=name, type=kind.INTS, ints=value)
 
 
 class Builder:
@@ -42,14 +74,16 @@ class Builder:
     def add(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         """Add a node with one output, and return the name of that."""
         name = self.fresh(f"{self.prefix}{op_type}")
-        self.nodes.append(helper.make_node(op_type, inputs, [output or name], name, **attributes))
+        node = pb.NodeProto(op_type=op_type, name=name, input=inputs, output=[output or name])
+        node.attribute.extend(_attribute(key, attributes[key]) for key in sorted(attributes))
+        self.nodes.append(node)
         return output or name
 
     def constant(self, value: Any, element: int = pb.TensorProto.INT64, output: str = "") -> str:
-        array = np.asarray(value, helper.tensor_dtype_to_np_dtype(element))
+        array = np.asarray(value, dtype_of(element))
         key = array.dtype.name, array.shape, array.tobytes()
         if output or key not in self._constants:
-            tensor = numpy_helper.from_array(array)
+            tensor = tensor_of(array)
             self._constants[key] = self.add("Constant", output=output, value=tensor)
         return self._constants[key]
 

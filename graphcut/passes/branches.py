@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from graphcut.analysis import shape_math
 from graphcut.analysis.footprint import footprint
 from graphcut.errors import InputError
 from graphcut.inputs.samples import Samples
 from graphcut.ir import walk
+from graphcut.ir.arrays import dtype_of
 from graphcut.ir.carve import Carver
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
@@ -102,7 +102,7 @@ def _captured(model: Model, names: Sequence[str], context: PassContext) -> dict[
         return {
             name: shape_math.array(fact)
             if (fact := facts[name]).exact
-            else np.zeros(fact.shape or (), helper.tensor_dtype_to_np_dtype(fact.element))
+            else np.zeros(fact.shape or (), dtype_of(fact.element))
             for name in names
         }
     with probe.runtime.open(model, expose=names) as session:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from onnx import numpy_helper
 
 from graphcut.check.bisect import Finding
 from graphcut.check.compare import magnitude, root_mean_square
@@ -19,6 +18,7 @@ from graphcut.check.conversion.splice import FLOAT16_MAX
 from graphcut.check.precision import is_float, is_quantised
 from graphcut.inputs.flow import Array
 from graphcut.ir import walk
+from graphcut.ir.arrays import to_array
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import loaded
@@ -179,4 +179,4 @@ def _grids(
 def _constant(side: Side, name: str) -> Array | None:
     node = side.maker(name)
     tensor = walk.constant_tensor(node) if node else side.weights.get(name)
-    return numpy_helper.to_array(loaded(tensor)) if tensor else None
+    return to_array(loaded(tensor)) if tensor else None

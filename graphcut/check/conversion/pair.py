@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnx import version_converter
-
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.conversion.layers import Pairing
 from graphcut.check.conversion.match import Side, match
@@ -46,6 +44,8 @@ def _at_opset(model: Model, opset: int) -> Model:
     """Return the model at a later opset, as a quantiser makes it. Its nodes may be valid as is."""
     if opset_of(model.proto) in (0, opset):
         return model
+    from onnx import version_converter
+
     with suppress(Exception):  # the converter's errors have no common class
         proto = version_converter.convert_version(model.proto, opset)
         originals = {walk.first_output(node): node for node in model.graph.node}

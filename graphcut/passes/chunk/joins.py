@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
 
 from graphcut.ir.builder import END, Builder
 from graphcut.ir.proto import pb
@@ -73,7 +72,7 @@ class Result(NamedTuple):
 
 def in_sequence(loop: LoopNode, result: Result) -> None:
     element, so_far = result.fact.element, loop.outer.fresh(f"{result.name}_slices")
-    kind = helper.make_sequence_type_proto(ValueFacts(element).type_proto())
+    kind = pb.TypeProto(sequence_type={"elem_type": ValueFacts(element).type_proto()})
     grown = loop.body.add("SequenceInsert", so_far, result.piece)
     pieces = loop.carry(loop.outer.add("SequenceEmpty", dtype=element), so_far, grown, kind)
     loop.after.add("ConcatFromSequence", pieces, axis=result.axis, output=result.name)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
-from onnx import numpy_helper
 
 from graphcut.analysis import shape_math
 from graphcut.analysis.reachable import Reached
 from graphcut.ir import walk
+from graphcut.ir.builder import tensor_of
 from graphcut.ir.inline import constant_node
 from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random, op_of
@@ -111,7 +111,7 @@ class ConstantFolder:
         self.evaluated |= bool(tensors)
         for name in wanted:
             if name not in tensors:
-                tensors[name] = numpy_helper.from_array(shape_math.array(graph[name]), name)
+                tensors[name] = tensor_of(shape_math.array(graph[name]), name)
         return chosen, tensors
 
     def _choose(self, graph: Reached, computable: set[int]) -> dict[int, list[str]]:
@@ -159,9 +159,7 @@ class ConstantFolder:
             if (tensor := constants.get(name)) is not None:
                 proto.graph.initializer.append(loaded(tensor))
             elif graph[name].exact:
-                proto.graph.initializer.append(
-                    numpy_helper.from_array(shape_math.array(graph[name]))
-                )
+                proto.graph.initializer.append(tensor_of(shape_math.array(graph[name])))
             else:
                 nodes.add(node := index.dag.producer[index.ids[name]])
                 reads = dict.fromkeys(index.names[value] for value in index.dag.reads[node])
@@ -176,7 +174,7 @@ class ConstantFolder:
         runtime = self._context.probe.runtime
         with suppress(RunError), runtime.open(Model(proto), provider=runtime.host) as session:
             return {
-                name: numpy_helper.from_array(np.asarray(value), name)
+                name: tensor_of(np.asarray(value), name)
                 for name, value in session.run({}, wanted).items()
             }
         return None

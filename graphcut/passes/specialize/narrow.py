@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from onnx import helper, numpy_helper
 
 from graphcut.analysis.infer import ANONYMOUS
 from graphcut.errors import InputError, nearest, some
 from graphcut.inputs.feeds import load_feeds
 from graphcut.inputs.sizes import MOST_ELEMENTS, check_dims, input_dims
 from graphcut.ir import walk
+from graphcut.ir.arrays import dtype_of
+from graphcut.ir.builder import tensor_of
 from graphcut.ir.model import Model
 from graphcut.ir.ops.registry import CONTRIB
 from graphcut.ir.proto import pb
@@ -86,9 +87,9 @@ class Narrow:
         walk.drop(graph.sparse_initializer, lambda sparse: sparse.values.name in self.values)
         for value in graph.input:
             if value.name in self.values:
-                dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+                dtype = dtype_of(value.type.tensor_type.elem_type)
                 array = self.values[value.name].astype(dtype)
-                graph.initializer.append(numpy_helper.from_array(array, value.name))
+                graph.initializer.append(tensor_of(array, value.name))
                 set_sizes(value.type, array.shape)
             elif value.name in self.shapes or value.name in required:
                 set_sizes(value.type, self.shape_of(value))
