@@ -142,9 +142,8 @@ def _size_sequences(
             source = index.ids[node.input[0]]
             if known[source] is None:
                 known[source], joined[source] = known[writes[0]], joined.get(writes[0], writes[0])
-                if (maker := dag.producer[source]) in bodies and walk.is_op(
-                    index.nodes[maker], "Loop"
-                ):
+                maker = dag.producer[source]
+                if maker in bodies and walk.is_op(index.nodes[maker], "Loop"):
                     collected[source] = joined[source]
                     _leave_to_loop(
                         bodies[maker], list(index.nodes[maker].output).index(node.input[0])

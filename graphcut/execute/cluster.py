@@ -177,6 +177,8 @@ class Cluster:
         self.actors: list[Any] = []
         self._loadable: Sequence[LoadablePart] = ()
         self._outputs: Sequence[str] = ()
+        #: References to the parts' files, which a restarted actor needs again.
+        self._files: list[list[Any]] = []
         with _connecting:
             is_new = not ray.is_initialized()
             self._local = is_new and address == LOCAL
@@ -234,7 +236,6 @@ class Cluster:
         share = 1 / math.ceil(on_gpu / ray.cluster_resources()["GPU"]) if on_gpu else 0
         # No CPU is reserved, as with more parts than cores some would never be placed.
         actor = ray.remote(num_cpus=0, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(_Part)
-        self._files = []  # a restarted actor needs them again
         for part in loadable:
             model = Path(part.spec.path)
             files = {}

@@ -217,9 +217,8 @@ def _target(flow: Dataflow, node: int, own: Member, sizes: _Sizes) -> Target | N
     if data:
         return Target(terms)
     for value, other in filter(None, map(sizes.made.get, roots)):
-        if (flow.fact(value).dims or ())[other.axis] == new[label.axis] and other == label._replace(
-            axis=other.axis
-        ):
+        as_long = (flow.fact(value).dims or ())[other.axis] == new[label.axis]
+        if as_long and other == label._replace(axis=other.axis):
             return Target(terms, like=(value, other))
     whole = express(new[label.axis], sizes.outside(roots, node))
     return whole and Target(terms, length=whole)

@@ -19,6 +19,8 @@ from graphcut.plan.chunk.cover import Span
 _DEEPEST = 64
 #: Tensors below this size gain less from slices than a loop costs.
 _SMALLEST = 16 * 1024
+#: An axis is followed from tensors of at least this share of the lowest peak sought.
+_SEED_SHARE = 1 / 8
 #: The nodes looked at in all, at an effort of 1, in following axes and in trying regions.
 _FOLLOW_WORK, _REGION_WORK = 60_000, 250_000
 #: A loop that crosses from one numbered layer to the next counts as adding this share of the time.
@@ -84,7 +86,7 @@ def _axes(flow: Dataflow, floor: float, effort: float) -> Iterator[Mapping[int, 
     followed: set[tuple[int, int | None]] = set()
     work = _FOLLOW_WORK * effort
     for seed in sorted(flow.order, key=written, reverse=True):
-        if written(seed) * 8 < floor or work < 0:
+        if written(seed) < floor * _SEED_SHARE or work < 0:
             return
         for tiling in flow.tilings(seed) if flow.during[flow.place[seed]] > floor else ():
             if tiling.outputs and (seed, tiling.outputs[0]) not in followed:

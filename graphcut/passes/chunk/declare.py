@@ -27,12 +27,8 @@ def declaration(
     """
     if not fact.element or fact.dims is None:
         return None
-    dims = tuple(
-        dim
-        if isinstance(dim, int) and axis != sliced
-        else fresh("graphcut_size")
-        if named
-        else None
-        for axis, dim in enumerate(fact.dims)
+    fixed = (
+        dim if isinstance(dim, int) and at != sliced else None for at, dim in enumerate(fact.dims)
     )
+    dims = tuple(fresh("graphcut_size") if named and dim is None else dim for dim in fixed)
     return pb.ValueInfoProto(name=name, type=ValueFacts(fact.element, dims).type_proto())

@@ -85,11 +85,8 @@ def stacked(loop: LoopNode, result: Result, math: Arithmetic, number: Int, lengt
     is carried out by itself, and what is padded is cut off the joined whole.
     """
     body, outer, after, axis = loop.body, loop.outer, loop.after, result.axis
-    element, rank, own = (
-        result.fact.element,
-        len(result.fact.dims or ()),
-        math.dim(result.piece, axis),
-    )
+    element, rank = result.fact.element, len(result.fact.dims or ())
+    own = math.dim(result.piece, axis)
     pads = [math.subtract(length, own) if n == rank + axis else 0 for n in range(2 * rank)]
     stack = loop.stack(body.add("Pad", result.piece, body.vector(math.vector(pads))), element)
     rest = loop.carry(

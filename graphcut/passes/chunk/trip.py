@@ -174,9 +174,8 @@ class Trip:
                     stop = math.subtract(math.dim(data, label.axis), cut)
             bounds = math.vector([start]), math.vector([stop])
             versions[window] = self._builder.slice(data, *bounds, [label.axis])
-            if (
-                self._suffix and self._division.turn
-            ):  # or onnxruntime merges it with the last loop's
+            # Without a mark, onnxruntime merges it with the last loop's equal Slice.
+            if self._division.turn:
                 mark(self._builder.nodes[-1], self._division.turn)
             self._declare(tensor, window)
         self._latest[value] = versions[window]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Container, Mapping
 
 from graphcut.ir import walk
@@ -28,12 +27,11 @@ def copy_constants(
 ) -> None:
     """Copy into `body` what it reads of `weights`, and of the `constant` values of `writers`."""
     read = dict.fromkeys(name for node in body.node for name in node.input if name in constant)
-    closure = dict.fromkeys(read)
-    queue = list(closure)
+    closure, queue = set(read), list(read)
     for name in queue:
         for source in writers[name].input if name in writers else ():
             if source and source not in closure:
-                closure[source] = None
+                closure.add(source)
                 queue.append(source)
     # A value stays outside if it is a large weight, or is folded from one at load time.
     inside = {name for name in closure if name in weights and _wanted_inside(weights[name])}
@@ -50,9 +48,7 @@ def copy_constants(
     needed, copies = {name for name in read if name in inside}, []
     for node in reversed(list({id(node): node for node in nodes}.values())):
         if not needed.isdisjoint(node.output):
-            needed.update(
-                name for name in itertools.chain(node.input, node.output) if name in inside
-            )
+            needed.update(inside.intersection([*node.input, *node.output]))
             copies.append(walk.copied(node))
     names = {name: fresh(f"{name}_local") for name in sorted(needed) if name}
     for name in names.keys() & weights.keys():

@@ -163,10 +163,8 @@ def _divide(
         if producer < 0 or part_of[producer] == COPIED:
             continue
         source: Hashable = group[producer]
-        if part_of[producer] not in (
-            part,
-            part + 2,
-        ):  # it crosses once anyway; twice if both read it
+        # A value from a third part crosses once anyway, and twice if both read it.
+        if part_of[producer] not in (part, part + 2):
             source = ("entry", value)
             for reader in reading:
                 cut.order(source, reader)

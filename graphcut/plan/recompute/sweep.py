@@ -91,9 +91,8 @@ def find_sweep(
     bypassed: set[int] = set()
     for place, node in enumerate(forward):
         for value in inputs.intersection(dag.reads[node]):
-            if place - (since := first_read.setdefault(value, place)) < int(
-                len(forward) * _RESIDUAL_SPAN
-            ):
+            since = first_read.setdefault(value, place)
+            if place - since < int(len(forward) * _RESIDUAL_SPAN):
                 bypassed.update(range(since + 1, place + 1))
     for width in CUT_WIDTHS:
         narrow = [p for p in linearize(dag, forward, side, width) if p not in bypassed]
@@ -183,10 +182,8 @@ def _block_sizes(
         saved = output | {b for b in made if any(user in backward_of for user in users[b])}
         passing: dict[int, int] = {}
         state: dict[int, int] = {}
-        pass_peak, keep_peak = (
-            run(forward_steps[k], passing, output),
-            run(forward_steps[k], state, saved),
-        )
+        pass_peak = run(forward_steps[k], passing, output)
+        keep_peak = run(forward_steps[k], state, saved)
         incoming = sum(returned.values())
         needed = {b for node in backward_steps[k] for b in problem.uses[node]}
         live = returned | {b: s for b, s in state.items() if b in needed}
