@@ -440,3 +440,11 @@ def test_a_slice_moves_through_a_reshape_from_a_dynamic_size_to_a_fixed_one():
     text = "g (float[n, 4] x) => (float[2, 2, 2] y) <int64[3] t = {2, 2, 2}> { y = Reshape(x, t) }"
     source, feeds = save(text), {"x": ramp(2, 4)}
     assert_same({"y": run(source, feeds)["y"][:1]}, run(quick(source, slices="y[:1]"), feeds))
+
+
+def test_folding_tells_zeros_apart_by_their_sign():
+    source = save("""g (float[2] x) => (float[2] y) <float[1] p = {0.0}, float[1] n = {-0.0}> {
+        a = Reciprocal(p)  b = Reciprocal(n)  c = Concat<axis = 0>(a, b)  y = Add(x, c) }""")
+    result = graphcut.specialize(source, validate=False)
+    assert result.nodes_after == 1
+    assert run(result.output, {"x": np.ones(2, np.float32)})["y"].tolist() == [np.inf, -np.inf]

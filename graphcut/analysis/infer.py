@@ -32,9 +32,8 @@ from graphcut.ir.inline import bind_attributes
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, ValueFacts, axis_name, facts_of
+from graphcut.ir.values import UNKNOWN, Dim, ValueFacts, axis_name, facts_of
 
-_UNKNOWN = ValueFacts()
 #: Calls stop being followed after this many nodes, as nested calls can multiply without end.
 _CALL_BUDGET = 2_000_000
 #: Likewise for walking the bodies of nested loops again in search of an invariant.
@@ -51,7 +50,7 @@ _BodyWalk = Callable[[Index, Sequence[ValueFacts], Facts | None], tuple[Facts, l
 
 
 def opsets_of(imports: Sequence[pb.OperatorSetIdProto]) -> Opsets:
-    return tuple(("" if o.domain in walk.ONNX_DOMAINS else o.domain, o.version) for o in imports)
+    return tuple((walk.domain(o.domain), o.version) for o in imports)
 
 
 class _Inference:
@@ -125,7 +124,7 @@ class _Inference:
                     facts |= kept
                     continue
             node = node if bound is None else _bind(node, bound)
-            given = [facts.get(name, _UNKNOWN) for name in node.input[:]]
+            given = [facts.get(name, UNKNOWN) for name in node.input[:]]
             if function:
                 results, called = self._call(function, node, given)
                 inner[walk.first_output(node)] = [called]
@@ -137,7 +136,7 @@ class _Inference:
             else:
                 results = self._plain(node, given, opsets)
             for name, fact in zip(
-                outputs, itertools.chain(results, itertools.repeat(_UNKNOWN)), strict=False
+                outputs, itertools.chain(results, itertools.repeat(UNKNOWN)), strict=False
             ):
                 if name in declared and fact.shape is None:
                     stated = facts_of(declared[name].type)
@@ -200,7 +199,7 @@ class _Inference:
         if self._budget < 0 or not isinstance(proto, pb.FunctionProto):
             return [], None
         facts = dict(
-            zip(proto.input, itertools.chain(given, itertools.repeat(_UNKNOWN)), strict=False)
+            zip(proto.input, itertools.chain(given, itertools.repeat(UNKNOWN)), strict=False)
         )
         bound = {
             attribute.name: attribute for attribute in (*proto.attribute_proto, *node.attribute)
@@ -228,14 +227,14 @@ class _Inference:
             assert isinstance(graph, pb.GraphProto)
             self._weights(graph, facts, old)
             for value, fact in zip(
-                graph.input, itertools.chain(inputs, itertools.repeat(_UNKNOWN)), strict=False
+                graph.input, itertools.chain(inputs, itertools.repeat(UNKNOWN)), strict=False
             ):
                 if not fact.typed or (self._concrete and fact.dims is None):
                     fact = self._with_declared(fact, facts_of(value.type))
                 facts[value.name] = (old and old.get(value.name)) or _named(fact)
             found = self._walk(body, facts, opsets, old, bound)
             self._conflict = conflict  # these inputs may never run the body
-            return found, [facts.get(value.name, _UNKNOWN) for value in graph.output]
+            return found, [facts.get(value.name, UNKNOWN) for value in graph.output]
 
         olds = list(before) or [None] * len(bodies)
         if walk.is_op(node, "If") and given and len(node.attribute) == len(bodies) == len(olds):

@@ -7,7 +7,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphcut.analysis import shape_math
 from graphcut.ir import walk
@@ -15,7 +15,7 @@ from graphcut.ir.arrays import to_array, to_tensor
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import EXTENSION, pb
 from graphcut.ir.stored import loaded
-from graphcut.ir.values import Dim, ValueFacts, facts_of
+from graphcut.ir.values import Dim, ValueFacts, facts_of, innermost
 
 if TYPE_CHECKING:
     from onnx.defs import OpSchema
@@ -27,11 +27,17 @@ _NONSENSE = (ArithmeticError, AttributeError, IndexError, TypeError, ValueError)
 Opsets = tuple[tuple[str, int], ...]
 
 
+def _with_content(fact: ValueFacts, content: tuple[Any, ...]) -> ValueFacts:
+    """Elements are not followed if one is -0.0, as facts that hold it would equal those with 0.0."""
+    signed_zero = any(isinstance(x, float) and not x and math.copysign(1, x) < 0 for x in content)
+    return fact if signed_zero else fact._replace(content=content)
+
+
 def tensor_facts(tensor: pb.TensorProto) -> ValueFacts:
     fact = ValueFacts(tensor.data_type, tuple(tensor.dims))
     if tensor.data_type in shape_math.FOLLOWED and math.prod(tensor.dims) <= shape_math.SMALL:
         with suppress(ValueError):
-            return fact._replace(content=tuple(to_array(loaded(tensor)).ravel().tolist()))
+            return _with_content(fact, tuple(to_array(loaded(tensor)).ravel().tolist()))
     return fact
 
 
@@ -59,11 +65,12 @@ def constant_facts(attribute: pb.AttributeProto) -> ValueFacts:
     )
     dims, content = ((len(value),), tuple(value)) if isinstance(value, list) else ((), (value,))
     followed = element != _T.STRING and len(content) <= shape_math.SMALL
-    return ValueFacts(element, dims, content if followed else None)
+    fact = ValueFacts(element, dims)
+    return _with_content(fact, content) if followed else fact
 
 
 def schema_of(node: pb.NodeProto, opsets: Opsets) -> OpSchema | None:
-    domain = "" if node.domain in walk.ONNX_DOMAINS else node.domain
+    domain = walk.domain(node.domain)
     return _schema(node.op_type, dict(opsets).get(domain, 0), domain)
 
 
@@ -111,17 +118,11 @@ def _renamed(fact: ValueFacts, names: Mapping[Dim, Dim]) -> ValueFacts:
     """Replace symbolic dims by `names`. Those inside a sequence or optional become unknown."""
     if fact.other:
         proto = fact.type_proto()
-        for dim in _innermost(proto).tensor_type.shape.dim:
+        for dim in innermost(proto).tensor_type.shape.dim:
             dim.ClearField("dim_param")
         return facts_of(proto)
     dims = fact.dims and tuple(dim if isinstance(dim, int) else names.get(dim) for dim in fact.dims)
     return fact._replace(dims=dims)
-
-
-def _innermost(proto: pb.TypeProto) -> pb.TypeProto:
-    while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        proto = getattr(proto, which).elem_type
-    return proto
 
 
 def without_shape(fact: ValueFacts) -> ValueFacts:
@@ -129,7 +130,7 @@ def without_shape(fact: ValueFacts) -> ValueFacts:
     if not fact.other:
         return ValueFacts(fact.element)
     proto = fact.type_proto()
-    if (inner := _innermost(proto)).HasField("tensor_type"):
+    if (inner := innermost(proto)).HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
     return facts_of(proto)
 
@@ -159,7 +160,7 @@ def node_facts(
             found = shape_math.contents(node, given, results, dict(opsets)) or ()
             for at, content in enumerate(found):
                 if (shape := results[at].shape) is not None and math.prod(shape) == len(content):
-                    results[at] = results[at]._replace(content=content)
+                    results[at] = _with_content(results[at], content)
     return results, conflict
 
 

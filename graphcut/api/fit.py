@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
-import onnx
-
 from graphcut.analysis.op_lists import OpSpec, read_ops
 from graphcut.api.context import CommandContext, open_context
 from graphcut.api.options import PathLike, WriteOptions
@@ -78,6 +76,8 @@ def _methods(use: str | Sequence[str] | None) -> frozenset[str]:
 
 def _op_types(spec: OpSpec, context: CommandContext) -> frozenset[str]:
     """Return the ONNX ops that a list names, for any element type."""
+    import onnx
+
     entries = read_ops(spec, context.reference.proto, context.probe.runtime_ops)
     nodes = (pb.NodeProto(op_type=s.name, domain=s.domain) for s in onnx.defs.get_all_schemas())
     return frozenset(node.op_type for node in nodes if any(entry.names(node) for entry in entries))

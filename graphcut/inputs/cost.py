@@ -18,7 +18,7 @@ from graphcut.inputs.sizes import PLANNING
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
-from graphcut.ir.values import ValueFacts
+from graphcut.ir.values import UNKNOWN
 
 #: The work, beside their arithmetic, of a call to the child, a node, and an input or output.
 _CALL, _NODE, _VALUE = 5e5, 5e3, 5e4
@@ -28,7 +28,6 @@ _LOAD, _INFER = 6e4, 6e4
 _MOST_NODES = 20_000
 #: A weight is taken to be applied this often where the size of what it meets depends on data.
 _APPLICATIONS = 1000 / 24
-_UNKNOWN = ValueFacts()
 
 #: A check loads and runs each of two models twice, and a trial runs on each once. So trials with
 #: this share of the work of one load and of the ordinary samples add a third to its time.
@@ -111,12 +110,12 @@ class CostModel:
             self._read += (
                 read := sum(math.prod(facts[n].shape or ()) for n in names if n in facts)
             )
-            if (shape := facts.get(walk.first_output(node), _UNKNOWN).shape) is not None:
+            if (shape := facts.get(walk.first_output(node), UNKNOWN).shape) is not None:
                 work += (count := max(operation_count(node, facts) - read, 0))
                 largest = max(largest, min(math.prod(shape), int(count)))
             elif op_of(node).cost:
                 self.data_dependent = True
-                weights = (facts.get(name, _UNKNOWN).shape or () for name in node.input[1:])
+                weights = (facts.get(name, UNKNOWN).shape or () for name in node.input[1:])
                 work += largest + sum(map(math.prod, weights)) * _APPLICATIONS
             else:
                 work += largest

@@ -12,7 +12,7 @@ from typing import Any
 from graphcut.errors import InputError, nearest, some
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.values import Dim, axis_name, facts_of
+from graphcut.ir.values import Dim, axis_name, facts_of, innermost
 
 #: How many ordinary samples a check starts with.
 SAMPLES = 3
@@ -176,10 +176,8 @@ def _is_batch(dims: tuple[Dim, ...], axis: int) -> bool:
 
 def input_dims(value: pb.ValueInfoProto) -> tuple[Dim, ...]:
     """Return the dimensions of the tensors in an input, each a number or a name."""
-    proto = value.type
-    while (which := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        proto = getattr(proto, which).elem_type
-    dims = facts_of(proto).dims if which == "tensor_type" else ()
+    proto = innermost(value.type)
+    dims = facts_of(proto).dims if proto.HasField("tensor_type") else ()
     return tuple(
         axis_name(value.name, axis) if dim is None else dim
         for axis, dim in enumerate((None, None) if dims is None else dims)

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from graphcut.ir.proto import pb
+from graphcut.ir.values import ELEMENT_TYPES
 
 _T = pb.TensorProto
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -56,3 +57,16 @@ def to_tensor(array: npt.NDArray[Any], element: int) -> pb.TensorProto:
     """Return a tensor of a type that numpy has."""
     data = array.astype(_DTYPES[element].newbyteorder("<")).tobytes()
     return pb.TensorProto(data_type=element, dims=array.shape, raw_data=data)
+
+
+def tensor_of(array: npt.NDArray[Any], name: str = "") -> pb.TensorProto:
+    """Return an array of any type as a tensor. Only the rarer types need the onnx package."""
+    if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
+        tensor = to_tensor(array, ELEMENT_TYPES[array.dtype.name])
+    else:
+        from onnx import numpy_helper
+
+        tensor = numpy_helper.from_array(array)
+    if name:
+        tensor.name = name
+    return tensor

@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from graphcut.ir import walk
-from graphcut.ir.arrays import dtype_of, to_tensor
+from graphcut.ir.arrays import dtype_of, tensor_of
 from graphcut.ir.proto import pb
-from graphcut.ir.values import ELEMENT_TYPES
 
 #: A slice that ends here runs to the end of its axis.
 END = 2**63 - 1
@@ -22,19 +20,6 @@ Vector = str | Sequence[int]
 
 def opset_of(owner: pb.ModelProto | pb.FunctionProto) -> int:
     return max((o.version for o in owner.opset_import if o.domain in walk.ONNX_DOMAINS), default=0)
-
-
-def tensor_of(array: npt.NDArray[Any], name: str = "") -> pb.TensorProto:
-    """Return an array of any type as a tensor. Only the rarer types need the onnx package."""
-    if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
-        tensor = to_tensor(array, ELEMENT_TYPES[array.dtype.name])
-    else:
-        from onnx import numpy_helper
-
-        tensor = numpy_helper.from_array(array)
-    if name:
-        tensor.name = name
-    return tensor
 
 
 def _attribute(name: str, value: Any) -> pb.AttributeProto:

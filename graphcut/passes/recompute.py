@@ -131,7 +131,7 @@ class Recompute:
         index, known, facts = model.index, walk.functions(model.proto), probe.sized(model)
         buffers = footprint(model, facts)
         times = probe.times(model) if self.costs == "profile" else operation_counts(index, facts)
-        once = {node for edge in index.dag.control for node in edge}.union(buffers.folded)
+        once = {*index.dag.ordered, *buffers.folded}
         once.update(
             n for n, node in enumerate(index.nodes) if any(map(is_random, walk.inside(node, known)))
         )

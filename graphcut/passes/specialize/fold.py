@@ -11,7 +11,7 @@ import numpy as np
 from graphcut.analysis import shape_math
 from graphcut.analysis.reachable import Reached
 from graphcut.ir import walk
-from graphcut.ir.builder import tensor_of
+from graphcut.ir.arrays import tensor_of
 from graphcut.ir.inline import constant_node
 from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random, op_of

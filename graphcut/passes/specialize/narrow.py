@@ -15,8 +15,7 @@ from graphcut.errors import InputError, nearest, some
 from graphcut.inputs.feeds import load_feeds
 from graphcut.inputs.sizes import MOST_ELEMENTS, check_dims, input_dims
 from graphcut.ir import walk
-from graphcut.ir.arrays import dtype_of
-from graphcut.ir.builder import tensor_of
+from graphcut.ir.arrays import dtype_of, tensor_of
 from graphcut.ir.model import Model
 from graphcut.ir.ops.registry import CONTRIB
 from graphcut.ir.proto import pb
