@@ -8,6 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m compileall -q graphcut
 	touch $@
 
 demo: $(VENV)/installed
@@ -21,7 +22,7 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 -m 'not browser and not device'
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal -m 'not browser and not device'
 
 lint-action: $(VENV)/installed
 	actionlint

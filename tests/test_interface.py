@@ -114,10 +114,16 @@ def test_a_folder_of_format_1_still_opens():
 def test_the_commands_in_the_readme_run(cli):
     shutil.copytree(ROOT / "fixtures", "fixtures")
     blocks = "".join(README.split("```")[1::2])
-    commands = re.findall(r"^(?:\$ )?graphcut (.*)", blocks, re.MULTILINE)
-    assert len(commands) >= 8
-    for command in commands:
-        assert cli(*shlex.split(command, comments=True)).code == 0, command
+    examples = re.findall(
+        r"^(\$ )?graphcut (.*)\n((?:(?!\$ |graphcut |sh$|console$).+\n)*)", blocks, re.M
+    )
+    assert len(examples) >= 8
+    for prompt, command, shown in examples:
+        ran = cli(*shlex.split(command, comments=True))
+        assert ran.code == 0, command
+        if prompt and command.startswith(("split", "specialize")):  # the rest depend on the CPU
+            lines = {line for line in shown.splitlines() if not line.startswith(("...", "valid"))}
+            assert lines and lines <= set(ran.out.splitlines())
     (program,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     exec(program, {})
 

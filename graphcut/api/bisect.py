@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from graphcut.analysis.scopes import Scopes, outline
+from graphcut.api.bisect_result import MODULE_ROWS, Culprit, ModuleError, culprit_of
 from graphcut.api.bisect_result import BisectResult as BisectResult
-from graphcut.api.bisect_result import Culprit, ModuleError
-from graphcut.api.context import CommandContext, names, open_context
+from graphcut.api.context import CommandContext, as_list, names, open_context
 from graphcut.api.opening import open_branches, whole_model
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.api.ranking import Ranking
@@ -32,9 +32,6 @@ from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
 from graphcut.ort.worker import RunError
 from graphcut.storage.read import read_optimised
 from graphcut.storage.temporary import temporary_folder
-
-#: The table of modules opens them for as long as it stays within this many rows.
-_MODULES = 14
 
 
 def bisect(
@@ -79,7 +76,7 @@ def bisect(
         # Harm is measured at the outputs, so a model that shares none is compared node by node.
         ranks = other and not {*model.output_names}.isdisjoint(other.output_names)
         if other and ranks and ((kind := conversion(model, [other])) or repair is not None):
-            patterns = [scope] if isinstance(scope, str) else scope
+            patterns = None if scope is None else as_list(scope)
             ranking = Ranking(context, other, pair, kind, patterns, accumulate, repair is not None)
             return _of_ranking(context, ranking, reproducer, repair)
         across = bool(listed) or pair[0] != pair[1]
@@ -225,7 +222,7 @@ def _in_scope(bisection: Bisection, scope: str | Sequence[str] | None) -> Collec
         (side.index.nodes, Scopes(side.index.nodes))
         for side in (bisection.reference, bisection.candidate)
     ]
-    for pattern in [scope] if isinstance(scope, str) else scope:
+    for pattern in as_list(scope):
         found = {
             name
             for nodes, scopes in sides
@@ -286,23 +283,8 @@ def _small_faults(
 
 def _culprit(bisection: Bisection, finding: Finding) -> Culprit:
     index, node = bisection.candidate.index, bisection.candidate.producer(finding.name)
-    difference = finding.difference
-    problem = finding.crash or difference.problem
-    return Culprit(
-        node=index.label(node),
-        op=index.nodes[node].op_type,
-        kind="crash" if finding.crash else "mismatch",
-        tensor=finding.name,
-        error=None if problem else difference.norm_error,
-        max_abs_error=None if problem else difference.max_abs,
-        cosine=difference.cosine,
-        problem=problem,
-        includes=[
-            index.label(other)
-            for other in bisection.candidate.nodes([finding.name])
-            if other != node
-        ],
-    )
+    others = [index.label(n) for n in bisection.candidate.nodes([finding.name]) if n != node]
+    return culprit_of(finding, index.label(node), index.nodes[node].op_type, others)
 
 
 def _modules(
@@ -311,7 +293,7 @@ def _modules(
     reference = bisection.reference
     scopes = Scopes(reference.index.nodes).of
     paths = [scopes[reference.producer(finding.name)] for finding in findings]
-    row = outline(paths, _MODULES)
+    row = outline(paths, MODULE_ROWS)
     rows: dict[tuple[str, ...], list[Finding]] = {}
     for path, finding in zip(paths, findings, strict=True):
         rows.setdefault(row[path], []).append(finding)

@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from graphcut.check.bisect import Finding
 from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import MismatchError
+
+#: The table of modules opens them for as long as it stays within this many rows.
+MODULE_ROWS = 14
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,22 @@ class Culprit:
     share: float | None = None
     snr_db: float | None = None
     cause: str | None = None
+
+
+def culprit_of(finding: Finding, node: str, op: str, includes: list[str]) -> Culprit:
+    difference = finding.difference
+    problem = finding.crash or difference.problem
+    return Culprit(
+        node=node,
+        op=op,
+        kind="crash" if finding.crash else "mismatch",
+        tensor=finding.name,
+        error=None if problem else difference.norm_error,
+        max_abs_error=None if problem else difference.max_abs,
+        cosine=difference.cosine,
+        problem=problem,
+        includes=includes,
+    )
 
 
 @dataclass(frozen=True)

@@ -187,6 +187,11 @@ def open_context(
                 context.runtime.close()
 
 
+def as_list(given: str | Sequence[str] | None) -> list[str]:
+    """Return an option that takes one text, or several."""
+    return [given] if isinstance(given, str) else list(given or ())
+
+
 def names(listed: str | Sequence[str] | None) -> list[str] | None:
     """Return names that were given as a list, or as one string with commas."""
     if isinstance(listed, str):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Unpack
 
 from graphcut.analysis.op_lists import OpSpec, read_ops
-from graphcut.api.context import CommandContext, open_context
+from graphcut.api.context import CommandContext, as_list, open_context
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
 from graphcut.api.sources import ModelSource
@@ -66,7 +66,7 @@ def fit(
 
 
 def _methods(use: str | Sequence[str] | None) -> frozenset[str]:
-    listed = METHODS if use is None else [use] if isinstance(use, str) else use
+    listed = METHODS if use is None else as_list(use)
     words = {word.lower() for item in listed for word in str(item).replace(",", " ").split()}
     if not words or not words.issubset(METHODS):
         wrong = f", not '{min(words - set(METHODS))}'" if words else ""

@@ -16,7 +16,7 @@ from graphcut.analysis.order import best_order
 from graphcut.analysis.selectors import selecting_flags
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline, highest_of
-from graphcut.api.context import CommandContext, open_context
+from graphcut.api.context import CommandContext, as_list, open_context
 from graphcut.api.inside import pointing_inside, specialize_command
 from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
@@ -121,7 +121,7 @@ def inspect(
 
     With `nodes`, the nodes that match those patterns are listed, and memory is not measured.
     """
-    patterns = [nodes] if isinstance(nodes, str) else list(nodes or ())
+    patterns = as_list(nodes)
     with ExitStack() as stack:
         found = stack.enter_context(on_disk(path))
         folder = Folder(found) if found.is_dir() else None

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphcut.analysis.scopes import Scopes, outline
-from graphcut.api.bisect_result import Culprit, LayerSearch, ModuleError, RankedLayer
+from graphcut.api.bisect_result import (
+    MODULE_ROWS,
+    Culprit,
+    LayerSearch,
+    ModuleError,
+    RankedLayer,
+    culprit_of,
+)
 from graphcut.api.context import CommandContext
 from graphcut.check import signature
 from graphcut.check.bisect import Finding
@@ -35,8 +42,6 @@ _RANKED, _CULPRITS = 10, 5
 _OF_WORST, _OF_ALL = 0.1, 0.01
 #: The most differences between the signatures that are listed. None of them is a culprit.
 _SIGNATURE_WARNINGS = 3
-#: The rows of the table of modules.
-_MODULES = 14
 
 
 def verdict_on(context: CommandContext, model: Model, provider: Provider) -> Validation:
@@ -197,29 +202,14 @@ class Ranking:
     def culprits(self, ranked: Sequence[RankedLayer]) -> list[Culprit]:
         culprits = []
         for found, row in zip(self._guilty, ranked, strict=False):
-            difference = found.finding.difference
-            problem = found.finding.crash or difference.problem
-            culprits.append(
-                Culprit(
-                    node=row.node,
-                    op=row.op,
-                    kind="crash" if found.finding.crash else "mismatch",
-                    tensor=row.tensor,
-                    error=None if problem else difference.norm_error,
-                    max_abs_error=None if problem else difference.max_abs,
-                    cosine=difference.cosine,
-                    problem=problem,
-                    includes=[node for node in row.nodes if node != row.node],
-                    share=row.share,
-                    snr_db=row.snr_db,
-                    cause=row.cause,
-                )
-            )
+            others = [node for node in row.nodes if node != row.node]
+            culprit = culprit_of(found.finding, row.node, row.op, others)
+            culprits.append(replace(culprit, share=row.share, snr_db=row.snr_db, cause=row.cause))
         return culprits
 
     def modules(self) -> list[ModuleError]:
         findings, guilty = self.compared.findings, [found.layer for found in self._guilty]
-        row = outline((layer.scope for layer in self._layers), _MODULES)
+        row = outline((layer.scope for layer in self._layers), MODULE_ROWS)
         rows: dict[tuple[str, ...], list[Layer]] = {}
         for layer in self._layers:
             rows.setdefault(row[layer.scope], []).append(layer)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from graphcut.check.results import OutputCheck
 from graphcut.check.tolerance import Tolerance as Tolerance
 from graphcut.inputs.flow import Array
 from graphcut.inputs.reference import leaves
@@ -76,6 +77,24 @@ class Difference:
     @property
     def top1(self) -> float | None:
         return self.agreeing / self.rows if self.rows else None
+
+    def as_check(self, name: str, subject: str, optimised: bool, sample: str | None) -> OutputCheck:
+        return OutputCheck(
+            name,
+            subject,
+            optimised,
+            self.ok,
+            self.elements,
+            self.out_of_tolerance / self.elements if self.elements else 0.0,
+            self.max_abs,
+            self.max_rel,
+            None if self.where is None else list(self.where),
+            self.cosine,
+            self.problem,
+            sample,
+            self.top1,
+            sorted(self.judged_by),
+        )
 
     def merge(self, other: Difference) -> Difference:
         """Return the totals, and the worse of each figure."""

@@ -6,25 +6,22 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from graphcut import progress
-from graphcut.check import coverage
+from graphcut.check import coverage, diagnosis
 from graphcut.check.candidate import Candidate
 from graphcut.check.compare import Difference, Tolerance, default_rtol, overall
-from graphcut.check.drift import Drift, largest_error
+from graphcut.check.drift import Drift
 from graphcut.check.floors import error_floors
 from graphcut.check.judge import Doubt, Judge
 from graphcut.check.precision import as_float, conversion, fed, is_float
 from graphcut.check.randomness import REASON, random_values
-from graphcut.check.results import Conversion, FailingSample, OutputCheck, Validation
+from graphcut.check.results import FailingSample, Validation
 from graphcut.errors import CheckError, some
 from graphcut.inputs.branches import Branches
 from graphcut.inputs.reference import Sample, TrackedSession, leaves
-from graphcut.inputs.samples import Samples, TooLargeError, run_all
+from graphcut.inputs.samples import Samples, TooLargeError
 from graphcut.inputs.sizes import dims_of
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -204,9 +201,7 @@ class _Check:
             self._record(optimised=False)
         coverage.note_branches(result.coverage, self._baseline.branches, self._their_branches)
         if not all(output.ok for output in result.outputs):
-            self._compare_with_itself()
-            result.problems += self._overflows_at_cuts()
-            result.conversion = self._conversion()
+            self._diagnose()
         if result.failures():
             return []
         if may_search and (more := self._reach_their_branches()):
@@ -348,57 +343,30 @@ class _Check:
             result.optimisation_error = drift.largest
             self._record(optimised=True)
 
-    def _conversion(self) -> Conversion | None:
-        """Return the figures to judge by, if a candidate of lower precision fails by default."""
-        failed = {output.name for output in self.result.outputs if not output.ok}
+    def _diagnose(self) -> None:
+        """Add what helps to read a mismatch."""
+        result, elements = self.result, self._elements
+        samples = [s for s in self._samples if s.usual or self._baseline.random]
+        finals = {name: elements[name] for name in self._finals}
+        try:
+            result.reference_self_error = diagnosis.self_error(
+                self._runtime, self._reference, samples, finals, self._inner
+            )
+        except RunError as failure:
+            result.warnings.append(f"the reference did not run a second time: {failure}")
+        if failing := result.failing_sample:
+            sample = next(s for s in self._samples if s.name == failing.name)
+            result.problems += diagnosis.overflows_at_cuts(sample, self._inner, elements)
+        failed = {output.name for output in result.outputs if not output.ok}
         defaults = {n for n in failed if replace(self._tolerance.of(n), outputs={}) == Tolerance()}
         models = [model for _, model in self._candidate.pipelines[0]]
-        if not defaults or not (kind := conversion(self._reference, models)):
-            return None
-        totals = [
-            reduce(Difference.merge, ordinary)
-            for (_, name, _), found in self._differences.items()
-            if name in defaults
-            and (ordinary := [d for n, d in found.items() if self._samples[n].gain <= 1])
-        ]
-        if any(total.problem or math.isinf(total.max_abs) for total in totals):
-            return None  # no tolerance would pass it
-        cosine = min((t.cosine for t in totals if t.cosine is not None), default=None)
-        top1 = min((t.top1 for t in totals if t.top1 is not None), default=None)
-        return None if cosine is None else Conversion(kind, cosine, top1)
-
-    def _overflows_at_cuts(self) -> list[str]:
-        """Explain a mismatch by values that a cut stores as float16, and that exceed its range."""
-        failing = self.result.failing_sample
-        results = next((s.results for s in self._samples if failing and s.name == failing.name), {})
-        names = [
-            name
-            for name in dict.fromkeys(self._inner)
-            if self._elements[name] == pb.TensorProto.FLOAT16
-            and any(np.isinf(array).any() for array in leaves(results.get(name)))
-        ]
-        return [
-            f"'{name}' overflows float16 at the cut, where onnxruntime would have kept float32; "
-            "cut elsewhere, or convert those nodes to float32"
-            for name in names[:1]  # later ones inherit the infinities
-        ]
-
-    def _compare_with_itself(self) -> None:
-        error, names = 0.0, [*self._finals, *self._inner]
-        try:
-            with self._runtime.open(self._reference, expose=names) as session:
-                for sample in self._samples:
-                    if sample.usual or self._baseline.random:
-                        (again,) = run_all(session, [sample.feeds], self._finals, "the reference")
-                        errors = (
-                            largest_error(sample.results[n], again[n], self._elements[n])
-                            for n in again
-                        )
-                        error = max(error, *errors)
-        except RunError as failure:
-            self.result.warnings.append(f"the reference did not run a second time: {failure}")
-        else:
-            self.result.reference_self_error = error
+        if defaults and (kind := conversion(self._reference, models)):
+            ordinary = (
+                [d for number, d in found.items() if self._samples[number].gain <= 1]
+                for (_, name, _), found in self._differences.items()
+                if name in defaults
+            )
+            result.conversion = diagnosis.figures_to_judge_by(kind, ordinary)
 
     def _run_pipeline(
         self,
@@ -478,7 +446,7 @@ class _Check:
                     wrong = [number for number, d in found.items() if d.agreeing < d.rows]
                 failing += wrong[:1]
                 sample = self._samples[wrong[0]].name if wrong else None
-                result.outputs.append(_output_check(name, subject, optimised, total, sample))
+                result.outputs.append(total.as_check(name, subject, optimised, sample))
         if not optimised:
             result.elements = sum(output.elements for output in result.outputs)
             result.exact = bool(result.outputs) and all(
@@ -505,26 +473,3 @@ class _Check:
         self._name_provider(self._provider)
         if len(self.result.problems) == before:
             self.result.problems.append("each part loads and runs, but nothing was compared")
-
-
-def _output_check(
-    name: str, subject: str, optimised: bool, found: Difference, sample: str | None
-) -> OutputCheck:
-    share = found.out_of_tolerance / found.elements if found.elements else 0.0
-    where = None if found.where is None else list(found.where)
-    return OutputCheck(
-        name,
-        subject,
-        optimised,
-        found.ok,
-        found.elements,
-        share,
-        found.max_abs,
-        found.max_rel,
-        where,
-        found.cosine,
-        found.problem,
-        sample,
-        found.top1,
-        sorted(found.judged_by),
-    )

@@ -22,9 +22,7 @@ from graphcut.cli import common
 @click.option(
     "--accumulate", is_flag=True, help="Let each side use its own values, so errors build up."
 )
-@click.option(
-    "--scope", multiple=True, metavar="PATTERN", help="Compare only these nodes. Repeatable."
-)
+@common.list_option("--scope", "PATTERN", "Compare only these nodes.")
 @click.option(
     "--reproducer",
     type=common.PATH,
@@ -40,7 +38,7 @@ from graphcut.cli import common
 @common.check_options
 @common.html_option
 @common.json_option
-def command(scope: tuple[str, ...], **options: Any) -> int:
+def command(**options: Any) -> int:
     """Find the nodes at which two models differ.
 
     Tensors are matched by name. The layers of a quantised or float16 candidate are ranked by the
@@ -54,4 +52,4 @@ def command(scope: tuple[str, ...], **options: Any) -> int:
 
     if isinstance(options["providers"], list):
         options["providers"] = ",".join(options["providers"])
-    return common.finish(bisect, show, scope=scope or None, **options)
+    return common.finish(bisect, show, **options)

@@ -78,6 +78,12 @@ def show_outcome(report: FitReport) -> None:
         line(f"the result {', and '.join(filter(None, done))}")
     elif report.budget is None:
         line("no plan gains anything in the time allowed, so the original is kept")
+    old, new, limit = report.seconds_before, report.seconds_after, report.max_slowdown
+    if regions and report.growth_after is not None and old and new and limit and new > old * limit:
+        line(
+            f"the default process took over {limit:g}x the time: --max-slowdown limits one thread, "
+            "and threads gain less on slices. A higher --budget takes fewer slices"
+        )
     if report.budget is not None:
         how = "is within" if report.within_budget else "is estimated to fit"
         line(

@@ -15,7 +15,7 @@ _TERMS = {
     "growth": "what the whole process grows by in three runs, with onnxruntime's default options. "
     "It is often above the peak, as the allocator keeps what it has freed.",
     "--max-slowdown": "the limit on the result's time over the original's. On the CPU, that is "
-    "CPU time on one thread.",
+    "CPU time on one thread with no arena, where small buffers also save page faults.",
     "pin": "an added node that makes onnxruntime keep to the planned order.",
     "buffer pools": "onnxruntime keeps a freed buffer for the next tensor of the same shape.",
     "region": "nodes that are computed together one slice at a time, so that the tensors "

@@ -23,9 +23,7 @@ def _peaks(report: MemoryReport | RecomputeReport | FitReport) -> tuple[str, int
 
 
 def _time(report: RecomputeReport | FitReport) -> float | None:
-    """Return the result's measured time over the original's, as the plans estimate it."""
-    if isinstance(report, FitReport) and report.slowdown:
-        return report.slowdown
+    """Return the result's time over the original's, in a process with default options."""
     before, after = report.seconds_before, report.seconds_after
     return after / before if before and after else None
 
@@ -41,9 +39,6 @@ def _memory_finding(report: MemoryReport | RecomputeReport | FitReport, means: s
     if not isinstance(report, MemoryReport):
         if change and (time := _time(report)):
             found += f", in {time:.2f}x the time"
-            if isinstance(report, FitReport) and report.slowdown and report.seconds_before:
-                default = (report.seconds_after or 0) / report.seconds_before
-                found += f" ({default:.2f}x with default options)" * bool(default)
         if report.budget is not None:
             fits = "is within" if report.measured_after is not None else "is estimated to fit"
             found += f". That {fits} the budget of {show_size(report.budget)}"
