@@ -20,6 +20,7 @@ from harness import HERE, Bench
 
 SUITES = {
     "fit": bench_fit.fit,
+    "fit-others": bench_fit.others,
     "memory": bench_memory.memory,
     "peers": bench_memory.peers,
     "recompute": bench_memory.recompute,

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from corpus import NAMES
 from harness import HERE, MIB, Bench, header, row, timed, verdict
 
 #: How many times lower each peak must be, and the axis of the inputs that is made longer.
@@ -22,6 +23,8 @@ TARGETS = {
 }
 #: Inputs are tried at these multiples of their length. Attention makes longer ones take minutes.
 FACTORS = (8, 7, 6, 5, 4, 3, 2)
+#: Times on several threads vary much from process to process, so this many are run of each model.
+PROCESSES = 5
 
 
 def fit(bench: Bench) -> None:
@@ -44,8 +47,11 @@ def fit(bench: Bench) -> None:
         command = ["fit", source, "--feeds", bench.feeds(name), "--provider", "cpu", "-o", result]
         wall = bench.graphcut(*command, "--max-slowdown", slowdown).wall
         (before, was), (after, now) = bench.peaks(name, source, result)
-        printed = timed(sys.executable, HERE / "ort_rss.py", bench.feeds(name), source, result).out
-        old, new = map(json.loads, printed.splitlines())
+        in_turn = [source, result] * PROCESSES
+        printed = timed(sys.executable, HERE / "ort_rss.py", bench.feeds(name), *in_turn).out
+        runs = list(map(json.loads, printed.splitlines()))
+        old, new = (min(runs[side::2], key=lambda run: run["seconds"]) for side in (0, 1))
+        ratios = [b["seconds"] / a["seconds"] for a, b in zip(runs[::2], runs[1::2], strict=True)]
         growth, time = old["run_bytes"] / new["run_bytes"], new["seconds"] / old["seconds"]
         met = before / after >= target and growth >= 0.6 * target and wall <= 60
         row(
@@ -55,11 +61,22 @@ def fit(bench: Bench) -> None:
             f"{now / was:.2f}x",
             f"{old['run_bytes'] / MIB:,.0f} → {new['run_bytes'] / MIB:,.0f}",
             f"{growth:.1f}x",
-            f"{time:.2f}x",
+            f"{time:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
             f"{wall:.0f}",
             "static" if axis is None else longer(bench, name, result, axis, before, after),
             verdict(met and now / was <= slowdown and time <= max(slowdown, 1.3)),
         )
+
+
+def others(bench: Bench) -> None:
+    header("fit on the rest, MiB", "Model", "Original", "`topo --mem-efficient`", "`fit`", "Target")
+    for name in sorted(set(NAMES) - TARGETS.keys()):
+        source, folder = bench.model(name), bench.scratch()
+        flags = source, "--feeds", bench.feeds(name), "--provider", "cpu", "-o"
+        bench.graphcut("topo", "--mem-efficient", *flags, ordered := folder / "topo.onnx")
+        bench.graphcut("fit", *flags, fitted := folder / "fit.onnx")
+        peaks = [peak for peak, _ in bench.peaks(name, source, ordered, fitted)]
+        row(f"`{name}`", *(f"{peak:,.2f}" for peak in peaks), verdict(peaks[2] <= 1.01 * peaks[1]))
 
 
 def longer(bench: Bench, name: str, result: Path, axis: int, before: float, after: float) -> str:
