@@ -48,8 +48,13 @@ def _timeline(model: Model, seen: Observation, facts: Facts) -> Timeline:
         labels.append(own.label(maker) if maker >= 0 else ran.label(number))
     buffers = footprint(seen.ran, fused_facts(model, seen, origins, facts), optimised=True)
     buffers = replace(buffers, bodies={})  # what they need is an estimate
+
+    def shown(name: str) -> str:
+        old = old_name.get(name, name)
+        return f"{old} (in another layout)" if old != name and old in ran.ids else old
+
     tensors = [
-        replace(tensor, name=old_name.get(tensor.name, tensor.name))
+        replace(tensor, name=shown(tensor.name))
         for tensor in tensors_of(buffers, range(len(ran.nodes)))
         if tensor.bytes
     ]

@@ -88,6 +88,7 @@ class Fit:
             largest_tensor=largest.name if largest else None,
             largest_tensor_bytes=largest.bytes if largest else None,
             curve=search.curve(),
+            _vetoed=bool(slow and slow.peak < best.peak),
         )
         return Outcome(result, report)
 

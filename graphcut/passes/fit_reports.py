@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphcut.passes.reports import TradeOff
 
@@ -64,3 +64,5 @@ class FitReport:
     largest_tensor_bytes: int | None
     #: The plans that were found, by their estimates, the quickest first.
     curve: list[TradeOff]
+    #: Whether a lower plan was measured and found too slow, which says more than the curve.
+    _vetoed: bool = field(default=False, repr=False, compare=False)

@@ -96,7 +96,8 @@ def show_outcome(report: FitReport) -> None:
     goal = (report.measured_after or report.estimated_after) * _MUCH_LOWER
     allowed = max(report.added_time, (report.max_slowdown or 1) - 1)
     slower = (point for point in report.curve if allowed < point.added_time <= _WORTH_MENTIONING)
-    if lower := next((point for point in slower if point.peak_bytes < goal), None):
+    lower = next((point for point in slower if point.peak_bytes < goal), None)
+    if lower and not report._vetoed:
         line(
             f"with more time it can go lower: an estimated {show_size(lower.peak_bytes)} at "
             f"{1 + lower.added_time:.2f}x; see --budget and --max-slowdown"
