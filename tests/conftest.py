@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
@@ -44,6 +45,34 @@ def where(request):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+#: These test the child process itself, or what it loads, so each of their commands gets a new one.
+OWN_CHILD = {"device", "interface", "process", "providers", "run", "webgpu", "writing"}
+
+
+class KeptWorker:
+    """A worker whose child outlives the command."""
+
+    def __init__(self, worker):
+        self._worker = worker
+
+    def __getattr__(self, name):
+        return getattr(self._worker, name)
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_child(request):
+    """Share a child among a module's commands: starting one takes longer than most checks do."""
+    from graphcut.ort.worker import Worker
+
+    with pytest.MonkeyPatch.context() as patch, closing(Worker()) as worker:
+        if request.module.__name__.removeprefix("test_") not in OWN_CHILD:
+            patch.setattr("graphcut.api.context.Worker", lambda: KeptWorker(worker))
+        yield
 
 
 @dataclass
