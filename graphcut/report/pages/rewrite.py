@@ -41,6 +41,7 @@ def _memory_finding(report: MemoryReport | RecomputeReport | FitReport, means: s
             found += f", in {time:.2f}x the time"
         if report.budget is not None:
             fits = "is within" if report.measured_after is not None else "is estimated to fit"
+            fits = "is over" if report.within_budget is False else fits
             found += f". That {fits} the budget of {show_size(report.budget)}"
     return f"{sentence(found)} The peak leaves out inputs and weights."
 
