@@ -50,7 +50,8 @@ class Fit:
         )
         if budget is not None and best.peak > budget:
             raise self._refusal(budget, best, search.too_slow, largest)
-        if (slow := search.too_slow) and budget is None and slow.peak < best.peak:
+        slow = search.too_slow if search.too_slow and search.too_slow.peak < best.peak else None
+        if slow and budget is None:
             context.warn(
                 f"a plan of {show_size(slow.peak)} took {slow.slowdown:.2f} times as long, which is "
                 "over --max-slowdown or too near it; raise that to allow the plan"
@@ -88,7 +89,7 @@ class Fit:
             largest_tensor=largest.name if largest else None,
             largest_tensor_bytes=largest.bytes if largest else None,
             curve=search.curve(),
-            _vetoed=bool(slow and slow.peak < best.peak),
+            _vetoed=slow is not None,
         )
         return Outcome(result, report)
 

@@ -13,7 +13,7 @@ from typing import Any
 from graphcut.errors import InputError
 from graphcut.report.charts import Chart
 from graphcut.report.glossary import terms_in
-from graphcut.report.page import Command, Content, Note, Section
+from graphcut.report.page import Command, Content, Note, Section, capital
 from graphcut.report.pages import AnyResult, page_of
 from graphcut.report.terminal import Table
 from graphcut.report.text import plain, safe
@@ -57,11 +57,7 @@ def _block(content: Content) -> dict[str, Any]:
             return {"note": safe(text)}
         case _:  # a line of the terminal's starts in lower case, and often with a label
             label, text = found.groups() if (found := _LABELLED.match(content)) else ("", content)
-            return {"label": _capital(label), "text": safe(text if label else _capital(text))}
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
+            return {"label": capital(label), "text": safe(text if label else capital(text))}
 
 
 def _section(section: Section, explained: set[str]) -> dict[str, Any]:
