@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class GraphcutError(Exception):
@@ -40,6 +41,11 @@ class CheckError(GraphcutError):
     """The check could not be made: the provider is missing or the reference does not run."""
 
     exit_code = 3
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        #: What a rewrite would have returned. Its model is written, and not checked.
+        self.result = result
 
 
 def some(names: Iterable[object], limit: int = 6) -> str:

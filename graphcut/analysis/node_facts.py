@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from graphcut.analysis import shape_math
+from graphcut.analysis import sequences, shape_math
 from graphcut.ir import walk
 from graphcut.ir.arrays import to_array, to_tensor
 from graphcut.ir.ops import op_of
+from graphcut.ir.ops.reviewed import is_reviewed
 from graphcut.ir.proto import EXTENSION, pb
 from graphcut.ir.stored import loaded
 from graphcut.ir.values import Dim, ValueFacts, facts_of, innermost
@@ -146,9 +147,12 @@ def node_facts(
     results, conflict = by_onnx(node, known, opsets)
     if walk.is_op(node, "SequenceEmpty"):
         return [fact._replace(empty=fact.typed) for fact in results], conflict
+    if results and node.domain in walk.ONNX_DOMAINS and node.op_type in sequences.RULES:
+        with suppress(*_NONSENSE):
+            results[0] = sequences.RULES[node.op_type](node, given, results[0])
     if rule := op_of(node).shape:
         try:
-            ruled = rule(node, given)
+            ruled = rule(node, given) if is_reviewed(node) else list(map(without_shape, results))
         except _NONSENSE:
             ruled = [ValueFacts()] * len(results)
         for at, (inferred, fact) in enumerate(zip(results, ruled, strict=False)):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from graphcut.ir.ops import is_random, op_of
+from graphcut.ir.ops.reviewed import is_reviewed
 from graphcut.ir.ops.tiling import Site, Tiling
 from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN, ValueFacts
@@ -20,7 +21,13 @@ def tilings_of(
     """
     rule, found = op_of(node).tile, []
     results = [proved.get(name, UNKNOWN) for name in node.output]
-    if rule is None or is_random(node) or not results or results[0].dims is None:
+    if (
+        rule is None
+        or is_random(node)
+        or not results
+        or results[0].dims is None
+        or not is_reviewed(node)
+    ):
         return []
     site = Site(node, [proved.get(name, UNKNOWN) for name in node.input], results, opset)
     # A rule raises where an operand that it needs is unknown; its earlier answers still hold.

@@ -30,6 +30,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.pins import take_pins
 from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
 from graphcut.ort.worker import RunError
+from graphcut.storage.guard import check_output
 from graphcut.storage.read import read_optimised
 from graphcut.storage.temporary import temporary_folder
 
@@ -58,18 +59,20 @@ def bisect(
     with (
         opened(reference, "model") as (path, model),
         nullcontext((None, None)) if candidate is None else opened(candidate, "candidate") as (
-            _,
+            other_path,
             other,
         ),
         open_context(path, options, CheckOptions, reference=model, providers=listed) as context,
         temporary_folder() as scratch,
     ):
         context.warnings += warnings
+        inputs = [*filter(None, (path, other_path)), *context.feed_files]
         if reproducer is not None:
-            check_folder(Path(reproducer))
+            check_folder(Path(reproducer), inputs)
         runtime = context.runtime
         if repair is not None:
-            check_repair(context, other, Path(repair))
+            check_repair(context, other)
+            check_output(Path(repair), "model", "--repair", inputs)
         pair = _providers(context, listed, alone=other is None)
         if other and repair is None:  # a repaired model must keep all its branches
             other, model = open_branches(context, other, pair[1].name), context.reference

@@ -5,6 +5,7 @@ The runtime is imported at first use, as sorting and pruning do not need it.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -49,6 +50,12 @@ class CommandContext:
     def name(self) -> str:
         """The model's path, as messages give it."""
         return "model.onnx" if self.in_memory else str(self.path)
+
+    @property
+    def feed_files(self) -> list[Path]:
+        feeds = self.settings.feeds
+        sources = feeds if isinstance(feeds, list | tuple) else [feeds]
+        return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

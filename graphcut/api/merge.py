@@ -12,12 +12,11 @@ from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, accepted, rewrite
 from graphcut.api.sources import FolderSource, is_path, on_disk
 from graphcut.check.results import Validation
-from graphcut.errors import InputError, MismatchError
+from graphcut.errors import MismatchError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.merge.merge import merged
-from graphcut.storage.manifest import MANIFEST
 from graphcut.storage.read import read_model
 from graphcut.storage.split_folder import SplitFolder, read_split
 
@@ -32,9 +31,6 @@ def merge(
     warnings: list[str] = []
     with on_disk(folder, "split") as path:
         split = read_split(path, warnings.append)
-        own = (path / name for name in (*split.manifest.models(), *split.manifest.files, MANIFEST))
-        if output is not None and Path(output).resolve() in {file.resolve() for file in own}:
-            raise InputError(f"{output} belongs to the split in {path}; choose another -o")
         done = merged(split, warnings.append)
         with open_context(path, options, WriteOptions, reference=done.model) as context:
             context.in_memory = not is_path(folder)

@@ -94,8 +94,7 @@ class Settings:
         """Return the settings for keyword arguments, which must be keys of `allowed`."""
         if unknown := options.keys() - {*allowed.__annotations__, "_pictures"}:
             raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
-        flags = {name: options[name] or False for name in ("validate", "pin") if name in options}
-        given: dict[str, Any] = {name: v for name, v in options.items() if v is not None} | flags
+        given = {name: value for name, value in options.items() if value is not None}
         return cls(**given)
 
     def __post_init__(self) -> None:

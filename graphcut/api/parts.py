@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
 
 from graphcut.analysis.chain import part_bytes
+from graphcut.api.held import HeldModel, model_of
 from graphcut.api.pictures import total_bytes
-from graphcut.api.sources import load
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -38,12 +36,12 @@ class Part:
     memory: MemoryReport | None
     #: The same in a session with default optimisations; None where the part did not run.
     measured_bytes: int | None = None
-    _model: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
+    _model: HeldModel | None = field(default=None, repr=False, compare=False)
 
-    @cached_property
+    @property
     def model(self) -> pb.ModelProto:
         """The part with its weights. One that was written is read at first use."""
-        return load(self._model)
+        return model_of(self._model)
 
 
 def manifest_of(split: Split, parent: bool, budget: int | None) -> Manifest:

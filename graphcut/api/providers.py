@@ -12,7 +12,7 @@ from graphcut.api.setup import setup_of
 from graphcut.errors import CheckError
 from graphcut.ort import trial
 from graphcut.ort.finder import Finder
-from graphcut.ort.providers import AUTO, CPU, TRAITS
+from graphcut.ort.providers import AUTO, CPU, PREFERRED, TRAITS
 from graphcut.ort.worker import RunError
 
 #: Providers that are listed even if they are not installed, as each has a package to name.
@@ -63,7 +63,11 @@ def providers(**options: Unpack[RuntimeOptions]) -> ProvidersResult:
             for name in dict.fromkeys([CPU, *sources, *_ALWAYS])
         ]
         found.sort(key=lambda status: (not status.works, status.source is None))
-        return ProvidersResult(release, environment.python or None, finder.find(AUTO).name, found)
+        try:
+            auto, warnings = finder.find(AUTO).name, []
+        except CheckError as error:
+            auto, warnings = PREFERRED, [str(error)]
+        return ProvidersResult(release, environment.python or None, auto, found, warnings)
 
 
 def _status(finder: Finder, name: str, source: str | None) -> ProviderStatus:

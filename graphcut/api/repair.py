@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,21 +18,17 @@ from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.storage.read import read_model
-from graphcut.storage.staging import check_target, check_writable, staged_model
+from graphcut.storage.staging import staged_model
 from graphcut.units import count
 
 #: With all inexact layers restored, a model that saves only this share is the reference again.
 _NO_SAVING = 0.01
 
 
-def check_repair(context: CommandContext, candidate: Model | None, target: Path) -> None:
-    """Refuse, before any work, a repair that could not be made or written."""
+def check_repair(context: CommandContext, candidate: Model | None) -> None:
+    """Refuse, before any work, a repair that could not be made."""
     if candidate is None:
         raise InputError("--repair needs two models: the reference, and the candidate to repair")
-    if target.exists() and os.path.samefile(target, context.path):
-        raise InputError("--repair would overwrite the reference; choose another file")
-    check_target(target)
-    check_writable(target)
     ours, theirs = ([value.name for value in m.inputs] for m in (context.reference, candidate))
     problems = [
         *signature.name_differences("input", sorted(ours), sorted(theirs)),
@@ -65,6 +60,7 @@ def write_repair(context: CommandContext, ranking: Ranking, target: Path) -> Rep
             ranking.kind
             and 0 < len(restored) == len(layers)
             and _is_whole(context.reference, model)
+            and ranking.candidate.weight_bytes() < context.reference.weight_bytes()
         ):
             break
         with staged_model(model, target, "keep") as staged:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from graphcut.api.context import CommandContext
+from graphcut.api.held import HeldModel, in_memory, model_of, release
 from graphcut.api.options import PathLike
-from graphcut.api.sources import load
 from graphcut.check.results import Validation
-from graphcut.errors import InputError, MismatchError
+from graphcut.errors import CheckError, InputError, MismatchError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
@@ -23,13 +21,16 @@ from graphcut.passes.fit_reports import FitReport
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Merged, Pruned, RecomputeReport, Specialized
 from graphcut.storage.companions import companions, copied_into
+from graphcut.storage.guard import check_output, same_file
 from graphcut.storage.manifest import MANIFEST
-from graphcut.storage.staging import check_target, staged_model
+from graphcut.storage.staging import staged_model
 from graphcut.units import count
 
 if TYPE_CHECKING:
     from graphcut.api.pictures import Flow, Pictures
+    from graphcut.api.split import SplitResult
 
+R = TypeVar("R", "RewriteResult", "SplitResult")
 #: A search with more effort would run for months.
 _MOST_EFFORT = 1e6
 
@@ -52,15 +53,15 @@ class RewriteResult:
     validation: Validation
     warnings: list[str]
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
-    _model: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
+    _model: HeldModel | None = field(default=None, repr=False, compare=False)
     specialized: Specialized | None = None
     merged: Merged | None = None
     fit: FitReport | None = None
 
-    @cached_property
+    @property
     def model(self) -> pb.ModelProto:
         """The result with its weights. One that was written is read at first use."""
-        return load(self._model)
+        return model_of(self._model)
 
 
 def draw(
@@ -138,7 +139,7 @@ def warn_if_unpinned(context: CommandContext, ordered: bool) -> None:
 
 def dump(context: CommandContext, done: int = 0) -> Dump | None:
     folder = context.settings.dump_dir
-    return None if folder is None else Dump(Path(folder), done)
+    return None if folder is None else Dump(Path(folder), context.path, done)
 
 
 def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> Validation:
@@ -192,10 +193,6 @@ def target_of(context: CommandContext, output: PathLike | None, suffix: str) -> 
     return Path(f"{path.resolve().name if path.is_dir() else path.stem}{suffix}")
 
 
-def is_input(context: CommandContext, target: Path) -> bool:
-    return target.exists() and context.path.exists() and os.path.samefile(target, context.path)
-
-
 def rewrite(
     context: CommandContext,
     passes: Sequence[Pass],
@@ -208,7 +205,8 @@ def rewrite(
     target = target_of(context, output, f".{suffix}.onnx")
     written = output is not None or not context.in_memory
     nodes_before = len(context.reference.graph.node)
-    check_target(target)
+    in_place = same_file(target, context.path)
+    check_output(target, "model", "-o", [] if in_place else [context.path])
     passes = [*passes, *pin_passes(context)]
     done = run_passes(start(context), passes, context.for_passes, dump(context))
     model, reports = done.model.unindexed(), done.report
@@ -223,16 +221,17 @@ def rewrite(
             validation = own_check(staged.path)
         else:
             validation = check(context, staged.path, is_subgraph)
-        if validation.status == "unchecked" and is_input(context, target):
+        if validation.status == "unchecked" and in_place:
             taken = {path.stem for path in target.parent.iterdir()}
             target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
             context.warn(f"an unchecked result never replaces its input, so it is in {target}")
-        held = target.absolute() if written else load(staged.path)
         if written:
+            release([target])
             beside = context.path / MANIFEST if context.path.is_dir() else context.path
-            with copied_into(target.parent, companions([model], beside, context.warn)):
+            with copied_into(target.parent, companions([model], beside)):
                 staged.commit(target)
-    return RewriteResult(
+        held = HeldModel(target) if written else in_memory(staged.path)
+    result = RewriteResult(
         output=target if written else None,
         nodes_before=nodes_before,
         nodes_after=len(model.graph.node),
@@ -249,6 +248,14 @@ def rewrite(
         _pictures=pictures,
         _model=held,
     )
+    return checked(result)
+
+
+def checked(result: R) -> R:
+    """Return a result, or raise it on a `CheckError` if its check could not be made."""
+    if result.validation.status == "unchecked":
+        raise CheckError("could not check: " + "\n".join(result.validation.problems), result)
+    return result
 
 
 def check_effort(effort: float) -> float:

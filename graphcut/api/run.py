@@ -22,6 +22,7 @@ from graphcut.execute.placing import Placing
 from graphcut.inputs.feeds import save_npz
 from graphcut.ort.finder import Finder
 from graphcut.ort.providers import parse_name
+from graphcut.storage.guard import check_output
 from graphcut.storage.temporary import temporary_folder
 
 #: `run` checks all feeds before it runs any. It keeps this many bytes of them in memory, and reads
@@ -155,10 +156,9 @@ def run(
     files = (
         [target] if count == 1 else [target.with_stem(f"{target.stem}.{n}") for n in range(count)]
     )
-    inputs = {Path(source).resolve() for source in sources if not isinstance(source, Mapping)}
+    inputs = [Path(source) for source in sources if not isinstance(source, Mapping)]
     for file in files:
-        if file.resolve() in inputs or (file.exists() and file.suffix.lower() != ".npz"):
-            raise InputError(f"{file} is an input, or exists and is no .npz; choose another -o")
+        check_output(file, ".npz", "-o", inputs)
     described: dict[str, str] = {}
     with Runner(opened, on=on, provider=provider, seed=seed, ray=ray, **options) as runner:
         for file, results in zip(files, runner.run_many(checked), strict=True):

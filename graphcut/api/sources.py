@@ -17,7 +17,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import is_external
-from graphcut.storage.staging import writing
+from graphcut.storage.guard import writing
 from graphcut.storage.temporary import temporary_folder
 from graphcut.storage.write import MAX_INLINE, write_model
 
@@ -74,12 +74,3 @@ def save(proto: pb.ModelProto, path: Path) -> None:
         write_model(Model(proto), path, "external")
     else:
         path.write_bytes(proto.SerializeToString())
-
-
-def load(held: pb.ModelProto | Path | None) -> pb.ModelProto:
-    """Return a result's model, with all its weights."""
-    import onnx
-
-    if held is None:
-        raise InputError("this result has no model: nothing was built")
-    return onnx.load(held) if isinstance(held, Path) else held

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Unpack
 
@@ -13,11 +12,12 @@ from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
 from graphcut.api.context import open_context
+from graphcut.api.held import HeldModel, in_memory, model_of, release
 from graphcut.api.inside import bulk_advice, pointing_inside
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
 from graphcut.api.pictures import Pictures, flows_between
-from graphcut.api.sources import ModelSource, SplitSource, load, save
+from graphcut.api.sources import ModelSource, SplitSource, save
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
 from graphcut.ir.proto import pb
@@ -33,8 +33,11 @@ from graphcut.passes.split.by_tags import ByTags, OnCycle
 from graphcut.passes.split.cut import Splitter, split_model
 from graphcut.passes.split.parent import build_parent
 from graphcut.storage.companions import companions, copied_into
+from graphcut.storage.guard import owned_files
 from graphcut.storage.manifest import MANIFEST, Manifest
-from graphcut.storage.staging import owned_files, staged_folder
+from graphcut.storage.read import read_model
+from graphcut.storage.staging import staged_folder
+from graphcut.storage.write import write_model
 from graphcut.units import parse_size
 
 
@@ -54,21 +57,29 @@ class SplitResult(SplitSource):
     #: The budget for each part, in bytes.
     max_memory: int | None = None
     _manifest: Manifest | None = field(default=None, repr=False, compare=False)
-    _parent: pb.ModelProto | Path | None = field(default=None, repr=False, compare=False)
+    _parent: HeldModel | None = field(default=None, repr=False, compare=False)
 
-    @cached_property
+    @property
     def model(self) -> pb.ModelProto:
         """The parent with its weights. One that was written is read at first use."""
-        return load(self._parent)
+        return model_of(self._parent)
 
     def _folder(self, scratch: Path) -> Path:
-        if self.output and not any("model" in vars(part) for part in self.parts):
-            return self.output
-        models = [part.model for part in self.parts] + ([self.model] if self.parent else [])
         assert self._manifest
+        held = [part._model for part in self.parts] + [self._parent] * bool(self.parent)
+        if not all(held):
+            raise InputError("this result has no model: nothing was built")
+        files = self._manifest.models()
+        now = [each.current() for each in held if each]
+        homes = {path.parent if isinstance(path, Path) else None for path in now}
+        if len(homes) == 1 and (home := homes.pop()) and (home / MANIFEST).exists():
+            return home
         scratch.mkdir()
-        for file, model in zip(self._manifest.models(), models, strict=True):
-            save(model, scratch / file)
+        for file, model in zip(files, now, strict=True):
+            if not isinstance(model, Path):
+                save(model, scratch / file)
+            elif model.exists():
+                write_model(read_model(model, lost_edge=lambda _: None), scratch / file)
         self._manifest.dump(scratch / MANIFEST)
         return scratch
 
@@ -145,10 +156,8 @@ def split(
         settings, passes = context.settings, context.for_passes
         target = rewrite.target_of(context, output, "_split")
         written = not dry_run and (output is not None or not context.in_memory)
-        if not dry_run and any(
-            rewrite.is_input(context, target / name) for name in owned_files(target)
-        ):
-            raise InputError(f"{context.name} belongs to the split in {target}; choose another -o")
+        if not dry_run:
+            owned_files(target, [context.path])
         reference = context.reference.unindexed()
         if isinstance(splitter, ByTags) and (prune or context.before_renaming):
             splitter = replace(splitter, original=context.before_renaming or reference)
@@ -182,17 +191,20 @@ def split(
             flows = flows_between(manifest, facts)
             pictures = rewrite.draw(context, joined(manifest, models), models, flows)
         validation = Validation("skipped")
-        held: dict[str, pb.ModelProto | Path] = {}
+        held: dict[str, HeldModel] = {}
         if not dry_run:
             models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
             with staged_folder(manifest, models, target, settings.storage) as staged:
                 validation = rewrite.check(context, staged.path)
-                for file in manifest.models():
-                    held[file] = target.absolute() / file if written else load(staged.path / file)
                 if written:
-                    with copied_into(target, companions([cut.whole], context.path, context.warn)):
+                    release(target.glob("*.onnx"))
+                    with copied_into(target, companions([cut.whole], context.path)):
                         staged.commit()
-        return SplitResult(
+                for file in manifest.models():
+                    held[file] = (
+                        HeldModel(target / file) if written else in_memory(staged.path / file)
+                    )
+        result = SplitResult(
             target if written else None,
             [replace(part, _model=held.get(part.file)) for part in made],
             manifest.parent,
@@ -206,3 +218,4 @@ def split(
             manifest,
             held.get(manifest.parent or ""),
         )
+        return rewrite.checked(result)

@@ -12,6 +12,7 @@ from graphcut.api.sources import FolderSource, ModelSource, on_disk
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
 from graphcut.ort.providers import AUTO, CPU, PREFERRED
+from graphcut.storage.guard import check_output
 
 if TYPE_CHECKING:
     from graphcut.ort.sessions import Runtime
@@ -37,6 +38,8 @@ def validate(
         from graphcut.check.candidate import Candidate, open_candidate
         from graphcut.inputs.feeds import save_npz
 
+        if save_sample is not None:
+            check_output(Path(save_sample), ".npz", "--save-sample", context.feed_files)
         model, runtime = context.reference, context.runtime
         if candidate is not None:
             other = open_candidate(model, stack.enter_context(on_disk(candidate, "candidate")))

@@ -15,15 +15,19 @@ from graphcut.inputs.samples import run_all
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import facts_of
 from graphcut.ort.sessions import Runtime, Values
+from graphcut.storage.guard import Kind, check_output
 from graphcut.storage.staging import put_model, write_text
 
 _NOTE = "reproducer.json"
 FILES = ("reference.onnx", "candidate.onnx", "inputs.npz")
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, inputs: Sequence[Path]) -> None:
     if not (folder / _NOTE).exists() and (found := [f for f in FILES if (folder / f).exists()]):
         raise InputError(f"{folder / found[0]} exists, and is not from an earlier reproducer")
+    for file in FILES:
+        kind: Kind = "model" if file.endswith(".onnx") else ".npz"
+        check_output(folder / file, kind, "--reproducer", inputs)
 
 
 def write_reproducer(

@@ -10,11 +10,21 @@ from typing import Any, TypeVar, cast
 import click
 
 from graphcut.cli.help import Command
+from graphcut.errors import CheckError
 from graphcut.report import show
 from graphcut.report.show import R
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path()
+#: The parameters that name what a command writes, with their flags.
+_OUTPUTS = {
+    "html": "--html",
+    "output": "-o",
+    "junit": "--junit",
+    "save_sample": "--save-sample",
+    "repair": "--repair",
+    "reproducer": "--reproducer",
+}
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -217,6 +227,7 @@ def finish(
 ) -> int:
     """Call the API with a command's options, print the result and return the exit code."""
     from graphcut.ir.proto import load_extension_alone
+    from graphcut.storage.guard import check_distinct
 
     load_extension_alone()
     as_json = options.pop("as_json")
@@ -225,15 +236,19 @@ def finish(
         if external and inline:
             raise click.UsageError("--external-data and --inline exclude each other")
         options["storage"] = "external" if external else "inline" if inline else "keep"
+    given = click.get_current_context().params
+    check_distinct({flag: given.get(name) for name, flag in _OUTPUTS.items()})
     if page := options.pop("html", None):
         from graphcut.report import html
 
         html.check_page(Path(page))
-        if options.get("output") and Path(page).resolve() == Path(options["output"]).resolve():
-            raise click.UsageError("--html and -o name the same file")
         options["_pictures"] = True
     with show.progress_bar():
-        result = function(*arguments, **options)
+        try:
+            result = function(*arguments, **options)
+        except CheckError as error:
+            if (result := error.result) is None:
+                raise
     if page:
         words = click.get_current_context().obj or ()
         html.write_page(Path(page), shlex.join(["graphcut", *words]), cast(Any, result))

@@ -38,7 +38,10 @@ def command(reference: str, candidate: str | None, junit: str | None, **options:
     from graphcut.check.results import Validation
     from graphcut.report.ci import write_reports
     from graphcut.report.validation import show
+    from graphcut.storage.guard import check_output
 
+    if junit:
+        check_output(Path(junit), "JUnit report", "--junit")
     provider = options["provider"]
     alone = options["python"] or ("cuda" if provider == "auto" else provider)
     title = f"{candidate or alone} against {reference}"

@@ -30,7 +30,7 @@ from graphcut.ort.native import explain
 from graphcut.ort.providers import AUTO, CPU, PREFERRED, Environment, Provider
 from graphcut.ort.sessions import Values
 from graphcut.ort.worker import Worker
-from graphcut.storage.staging import data_files
+from graphcut.storage.guard import data_files
 from graphcut.storage.temporary import temporary_folder
 
 LOCAL = "local"
@@ -72,6 +72,12 @@ def _installed(
     )
 
 
+def _hide_gpus_unless_reserved(provider: Provider) -> None:
+    """Ray leaves all GPUs visible to a process that reserves none."""
+    if not provider.needs_ray_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _find(name: str, setup: Setup, libraries: Mapping[str, bytes]) -> Provider | GraphcutError:
     """Try a provider on a machine of the cluster."""
     with temporary_folder() as folder:
@@ -94,23 +100,24 @@ class _Part:
         names: Sequence[str] = (),
     ) -> None:
         spec, environment = part.spec, part.spec.provider.environment
+        _hide_gpus_unless_reserved(spec.provider)
         self._call: Any = Worker(environment.python).call if environment.python else operator.call
         self._error = ""
-        with temporary_folder() as folder:
-            for name, content in zip(names, contents, strict=True):
-                path = folder / "part" / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-            if names:
-                spec = replace(spec, path=str(folder / "part" / names[0]), data_folder="")
-            provider = replace(
-                spec.provider, environment=_installed(environment, libraries, folder)
-            )
-            alone = replace(part, spec=replace(spec, provider=provider))
-            try:
-                self._call(running.load, [alone], list(part.outputs), True)
-            except Exception as error:  # raised here, it would count as the actor's death
-                self._error = str(error)
+        # The files last as long as the actor, which may have to open its session again.
+        self._files = ExitStack()
+        folder = self._files.enter_context(temporary_folder())
+        for name, content in zip(names, contents, strict=True):
+            path = folder / "part" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        if names:
+            spec = replace(spec, path=str(folder / "part" / names[0]), data_folder="")
+        provider = replace(spec.provider, environment=_installed(environment, libraries, folder))
+        alone = replace(part, spec=replace(spec, provider=provider))
+        try:
+            self._call(running.load, [alone], list(part.outputs), True)
+        except Exception as error:  # raised here, it would count as the actor's death
+            self._error = str(error)
 
     def pid(self) -> int:
         return os.getpid()
@@ -126,6 +133,15 @@ class _Part:
         if self._error:
             raise RuntimeError(self._error)
         return [*self._call(running.run, dict(zip(names, values, strict=False))).values(), None]
+
+
+def _gpu_share(parts: int, free: float) -> float:
+    """Return what each part reserves, so that all of them fit on the GPUs that are free."""
+    whole = math.floor(free + 2 * _TRIAL_SHARE)  # a trial's share may not be back yet
+    if not whole and free < parts * _TRIAL_SHARE:
+        raise CheckError("all GPUs of the Ray cluster are reserved; nothing ran on the CPU instead")
+    share = 1 / math.ceil(parts / whole) if whole else free / parts
+    return math.floor(share / _TRIAL_SHARE) * _TRIAL_SHARE
 
 
 def _check_patches(version: str) -> None:
@@ -233,7 +249,7 @@ class Cluster:
         ray = self._ray
         self._loadable, self._outputs = loadable, outputs
         on_gpu = sum(part.spec.provider.needs_ray_gpu for part in loadable)
-        share = 1 / math.ceil(on_gpu / ray.cluster_resources()["GPU"]) if on_gpu else 0
+        share = _gpu_share(on_gpu, ray.available_resources().get("GPU", 0)) if on_gpu else 0
         # No CPU is reserved, as with more parts than cores some would never be placed.
         actor = ray.remote(num_cpus=0, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(_Part)
         for part in loadable:

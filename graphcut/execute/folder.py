@@ -18,9 +18,9 @@ from graphcut.ort.adapt import NARROW, Seeds, adapted, wide_name
 from graphcut.ort.providers import Provider, Use
 from graphcut.ort.sessions import Values
 from graphcut.ort.worker import RunError, Worker
+from graphcut.storage.guard import writing
 from graphcut.storage.manifest import read_runnable_manifest
 from graphcut.storage.read import read_model
-from graphcut.storage.staging import writing
 from graphcut.storage.write import write_view
 
 

@@ -61,6 +61,7 @@ class _Loaded:
         self._last_reader = {name: at for at, part in enumerate(loadable) for name in part.inputs}
         self._last_reader |= dict.fromkeys(outputs, len(loadable))
         self._read_on = {(n, p.spec.provider) for p in loadable if p.numeric for n in p.inputs}
+        self._keep = keep
         self._sessions = [self._open(part) if keep else None for part in loadable]
 
     def _open(self, part: LoadablePart) -> Any:
@@ -75,12 +76,13 @@ class _Loaded:
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         for at, (part, kept) in enumerate(zip(self.loadable, self._sessions, strict=True)):
             session = kept or self._open(part)
+            self._sessions[at] = session if self._keep else None
             try:
                 # A value on a device would keep its session's memory alive.
-                values |= self._run_part(part, session, values, may_bind=kept is not None)
+                values |= self._run_part(part, session, values, may_bind=self._keep)
             except Exception as error:
-                if kept and not part.spec.provider.survives_errors:
-                    self._sessions[at] = self._open(part)
+                if not part.spec.provider.survives_errors:
+                    self._sessions[at] = None  # the next run opens it again
                 raise RuntimeError(f"part '{part.name}' does not run: {explain(error)}") from None
             del session
             for name in [name for name in values if self._last_reader.get(name, -1) <= at]:

@@ -51,17 +51,33 @@ def take_pins(proto: pb.ModelProto) -> list[str]:
     kinds = {
         n.input[0]: classes[n.op_type] for n in (*pins, *inner) if n.op_type in classes and n.input
     }
-    read_by_pins = (name for node in reversed(pins) for name in node.input if name != _ZERO)
+    read_by_pins = (
+        name
+        for node in reversed(pins)
+        for name in node.input[: None if node.domain == _DOMAIN else 1]
+    )
     tensors = [kinds[name](name) if name in kinds else name for name in read_by_pins]
     results = {name for node in pins for name in node.output}
     gone = {id(node) for node in pins}
-    walk.drop(graph.node, lambda node: id(node) in gone or node.name == _ZERO)
-    walk.drop(graph.initializer, lambda tensor: tensor.name == _ZERO)  # in an optimised model
+    walk.drop(graph.node, lambda node: id(node) in gone)
+    _drop_zeros(graph)
     walk.drop(graph.value_info, lambda value: value.name in results)
     if any(node.domain == _DOMAIN for node in pins):
         walk.drop(proto.functions, lambda function: function.domain == _DOMAIN)
         walk.drop(proto.opset_import, lambda opset: opset.domain == _DOMAIN)
     return tensors
+
+
+def _drop_zeros(graph: pb.GraphProto) -> None:
+    """Remove the pins' constant, unless an optimiser has made other nodes read it too."""
+    read = {name for node in walk.nested(graph.node) for name in node.input}
+
+    def is_idle(name: str) -> bool:
+        return walk.text(name).startswith(_ZERO) and name not in read
+
+    walk.drop(graph.node, lambda node: is_idle(walk.first_output(node)))
+    walk.drop(graph.initializer, lambda tensor: is_idle(tensor.name))
+    walk.drop(graph.value_info, lambda value: is_idle(value.name))
 
 
 def body_pins(proto: pb.ModelProto) -> int:
@@ -75,7 +91,8 @@ def is_body_pin(node: pb.NodeProto) -> bool:
 
 def drop_body_pins(proto: pb.ModelProto) -> None:
     for body in walk.nested_bodies(proto.graph.node):
-        walk.drop(body.node, lambda node: is_body_pin(node) or node.name == _ZERO)
+        if walk.drop(body.node, is_body_pin):
+            _drop_zeros(body)
 
 
 def _in_bodies(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
@@ -93,11 +110,11 @@ def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:
     numbers = (n for n in range(len(taken) + len(tensors)) if f"graphcut.pin.{n}" not in taken)
     names = [f"graphcut.pin.{next(numbers)}" for _ in tensors]
     opsets = [opset for opset in proto.opset_import if opset.domain in walk.ONNX_DOMAINS]
-    nodes = [
-        _pin(*pair, opsets[0].version) for pair in zip(names[::-1], tensors[::-1], strict=True)
-    ]
-    if any(_ZERO in node.input for node in nodes):
-        nodes.insert(0, pb.NodeProto(op_type="Constant", name=_ZERO, output=[_ZERO]))
+    bound = walk.fresh(_ZERO, taken.union(walk.weight_names(proto.graph)))
+    pairs = zip(names[::-1], tensors[::-1], strict=True)
+    nodes = [_pin(name, tensor, bound, opsets[0].version) for name, tensor in pairs]
+    if any(bound in node.input for node in nodes):
+        nodes.insert(0, pb.NodeProto(op_type="Constant", name=bound, output=[bound]))
         zero = pb.TensorProto(data_type=pb.TensorProto.INT64, dims=[1], int64_data=[0])
         nodes[0].attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=zero)
     # onnxruntime numbers inlined nodes after all others, level by level. Unread ones would
@@ -115,14 +132,14 @@ def add_pins(proto: pb.ModelProto, tensors: Sequence[str]) -> None:
     proto.graph.node.extend(nodes)
 
 
-def _pin(name: str, tensor: str, opset: int) -> pb.NodeProto:
+def _pin(name: str, tensor: str, zero: str, opset: int) -> pb.NodeProto:
     node = pb.NodeProto(op_type="Size", name=name, input=[tensor], output=[name])
     if isinstance(tensor, ScalarPin):
         node.op_type = "Flatten"
         node.attribute.add(name="axis", type=pb.AttributeProto.INT, i=0)
     elif isinstance(tensor, SlicePin):
         node.op_type = "Slice"
-        node.input.extend([_ZERO, _ZERO] if opset >= _SLICE_INPUTS else [])
+        node.input.extend([zero, zero] if opset >= _SLICE_INPUTS else [])
         for bound in () if opset >= _SLICE_INPUTS else ("starts", "ends"):
             node.attribute.add(name=bound, type=pb.AttributeProto.INTS, ints=[0])
     return node

@@ -25,6 +25,8 @@ class ValueFacts(NamedTuple):
     other: bytes = b""
     #: Whether it is a sequence with no tensor yet, which therefore may take tensors of any shape.
     empty: bool = False
+    #: The shape of each tensor in a sequence, where their number is known.
+    items: tuple[tuple[Dim, ...], ...] | None = None
 
     @property
     def typed(self) -> bool:

@@ -185,7 +185,7 @@ class Probe:
             else:
                 self.warn(f"memory was not measured, as {provider.name} takes no node")
             return Observation(ran, outputs=outputs)
-        peak = _peak(on_device, provider.is_host)
+        peak = _peak(on_device)
         work = sum(step.output_bytes + _NODE_WORK for step in steps)
         named = {step.name: step for step in steps}
         facts = {
@@ -230,14 +230,13 @@ class Probe:
             self.warn(f"{what}, as the model does not run at the sizes assumed: {error}")
 
 
-def _peak(steps: Sequence[child.Step], exact_arena: bool) -> int:
+def _peak(steps: Sequence[child.Step]) -> int:
     """Return the most bytes in use above those of the loaded session."""
-    peak = max((step.after - steps[0].before for step in steps), default=0)
-    # The high-water mark also sees inside a kernel, unless loading has set it higher.
-    if exact_arena and steps and steps[-1].high_water > steps[0].high_water:
-        inside = steps[-1].high_water - steps[0].before
-        return inside if inside > peak * _ROUNDING + _ROUNDING_BYTES else peak
-    return peak
+    if not steps:
+        return 0
+    between_nodes = max(step.after for step in steps) - steps[0].before
+    inside = steps[-1].high_water - steps[0].rounded_before  # this sees a kernel's scratch too
+    return inside if inside > between_nodes * _ROUNDING + _ROUNDING_BYTES else between_nodes
 
 
 def _in_use(

@@ -6,13 +6,13 @@ It may be another environment's Python, so what it imports needs only numpy and 
 from __future__ import annotations
 
 import errno
-import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,10 @@ class Step:
     #: The bytes that the allocator had handed out before and after.
     before: int
     after: int
-    #: The most that it had handed out at any time so far, a kernel's scratch included.
+    #: The most that it had handed out at any time so far, a kernel's scratch included, and what
+    #: it had before the node. Both count the bytes by which it rounds up.
     high_water: int = 0
+    rounded_before: int = 0
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,14 @@ def open_assigned(spec: Spec) -> tuple[Any, Assignment | None]:
                 meter.share_new_arena()
                 stack.callback(meter.share_new_arena)
                 options.add_session_config_entry("session.use_env_allocators", "1")
-            return runtime.InferenceSession(source, options, providers, enable_fallback=0), None
+            open_on = partial(runtime.InferenceSession, providers=providers, enable_fallback=0)
+            session = open_on(source, options)
+            if spec.profile and spec.provider.reports_memory:
+                helper = session_options(Spec("", spec.provider, profile=spec.profile), "ballast")
+                helper.add_session_config_entry("session.use_env_allocators", "1")
+                with suppress(KeyError):  # releases before 1.28 report no memory
+                    session.ballast = meter.fill_to_high_water(lambda model: open_on(model, helper))
+            return session, None
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if reads_log := spec.reasons or not is_recorded(runtime.InferenceSession):
         options.log_severity_level = _LOG_VERBOSE
@@ -116,7 +125,7 @@ def open_assigned(spec: Spec) -> tuple[Any, Assignment | None]:
     return session, read_assignment(session, log)
 
 
-def session_options(spec: Spec) -> Any:
+def session_options(spec: Spec, profile_name: str = "profile") -> Any:
     runtime = ort()
     options = runtime.SessionOptions()
     options.log_severity_level = _LOG_FATAL
@@ -138,7 +147,7 @@ def session_options(spec: Spec) -> Any:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if spec.profile:
         options.enable_profiling = True
-        options.profile_file_prefix = native(os.path.join(spec.profile, "profile"))
+        options.profile_file_prefix = native(os.path.join(spec.profile, profile_name))
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if spec.save:
         options.optimized_model_filepath = native(spec.save)
@@ -170,13 +179,8 @@ def growth_and_time(key: int, feeds: Mapping[str, Any]) -> tuple[int | None, flo
 
 def profile(key: int) -> list[Step]:
     """Return the nodes that a profiled session has run, in order."""
-    try:
-        file = _sessions[key].end_profiling()
-    except UnicodeDecodeError as error:  # the file is written, but its name is not UTF-8
-        file = os.fsdecode(error.object)
-    events = json.loads(Path(file).read_text("utf-8", errors="replace"), strict=False)
     steps = []
-    for event in events:
+    for event in meter.profile_events(_sessions[key]):
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
             args = event["args"]
             after = int(args.get("mem_bytes_requested_in_use", 0))
@@ -195,6 +199,7 @@ def profile(key: int) -> list[Step]:
                     after - int(args.get("mem_requested_in_use_delta", 0)),
                     after,
                     int(args.get("mem_in_use_peak", 0)),
+                    int(args.get("mem_bytes_in_use", 0)) - int(args.get("mem_in_use_delta", 0)),
                 )
             )
     return steps

@@ -124,6 +124,18 @@ def require_hardware(provider: Provider) -> None:
         _nvidia_name(provider.device_id or 0)
 
 
+def cuda_is_installed() -> bool:
+    """Say whether there is a GPU, and the CUDA runtime that this onnxruntime was built for."""
+    with suppress(RuntimeError, OSError):
+        if "cuda" in built_in():
+            _nvidia_name(0)
+            ort().preload_dlls()
+            major = getattr(ort(), "cuda_version", "").partition(".")[0]
+            ctypes.CDLL(f"cudart64_{major}.dll" if os.name == "nt" else f"libcudart.so.{major}")
+            return True
+    return False
+
+
 def describe(provider: Provider) -> tuple[str, bool]:
     """Return the name of the device, and whether it is a software driver. Call it during a session."""
     if provider.is_host:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from graphcut.errors import CheckError, InputError, nearest
@@ -10,7 +11,7 @@ from graphcut.ir.proto import pb
 from graphcut.ort import devices, trial
 from graphcut.ort.providers import AUTO, CPU, PREFERRED, TRAITS, Environment, Provider
 from graphcut.ort.worker import RunError, Worker
-from graphcut.storage.staging import writing
+from graphcut.storage.guard import writing
 from graphcut.storage.temporary import temporary_folder
 
 
@@ -50,17 +51,32 @@ class Finder:
         self.setup = setup
         self._workers = {"": own or Worker()}
         self._releases: dict[Environment, str] = {}
+        self._cuda: dict[Environment, bool] = {}
         self._tried: dict[Provider, tuple[Provider, bool] | RunError] = {}
 
     def worker(self, environment: Environment) -> Worker:
         return self._workers.setdefault(environment.python, Worker(environment.python))
 
     def find(self, name: str) -> Provider:
-        """Return a provider. Raises if it does not work; only `auto` then takes the CPU."""
+        """Return a provider. Raises if it does not work; `auto` takes the CPU where CUDA is absent."""
         if name != AUTO:
             return self._working(self.setup.provider(name))
-        found = self.attempt(self.setup.provider(PREFERRED))
-        return self.find(CPU) if isinstance(found, RunError) else found[0]
+        found = self.attempt(preferred := self.setup.provider(PREFERRED))
+        if not isinstance(found, RunError):
+            return found[0]
+        if self._has_cuda(preferred.environment):
+            raise CheckError(
+                f"a GPU and NVIDIA's libraries are installed, but CUDA does not work: {found}\n"
+                "mend that, or use the CPU with --provider cpu"
+            )
+        return self.find(CPU)
+
+    def _has_cuda(self, environment: Environment) -> bool:
+        if environment not in self._cuda:
+            self._cuda[environment] = False
+            with suppress(RunError):
+                self._cuda[environment] = self.worker(environment).call(devices.cuda_is_installed)
+        return self._cuda[environment]
 
     @property
     def own_cpu(self) -> Provider:

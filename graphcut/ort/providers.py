@@ -153,7 +153,7 @@ class Provider:
 
     @property
     def needs_ray_gpu(self) -> bool:
-        """Ray hides NVIDIA's GPUs from a process that has not reserved one."""
+        """Whether it runs on a GPU that Ray counts, and that a part must reserve."""
         return self.traits.hardware == "NVIDIA GPU"
 
     @property

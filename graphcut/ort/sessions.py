@@ -21,7 +21,7 @@ from graphcut.ort.assignment import Assignment
 from graphcut.ort.finder import Finder, Setup
 from graphcut.ort.providers import AUTO, CPU, Provider, Use
 from graphcut.ort.worker import RunError, Worker
-from graphcut.storage.staging import writing
+from graphcut.storage.guard import writing
 from graphcut.storage.temporary import temporary_folder
 from graphcut.storage.write import write_view
 

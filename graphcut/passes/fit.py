@@ -39,6 +39,7 @@ class Fit:
 
     def apply(self, model: Model, context: PassContext) -> Outcome[FitReport]:
         probe, budget = context.probe, self.budget
+        model = probe.types.restated(model)
         order = "order" in self.use and not (self.pin and "Size" in self.forbidden)
         hide = self.pin and not self.forbidden & hidden.OPS
         limits = Limits(order, hide, self.pin, Style(self.forbidden), self.effort)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +14,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.measure.process import slowdown
 from graphcut.passes.fit_methods import Candidate, Chunking, Limits, Method, Proposal, Recomputing
+from graphcut.passes.pin import UnenforcedError
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.reorder import Reorder
 from graphcut.passes.reports import TradeOff
@@ -217,7 +219,9 @@ class Search:
 
     def _checked(self, attempt: Attempt) -> Candidate | None:
         """Make a candidate, and time it if it lowers the peak and there is a limit to its time."""
-        before, found = self.original.trial, attempt()
+        before, found = self.original.trial, None
+        with suppress(UnenforcedError):
+            found = attempt()
         if not found or (before.measured and not found.trial.measured):
             return None
         old, new = (

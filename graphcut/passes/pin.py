@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphcut.analysis.order import pin_for, pin_on, pinned_nodes, valid_default_order
-from graphcut.errors import some
+from graphcut.errors import InputError, some
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins, drop_body_pins
 from graphcut.ir.rewriter import Rewriter
@@ -68,8 +68,15 @@ def enforced(model: Model, context: PassContext) -> Model:
     edges = list(zip(dag.control, model.control_edges, strict=True))
     left = context.probe.left_on_cpu(model)
     on_cpu = [not left.isdisjoint(node.output) for node in index.nodes]
-    warn_across(context, [names for (a, b), names in edges if on_cpu[a] != on_cpu[b]])
-    warn_unenforced(context, [names for edge, names in edges if not obeyed(*edge)])
+    if loose := [names for edge, names in edges if not obeyed(*edge)]:
+        raise UnenforcedError(loose)
+    waits = (
+        names
+        for (a, b), names in edges
+        if on_cpu[a] != on_cpu[b] and a not in reach([b], dag.sources)
+    )
+    if across := list(waits):
+        raise UnenforcedError(across, ": it joins two providers, which wait only for data")
     return result
 
 
@@ -113,9 +120,11 @@ def warn_across(context: PassContext, edges: list[tuple[str, str]]) -> None:
         )
 
 
-def warn_unenforced(context: PassContext, edges: list[tuple[str, str]]) -> None:
-    if edges:
-        context.warn(
-            f"pins cannot enforce the control edge {some(f'{a} -> {b}' for a, b in edges)}; "
-            "it is stored, and onnxruntime may not obey it"
+class UnenforcedError(InputError):
+    """No pin holds onnxruntime to a control edge."""
+
+    def __init__(self, edges: list[tuple[str, str]], why: str = "") -> None:
+        super().__init__(
+            f"pins cannot enforce the control edge {some(f'{a} -> {b}' for a, b in edges)}{why}\n"
+            "order other nodes, or store the edge without enforcing it: --no-pin"
         )

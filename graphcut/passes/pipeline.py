@@ -11,6 +11,7 @@ from graphcut import progress
 from graphcut.errors import GraphError, MismatchError
 from graphcut.ir.dot import to_dot
 from graphcut.ir.model import Model
+from graphcut.storage.guard import check_output
 from graphcut.storage.staging import put_model, write_text
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class Dump:
     """Where `--dump-dir` puts the model after each pass."""
 
     folder: Path
+    #: The command's model, which it must not replace.
+    source: Path
     #: How many passes came before, and the file stem of the part, if the model is one.
     done: int = 0
     part: str = ""
@@ -63,6 +66,7 @@ class Dump:
     def write(self, model: Model, number: int, name: str) -> None:
         part = f"-{self.part}" if self.part else ""
         path = self.folder / f"{self.done + number:02}-{name}{part}.onnx"
+        check_output(path, "model", "--dump-dir", [self.source])
         put_model(model, path)
         write_text(path.with_suffix(".dot"), to_dot(model.index))
 

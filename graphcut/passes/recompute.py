@@ -88,12 +88,10 @@ class Recompute:
         )
         if budget is not None and after.peak > budget:
             how, size = "measured" if after.measured else "estimated", show_size(after.peak)
-            if front.plans[-1].peak > budget:
-                raise InputError(
-                    f"no plan fits the budget of {show_size(budget)}\n"
-                    f"the least possible is {after.peak} bytes ({size}), as {how}"
-                )
-            context.warn(f"could not meet the budget: the lowest peak {how} is {size}")
+            raise InputError(
+                f"no plan fits the budget of {show_size(budget)}\n"
+                f"the lowest found is {after.peak} bytes ({size}), as {how}"
+            )
         copies = len(plan.sequence) - len(graph.dag)
         ran = before.measured and after.measured
         old, new = process_costs(probe, before.model, after.model) if ran else (None, None)

@@ -7,6 +7,7 @@ only tensors that outlast its fusions are pinned. A session of each result then 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.rewriter import permuted
 from graphcut.measure.fused import FusedGraph
 from graphcut.measure.observed import Measurement, Observation
-from graphcut.passes.pin import enforced, repinned
+from graphcut.passes.pin import UnenforcedError, enforced, repinned
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.search import History, keep_best
 from graphcut.plan.dag import post_order
@@ -98,7 +99,8 @@ def steered(
         plan = schedule(pinning.problem, [range(len(pinning.dag)), fused.in_file], effort / 2)
         if plan.peak < aim and (found := steer(pinning, plan.order, plan.peak, effort)).peak < aim:
             for pins in found.pins:
-                yield _written(model, fused, found.order, pins, context)
+                with suppress(UnenforcedError):
+                    yield _written(model, fused, found.order, pins, context)
                 if history.last and (
                     history.last.trial.estimated * _WORTH <= found.peak or fused.level != "default"
                 ):

@@ -10,7 +10,8 @@ from graphcut.check.results import Validation
 from graphcut.report.terminal import ROWS
 from graphcut.report.text import safe
 from graphcut.report.validation import HEADER, details, rows, verdict
-from graphcut.storage.staging import write_text, writing
+from graphcut.storage.guard import writing
+from graphcut.storage.staging import write_text
 
 
 def write_reports(result: Validation, title: str, junit: Path | None, summary: Path | None) -> None:

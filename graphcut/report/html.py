@@ -17,7 +17,8 @@ from graphcut.report.page import Command, Content, Note, Section, capital
 from graphcut.report.pages import AnyResult, page_of
 from graphcut.report.terminal import Table
 from graphcut.report.text import plain, safe
-from graphcut.storage.staging import check_writable, write_text
+from graphcut.storage.guard import check_output
+from graphcut.storage.staging import write_text
 
 #: The most rows of a table.
 _ROWS = 1000
@@ -27,9 +28,7 @@ _LABELLED = re.compile(r"([a-z][\w ]{0,40}: )(.*)")
 def check_page(path: Path) -> None:
     """Raise now, before any work, if the page could not be written afterwards."""
     _plotly()
-    check_writable(path)
-    if path.exists() and (not path.is_file() or path.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"{path} exists and is no page; choose another --html")
+    check_output(path, "page", "--html")
 
 
 def _plotly() -> Path:

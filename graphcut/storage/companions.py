@@ -5,20 +5,19 @@ from __future__ import annotations
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.storage.guard import writing
 from graphcut.storage.read import data_file
-from graphcut.storage.staging import staged_file, writing
+from graphcut.storage.staging import staged_file
 
 
-def companions(
-    models: Iterable[Model], source: Path, warn: Callable[[str], None]
-) -> dict[str, Path]:
+def companions(models: Iterable[Model], source: Path) -> dict[str, Path]:
     """Return the files that `models` name, by their path from the model's folder."""
     found = {}
     for model in models:
@@ -31,7 +30,9 @@ def companions(
                 try:
                     found[location] = Path(data_file(source, location)[0])
                 except InputError as error:
-                    warn(f"the compiled graph '{location}' was not copied: {error}")
+                    raise InputError(
+                        f"cannot copy the compiled graph '{location}': {error}"
+                    ) from None
     return found
 
 

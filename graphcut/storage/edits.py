@@ -39,12 +39,12 @@ def edited_parts(
     return [
         entry.name
         for entry, part in zip(manifest.parts, parts, strict=True)
-        if not (entry.crc32 and entry.crc32 == checksum(_files(folder / entry.file, part)))
+        if not (entry.crc32 and entry.crc32 == checksum(files_of(folder / entry.file, part)))
         and (_differs(entry, part, parent) if parent else entry.crc32)
     ]
 
 
-def _files(path: Path, part: Model) -> list[Path | str]:
+def files_of(path: Path, part: Model) -> list[Path | str]:
     places = (stored(tensor) for tensor, _ in walk.all_tensors(part.proto))
     return [*sorted({where.file for where in places if where} - {str(path.resolve())}), path]
 

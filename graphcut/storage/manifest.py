@@ -49,6 +49,8 @@ class Manifest:
     unread_inputs: list[str] = field(default_factory=list)
     #: The original without its nodes and weights, as a ModelProto in base64.
     signature: str | None = None
+    #: As `PartEntry.crc32`.
+    parent_crc32: str | None = None
 
     def models(self) -> list[str]:
         return [part.file for part in self.parts] + ([self.parent] if self.parent else [])
@@ -61,7 +63,7 @@ class Manifest:
     def dump(self, path: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
         for entry, optional in (
-            (content, ["max_memory", "unread_inputs", "signature"]),
+            (content, ["max_memory", "unread_inputs", "signature", "parent_crc32"]),
             *((part, ["optional_inputs", "device", "crc32"]) for part in content["parts"]),
         ):
             for key in optional:
@@ -113,6 +115,7 @@ def read_manifest(folder: Path) -> Manifest:
         get(content, "max_memory", int, False),
         get(content, "unread_inputs", list, False),
         get(content, "signature", str, False),
+        get(content, "parent_crc32", str, False),
     )
     for file in (*manifest.models(), *manifest.files):
         spelt = PureWindowsPath(file)

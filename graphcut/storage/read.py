@@ -18,7 +18,7 @@ from graphcut.ir.pins import take_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, packed_bytes
 from graphcut.plan.dag import CycleError, stable_order
-from graphcut.storage import textual, wire
+from graphcut.storage import prepacked, textual, wire
 from graphcut.storage.manifest import MANIFEST
 
 #: The most that one protobuf holds.
@@ -64,13 +64,15 @@ def read_model(
 
 
 def read_optimised(path: Path, to_run: bool = False) -> pb.ModelProto:
-    """Return a model that onnxruntime wrote. Older releases list a body's weights twice."""
+    """Return a model that onnxruntime wrote. It may list a body's weight twice, or beside the
+    Constant node that it was made from."""
     proto, _ = read_proto(path)
     for node in walk.all_nodes(proto):
         for body in walk.bodies(node.attribute):
             last = {tensor.name: at for at, tensor in enumerate(body.initializer)}
             for at in sorted(set(range(len(body.initializer))) - set(last.values()), reverse=True):
                 del body.initializer[at]
+            walk.drop(body.node, lambda n: n.op_type == "Constant" and n.output[0] in last)  # noqa: B023
     if to_run:
         _find_external_data(proto, path)
     return proto
@@ -226,6 +228,7 @@ def _find_external_data(proto: pb.ModelProto, path: Path) -> None:
                 f"'{tensor.name}' ends at {offset + length:,}\ndownload or export it again"
             )
         tensor.raw_data = Stored(file, offset, length).handle()
+        prepacked.forget_if_damaged(tensor, file)
 
 
 def data_file(model: Path, location: str) -> tuple[str, int]:

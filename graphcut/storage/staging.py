@@ -8,34 +8,22 @@ import itertools
 import os
 import re
 import shutil
-import tempfile
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from graphcut.errors import InputError
-from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.ir.stored import is_external
 from graphcut.storage.edits import checksum
+from graphcut.storage.guard import check_output, owned_files, unread, writing
 from graphcut.storage.manifest import MANIFEST, Manifest, read_manifest
-from graphcut.storage.read import data_location, read_proto
 from graphcut.storage.temporary import Watchdog
-from graphcut.storage.textual import MAX_TEXT_MODEL, text_format
 from graphcut.storage.write import DATA_MARK, Storage, data_stem, write_model
 
 #: How much of a target's name its hidden folder repeats: at 4 bytes each, a name still fits in 255.
 _NAME_CHARACTERS = 50
-
-
-@contextmanager
-def writing(target: Path) -> Iterator[None]:
-    """Turn the system's refusal to write into a message."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror or error}") from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -61,7 +49,7 @@ def put_model(model: Model, path: Path) -> None:
 
 @contextmanager
 def _scratch(where: Path, target: Path) -> Iterator[tuple[Path, Watchdog]]:
-    """Give a hidden folder in `where`, and remove any that earlier runs left there."""
+    """Give a hidden folder in `where`, and remove any that killed runs left there."""
     prefix = f".graphcut-{target.resolve().name[:_NAME_CHARACTERS]}-"
     with writing(target):
         where.mkdir(parents=True, exist_ok=True)
@@ -70,14 +58,31 @@ def _scratch(where: Path, target: Path) -> Iterator[tuple[Path, Watchdog]]:
         folder.mkdir(0o777 if os.name == "nt" else 0o700)
         watchdog = Watchdog(folder)
         try:
-            yield folder, watchdog
-            for stale in where.glob(f"{glob.escape(prefix)}{'?' * 8}.tmp"):
-                if not _in_use(stale):
-                    shutil.rmtree(stale, ignore_errors=True)
+            with _locked(folder):
+                yield folder, watchdog
+                for stale in where.glob(f"{glob.escape(prefix)}{'?' * 8}.tmp"):
+                    with _locked(stale) as abandoned:
+                        if abandoned and not _in_use(stale):
+                            shutil.rmtree(stale, ignore_errors=True)
         finally:
             if not _in_use(folder):
                 shutil.rmtree(folder, ignore_errors=True)
             watchdog.stop()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Hold a folder's lock, and say whether it was free. A command holds that of its own folder."""
+    with ExitStack() as stack:
+        taken = False
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                taken = True
+        yield taken
 
 
 def _in_use(scratch: Path) -> bool:
@@ -99,48 +104,11 @@ def _put(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def data_files(model: Path) -> set[Path]:
-    """Return the data files that a model names; none if it is no model."""
-    try:
-        tensors = walk.all_tensors(read_proto(model)[0])
-    except InputError:
-        return set()
-    return {model.parent / data_location(t) for t, _ in tensors if is_external(t)}
-
-
-def _may_read_data(file: Path) -> bool:
-    """Say whether a file may be a model with external data, without importing a text parser."""
-    if text_format(file) and file.is_file() and file.stat().st_size <= MAX_TEXT_MODEL:
-        return b"location" in file.read_bytes()
-    return file.suffix.lower() == ".onnx"
-
-
 def _is_ours(data: Path) -> bool:
     with suppress(OSError), open(data, "rb") as file:
         file.seek(-len(DATA_MARK), os.SEEK_END)
         return not data.is_symlink() and file.read() == DATA_MARK
     return False
-
-
-def check_writable(path: Path) -> None:
-    """Raise if no file could be made at `path`. Creates nothing that lasts."""
-    with writing(path):
-        nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
-        tempfile.TemporaryFile(dir=nearest).close()
-        with suppress(FileNotFoundError):  # but not a name that is too long
-            path.lstat()
-
-
-def check_target(target: Path) -> None:
-    """Refuse to write a model over something that is not one."""
-    with writing(target):
-        if target.exists() and not target.is_file():
-            raise InputError(f"cannot write {target}: it is a folder or a device")
-        if target.is_file() and target.suffix.lower() != ".onnx" and target.stat().st_size:
-            try:
-                read_proto(target)
-            except InputError:
-                raise InputError(f"{target} exists and is no model; choose another -o") from None
 
 
 class StagedModel:
@@ -182,31 +150,15 @@ class StagedModel:
                     path.with_name(data.name).unlink(missing_ok=True)
         with suppress(OSError):  # the result is in place; what is left is only tidying
             own = set(self._own_data())
-            if stale := own and own - data_files(path) - data_files(self._target):
-                for sibling in filter(_may_read_data, path.parent.iterdir()):
-                    stale -= data_files(sibling)
-                for data in stale:
-                    data.unlink()
+            for data in unread(own, path.parent.iterdir()):
+                data.unlink()
 
 
 @contextmanager
 def staged_model(model: Model, target: Path, storage: Storage) -> Iterator[StagedModel]:
-    check_target(target)
+    check_output(target, "model", "-o")
     with _scratch(target.parent, target) as (folder, _):
         yield StagedModel(model, target, storage, folder)
-
-
-def owned_files(folder: Path) -> list[str]:
-    """Return the files in an earlier split folder that graphcut wrote."""
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise InputError(f"cannot write {folder}: it is a file, and a split needs a folder")
-    if not os.path.lexists(folder / MANIFEST):
-        return []
-    try:
-        old = read_manifest(folder)
-    except InputError as error:
-        raise InputError(f"will not write over a manifest that cannot be read\n{error}") from None
-    return [name for name in dict.fromkeys(old.files or old.models()) if Path(name).name == name]
 
 
 class StagedFolder:
@@ -229,7 +181,7 @@ class StagedFolder:
         for name, model in zip(manifest.models(), models, strict=True):
             written = write_model(model, self.path / name, storage)
             files += [path.name for path in written]
-            sums[name] = None if name == manifest.parent else checksum(written)
+            sums[name] = checksum(written)
         for name in files:
             if name not in self._old and os.path.lexists(target / name):
                 raise InputError(
@@ -237,7 +189,9 @@ class StagedFolder:
                     "move it, or choose another -o"
                 )
         parts = [replace(part, crc32=sums[part.file]) for part in manifest.parts]
-        self._manifest = replace(manifest, parts=parts, files=files)
+        self._manifest = replace(
+            manifest, parts=parts, files=files, parent_crc32=sums.get(manifest.parent or "")
+        )
         self._manifest.dump(self.path / MANIFEST)
 
     def commit(self) -> None:

@@ -15,7 +15,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, make_inline, stored
-from graphcut.storage import textual, wire
+from graphcut.storage import prepacked, textual, wire
 from graphcut.storage.read import MAX_FILE, data_entries
 
 Storage = Literal["keep", "external", "inline"]
@@ -93,6 +93,16 @@ def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire
     blocks: list[wire.Fragment] = []
     end = 0
     offsets: dict[Stored | bytes, int] = {}
+
+    def place(content: Stored | bytes) -> int:
+        nonlocal end
+        if content not in offsets:
+            length = wire.total([content])
+            offsets[content] = end + -end % (_PAGE if length >= _PAGE else _SMALL_ALIGN)
+            blocks.extend([bytes(offsets[content] - end), content])
+            end = offsets[content] + length
+        return offsets[content]
+
     for tensor, movable in walk.all_tensors(proto):
         if storage == "inline" and is_external(tensor):
             make_inline(tensor)
@@ -101,12 +111,10 @@ def _lay_out(proto: pb.ModelProto, storage: Storage, location: str) -> list[wire
             length = wire.total([content])
             if not is_external(tensor) and length < wire.LARGE:
                 continue
-            if content not in offsets:
-                padding = -end % (_PAGE if length >= _PAGE else _SMALL_ALIGN)
-                offsets[content] = end + padding
-                blocks += [bytes(padding), content]
-                end += padding + length
-            _point(tensor, location, offsets[content], length)
+            offset = place(content)
+            if isinstance(content, Stored):
+                prepacked.relocate(tensor, content.file, place)
+            _point(tensor, location, offset, length)
     return [*blocks, DATA_MARK] if offsets else []
 
 

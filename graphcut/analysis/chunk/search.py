@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphcut.analysis.chunk.axes import Member, follow
@@ -21,14 +22,23 @@ _DEEPEST = 64
 _SMALLEST = 16 * 1024
 #: An axis is followed from tensors of at least this share of the lowest peak sought.
 _SEED_SHARE = 1 / 8
-#: The nodes looked at in all, at an effort of 1, in following axes and in trying regions.
-_FOLLOW_WORK, _REGION_WORK = 60_000, 250_000
+#: The nodes looked at in trying regions, at an effort of 1.
+_REGION_WORK = 250_000
+#: Stretches of up to this many places start and end anywhere: the most that the work allows.
+_FINENESS = 32, 16, 11, 8, 6, 4
+#: Stretches of up to this many places are always tried, which takes linear time.
+_SHORT = 8
 #: A loop that crosses from one numbered layer to the next counts as adding this share of the time.
 _CROSSING = 0.01
 
+_Stretch = tuple[Mapping[int, Member], int, int]
 
-def spans_of(flow: Dataflow, style: Style, effort: float) -> list[Span[Region]]:
-    """Return spans between places of the order, sorted by their start."""
+
+def spans_of(flow: Dataflow, style: Style, effort: float) -> tuple[list[Span[Region]], bool]:
+    """Return spans between places of the order, sorted by their start, and whether the search
+    was cut short."""
+    if not flow.order:  # it has only constants
+        return [Span(0, 1, 0)], False
     layers = _layers(flow)
     places = _places(flow, layers)
     spans = [
@@ -38,14 +48,15 @@ def spans_of(flow: Dataflow, style: Style, effort: float) -> list[Span[Region]]:
     outputs = sum(flow.problem.size[value] for value in flow.returned)
     floor = max(max(flow.during, default=0) / _DEEPEST, outputs, _SMALLEST)
     hot = [0, *itertools.accumulate(during > floor for during in flow.during)]
-    axes = [(axis, _ends(flow, axis, places)) for axis in _axes(flow, floor, effort)]
+    axes = [(axis, _ends(flow, axis, places)) for axis in _axes(flow, floor)]
     penalty = sum(flow.time.values()) * _CROSSING
-    for axis, start, end in _stretches(axes, hot, _REGION_WORK * effort):
+    stretches, cut_short = _stretches(axes, hot, _REGION_WORK * effort)
+    for axis, start, end in stretches:
         if region := region_of(flow, axis, start, end):
             crossings = len({layers[flow.place[node]] for node in region.members} - {""}) - 1
             if span := span_of(flow, region, style, max(crossings, 0) * penalty):
                 spans.append(span)
-    return sorted(spans, key=lambda span: span.start)
+    return sorted(spans, key=lambda span: span.start), cut_short
 
 
 def _layers(flow: Dataflow) -> list[str]:
@@ -77,51 +88,60 @@ def _places(flow: Dataflow, layers: Sequence[str]) -> list[int]:
     return sorted(places)
 
 
-def _axes(flow: Dataflow, floor: float, effort: float) -> Iterator[Mapping[int, Member]]:
+def _axes(flow: Dataflow, floor: float) -> Iterator[Mapping[int, Member]]:
     """Yield the axes that run through large tensors, the largest first."""
 
     def written(node: int) -> int:
         return flow.problem.allocations[node]
 
     followed: set[tuple[int, int | None]] = set()
-    work = _FOLLOW_WORK * effort
     for seed in sorted(flow.order, key=written, reverse=True):
-        if written(seed) < floor * _SEED_SHARE or work < 0:
+        if written(seed) < floor * _SEED_SHARE:
             return
         for tiling in flow.tilings(seed) if flow.during[flow.place[seed]] > floor else ():
             if tiling.outputs and (seed, tiling.outputs[0]) not in followed:
                 axis = follow(flow, seed, tiling)
                 followed.update((node, own.tiling.outputs.get(0)) for node, own in axis.items())
-                work -= len(axis)
                 if axis:
                     yield axis
 
 
 def _ends(
     flow: Dataflow, axis: Mapping[int, Member], places: Sequence[int]
-) -> list[tuple[int, int]]:
-    """Return the stretches between neighbouring places that hold members."""
-    numbers = {bisect.bisect_right(places, flow.place[node]) for node in axis}
-    return [(places[number - 1], places[number]) for number in sorted(numbers)]
+) -> list[tuple[int, int, int]]:
+    """Return the stretches between neighbouring places that hold members, each with a hash of
+    how those are sliced."""
+    held: dict[int, set[object]] = {}
+    for node, own in axis.items():
+        tensors = (*own.inputs.values(), *own.outputs.values())
+        held.setdefault(bisect.bisect_right(places, flow.place[node]), set()).add((node, tensors))
+    return [(places[n - 1], places[n], hash(frozenset(held[n]))) for n in sorted(held)]
 
 
 def _stretches(
-    axes: Sequence[tuple[Mapping[int, Member], Sequence[tuple[int, int]]]],
+    axes: Sequence[tuple[Mapping[int, Member], Sequence[tuple[int, int, int]]]],
     hot: Sequence[int],
     work: float,
-) -> Iterator[tuple[Mapping[int, Member], int, int]]:
-    """Yield the stretches to try. If all are too many, long ones start and end only at every
-    second place, every fourth and so on."""
+) -> tuple[list[_Stretch], bool]:
+    """Return the stretches to try, and whether the long ones were left out.
 
-    def listed(fine: float) -> Iterator[tuple[Mapping[int, Member], int, int]]:
+    If all are too many, long ones start and end only at every second place, every fourth and so on.
+    """
+
+    def listed(fine: float, longest: float = math.inf) -> Iterator[_Stretch]:
+        seen = set()
         for axis, ends in axes:
-            for first, (start, _) in enumerate(ends):
+            kinds = tuple(kind for _, _, kind in ends)
+            for first, (start, _, _) in enumerate(ends):
                 last = first
-                while last < len(ends):
+                while last < min(len(ends), first + longest):
                     grid = 1 << int((last - first) / fine).bit_length() >> 1 or 1
                     whole = last == len(ends) - 1
                     aligned = first % grid == 0 and ((last + 1) % grid == 0 or whole)
-                    if aligned and hot[ends[last][1]] > hot[start]:
+                    # Axes that were followed from different seeds often agree on a stretch.
+                    key = start, ends[last][1], hash(kinds[first : last + 1])
+                    if aligned and hot[ends[last][1]] > hot[start] and key not in seen:
+                        seen.add(key)
                         yield axis, start, ends[last][1]
                     last = (
                         len(ends) if whole else min(last + grid - (last + 1) % grid, len(ends) - 1)
@@ -130,4 +150,5 @@ def _stretches(
     def within_work(fine: float) -> bool:
         return all(n <= work for n in itertools.accumulate(e - s for _, s, e in listed(fine)))
 
-    return listed(next(filter(within_work, (32, 16, 11, 8, 6, 4, 3, 2, 1.5, 1)), 0.5))
+    fine = next(filter(within_work, _FINENESS), None)
+    return list(listed(fine) if fine else listed(_SHORT, longest=_SHORT)), not fine

@@ -45,6 +45,8 @@ class GraphPlans:
 
     flow: Dataflow
     spans: Sequence[Span[Region]]
+    #: Whether long regions were not looked at, for lack of time.
+    cut_short: bool
 
     @cached_property
     def _fronts(self) -> list[list[Cover[Region]]]:
@@ -161,7 +163,7 @@ class Chunker:
             order = schedule(graph.buffers.problem(), [order], self._effort * _ORDER_EFFORT).order
         opset = opset_of(self._model.proto)
         flow = Dataflow(graph.buffers, order, graph.proved, graph.sized, opset, graph.weights)
-        return GraphPlans(flow, spans_of(flow, self._style, self._effort))
+        return GraphPlans(flow, *spans_of(flow, self._style, self._effort))
 
     def write(self, cover: Cover[Region], limit: float, share: float) -> Chunked:
         """Write a cover of the main graph. Then chunk the bodies, level by level, to within `limit`
@@ -184,7 +186,7 @@ class Chunker:
                 model = self._ordered(written)
             level = []
             for graph in self._graphs(model) if outside else ():
-                if graph.key in outside and graph.buffers.index.nodes:
+                if graph.key in outside:
                     plans, held = self._plans(graph), outside[graph.key]
                     chosen = plans.within(limit - held) or plans.lowest(share)
                     level.append((plans, chosen, held, graph.owner))

@@ -175,6 +175,14 @@ class _Sizes:
         asked = f"{flag} gives '{value.name}' the shape {shape}".replace("None", "?")
         if declared is None and None in shape:
             raise InputError(f"{asked}, and an input of unknown rank needs all its sizes")
+        if any(
+            size is None and isinstance(dim, int)
+            for dim, size in zip(declared or (), shape, strict=False)
+        ):
+            raise InputError(
+                f"{asked}, and it takes {show_type(value.type)}\n"
+                "? keeps an axis dynamic, and cannot free one that is fixed"
+            )
         for known in (declared, self._own.get(value.name)):
             if known is not None and not _fits(known, shape):
                 takes = show_type(value.type) if known is declared else list(known)

@@ -11,7 +11,7 @@ from graphcut.ir.inline import PARTS_DOMAIN
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.pin import made_loadable, warn_across, warn_unenforced
+from graphcut.passes.pin import UnenforcedError, made_loadable, warn_across
 from graphcut.passes.pipeline import PassContext, verify
 from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import file_stems
@@ -77,7 +77,8 @@ def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
         parent, _ = made_loadable(parent, context)
         kept = set(parent.pins)
         loose = {part.name for part in split.parts if _loose(part, kept)}
-        warn_unenforced(context, [edge for edge in edges if edge[0] in loose])
+        if unheld := [edge for edge in edges if edge[0] in loose]:
+            raise UnenforcedError(unheld)
     return parent
 
 

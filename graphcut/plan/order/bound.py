@@ -34,7 +34,8 @@ def lower_bound(problem: Problem, order: Sequence[int], tries: int) -> int:
     """Return the best of the cuts around the `tries` nodes at which `order` is fullest."""
     succs = invert(problem.preds, len(problem))
     steps = sorted(zip(timeline(problem, order), order, strict=True), reverse=True)
-    bound = 0
+    # What nothing frees is all held at the end.
+    bound = sum(problem.size[b] for made in problem.makes for b in made if not problem.users[b])
     for during, node in steps[:tries]:
         if during <= bound:
             break

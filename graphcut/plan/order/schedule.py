@@ -63,7 +63,9 @@ def schedule(problem: Problem, starts: Sequence[Sequence[int]], effort: float = 
     tries = max(1, int(_BOUND_WORK * effort) // len(problem))
     bound = lower_bound(coarse, order, tries // _FIRST_BOUND + 1)
     if order:
-        bound = _improve(coarse, order, bound, int(WORK * effort) * (_EXACT_WORK if small else 1))
+        # A small graph gets the full effort for its proof only when that is asked for.
+        work = WORK * effort * (_EXACT_WORK if small and effort >= 1 else 1)
+        bound = _improve(coarse, order, bound, int(work))
     light = [node for node in starts[0] if node not in number]
     found = stable_order(problem.preds, light + [nodes[place] for place in order])
     best = min([*starts, found], key=lambda order: peak(problem, order))

@@ -58,8 +58,9 @@ def _packed_attention(site: Site) -> Tilings:
 
 @rule("GroupQueryAttention", CONTRIB)
 def _group_query_attention(site: Site) -> Tilings:
-    if not any(site.node.input[11:]):
-        inputs = _batched(site, (0, 1, 2, 3, 4, 5, 9)) | aligned(site, [10], -4)
+    """On a first prompt the kernel reads one position id for all rows, so those cannot be sliced."""
+    if not (site.has(9) or any(site.node.input[11:])):
+        inputs = _batched(site, range(6)) | aligned(site, [10], -4)
         yield Tiling(inputs, site.all_outputs(0))
 
 
