@@ -26,10 +26,10 @@ test: lint
 
 lint-action: $(VENV)/installed
 	actionlint
-	$(BIN)/pytest --quiet tests/test_action.py -k actionlint
+	$(BIN)/pytest --quiet tests/cli/test_action.py -k actionlint
 
 # The device suite, on any provider: make test-device PROVIDER=qnn DEVICE_PYTHON=qnn/bin/python
-DEVICE_SUITE = $(BIN)/pytest --quiet --numprocesses 2 tests/test_device.py
+DEVICE_SUITE = $(BIN)/pytest --quiet --numprocesses 2 tests/ort/test_device.py
 test-device: $(VENV)/installed
 	$(DEVICE_SUITE) --provider=$(PROVIDER) --python=$(DEVICE_PYTHON)
 
@@ -44,7 +44,7 @@ test-webgpu: $(VENV)/installed
 	@test -n "$(SWIFTSHADER)" || { echo "set SWIFTSHADER to Chromium's vk_swiftshader_icd.json" >&2; exit 2; }
 	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 VK_ICD_FILENAMES="$(SWIFTSHADER)" \
 	  XDG_RUNTIME_DIR="$${XDG_RUNTIME_DIR:-$(abspath $(VENV))}" \
-	  $(DEVICE_SUITE) tests/test_webgpu.py --provider=webgpu
+	  $(DEVICE_SUITE) tests/ort/test_webgpu.py --provider=webgpu
 
 # Other builds of onnxruntime, each in an environment of its own, for --python.
 RUNTIME_openvino := onnxruntime-openvino

@@ -14,7 +14,7 @@ from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter, permuted
-from graphcut.passes.chunk.write import write_cover
+from graphcut.passes.memory.chunk.write import write_cover
 from graphcut.plan.chunk.cover import Cover, Option, Span
 
 

@@ -14,7 +14,7 @@ from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
 from graphcut.api.sources import ModelSource
 from graphcut.errors import InputError, MismatchError
 from graphcut.ir.proto import pb
-from graphcut.passes.fit import METHODS, Fit
+from graphcut.passes.memory.fit import METHODS, Fit
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
 

@@ -8,7 +8,7 @@ from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
 from graphcut.api.sources import ModelSource
-from graphcut.passes.recompute import Costs, Recompute
+from graphcut.passes.memory.recompute import Costs, Recompute
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
 

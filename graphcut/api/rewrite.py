@@ -17,7 +17,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.fit_reports import FitReport
+from graphcut.passes.memory.report import FitReport
 from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
 from graphcut.passes.reports import MemoryReport, Merged, Pruned, RecomputeReport, Specialized
 from graphcut.storage.companions import companions, copied_into
@@ -269,6 +269,6 @@ def memory_passes(
 ) -> list[Pass]:
     if not mem_efficient:
         return []
-    from graphcut.passes.reorder import Reorder
+    from graphcut.passes.memory.order import Reorder
 
     return [Reorder(context.settings.pin, check_effort(effort), growth=growth)]

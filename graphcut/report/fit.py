@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphcut.passes.fit_reports import FitReport, SlicedRegion
+from graphcut.passes.memory.report import FitReport, SlicedRegion
 from graphcut.report.terminal import ROWS, line, show_dims, table
 from graphcut.units import count, show_size
 

@@ -11,8 +11,8 @@ from graphcut.analysis.chain import build_chain, part_bytes, side_of
 from graphcut.errors import InputError
 from graphcut.ir.model import Model
 from graphcut.measure.probe import Probe
+from graphcut.passes.keep_best import History, keep_best
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.search import History, keep_best
 from graphcut.passes.split.cut import Choice, Split
 from graphcut.passes.split.qdq import QdqGroups
 from graphcut.plan.partition.balance import Balancer, Chain

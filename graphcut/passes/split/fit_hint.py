@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from graphcut.analysis.chunk.style import Style
 from graphcut.ir.model import Model
 from graphcut.measure.probe import Probe
-from graphcut.passes.chunk.chunker import Chunker
+from graphcut.passes.memory.chunk.chunker import Chunker
 from graphcut.units import show_size
 
 #: The estimate of a part leaves this share of the budget for what a session adds.

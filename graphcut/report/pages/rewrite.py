@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphcut.api.pictures import Pictures
 from graphcut.api.rewrite import RewriteResult
-from graphcut.passes.fit_reports import FitReport
+from graphcut.passes.memory.report import FitReport
 from graphcut.passes.reports import MemoryReport, RecomputeReport, Specialized
 from graphcut.report import charts, fit
 from graphcut.report.page import Note, Page, Section, sentence

@@ -14,11 +14,11 @@ from graphcut.ir import walk
 from graphcut.ir.builder import Builder
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.chunk.arithmetic import Arithmetic
-from graphcut.passes.chunk.declare import declaration, works_in_place
-from graphcut.passes.chunk.loop import write_loop
-from graphcut.passes.chunk.trip import Outside
-from graphcut.passes.chunk.weights import copy_constants
+from graphcut.passes.memory.chunk.arithmetic import Arithmetic
+from graphcut.passes.memory.chunk.declare import declaration, works_in_place
+from graphcut.passes.memory.chunk.loop import write_loop
+from graphcut.passes.memory.chunk.trip import Outside
+from graphcut.passes.memory.chunk.weights import copy_constants
 from graphcut.plan.chunk.cover import Cover, Option
 
 

@@ -13,13 +13,20 @@ from graphcut.analysis.footprint import footprint
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.measure.process import slowdown
-from graphcut.passes.fit_methods import Candidate, Chunking, Limits, Method, Proposal, Recomputing
+from graphcut.passes.keep_best import History, keep_best
+from graphcut.passes.memory.methods import (
+    Candidate,
+    Chunking,
+    Limits,
+    Method,
+    Proposal,
+    Recomputing,
+)
+from graphcut.passes.memory.order import Reorder
+from graphcut.passes.memory.steer import Trial, trial_of
 from graphcut.passes.pin import UnenforcedError
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.reorder import Reorder
 from graphcut.passes.reports import TradeOff
-from graphcut.passes.search import History, keep_best
-from graphcut.passes.steer import Trial, trial_of
 
 #: Makes a candidate when it is called, as that takes sessions.
 Attempt = Callable[[], Candidate | None]

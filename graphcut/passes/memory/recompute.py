@@ -19,12 +19,12 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random, op_of
 from graphcut.measure.probe import Probe
 from graphcut.measure.process import process_costs
-from graphcut.passes.clone import cloned
-from graphcut.passes.hide import may_hide
+from graphcut.passes.keep_best import History, keep_best
+from graphcut.passes.memory.clone import cloned
+from graphcut.passes.memory.hide import may_hide
+from graphcut.passes.memory.steer import Trial, steered, trial_of
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import RecomputeReport, TradeOff
-from graphcut.passes.search import History, keep_best
-from graphcut.passes.steer import Trial, steered, trial_of
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.recompute.repeat import Graph, Plan, cheap_plans, make_plan
 from graphcut.plan.recompute.sweep import (

@@ -17,9 +17,9 @@ from graphcut.ir.model import Model
 from graphcut.ir.rewriter import permuted
 from graphcut.measure.fused import FusedGraph
 from graphcut.measure.observed import Measurement, Observation
+from graphcut.passes.keep_best import History, keep_best
 from graphcut.passes.pin import UnenforcedError, enforced, repinned
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.search import History, keep_best
 from graphcut.plan.dag import post_order
 from graphcut.plan.liveness import peak
 from graphcut.plan.order.schedule import schedule

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphcut.ir.hidden import can_hide, with_hidden_shapes
+from graphcut.passes.memory.steer import Trial, costs_little_more, try_model
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.steer import Trial, costs_little_more, try_model
 
 #: Hidden shapes cost fusions and static sizes, so the peak must fall below this share.
 WORTH_HIDING = 0.95

@@ -13,10 +13,10 @@ from graphcut.analysis.chunk.terms import Source, Term
 from graphcut.ir import walk
 from graphcut.ir.builder import Builder
 from graphcut.ir.proto import pb
-from graphcut.passes.chunk import reduction
-from graphcut.passes.chunk.arithmetic import Arithmetic, Int
-from graphcut.passes.chunk.declare import declaration, works_in_place
-from graphcut.passes.clone import mark
+from graphcut.passes.memory.chunk import reduction
+from graphcut.passes.memory.chunk.arithmetic import Arithmetic, Int
+from graphcut.passes.memory.chunk.declare import declaration, works_in_place
+from graphcut.passes.memory.clone import mark
 from graphcut.plan.chunk.windows import Margins
 
 #: The last trip's slice ends this far on, which is past the end of any tensor.

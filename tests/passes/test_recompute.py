@@ -18,8 +18,8 @@ from graphcut.api.options import WriteOptions
 from graphcut.ir import walk
 from graphcut.ir.ops import is_random
 from graphcut.passes import recompute
-from graphcut.passes.clone import cloned
-from graphcut.passes.recompute import Recompute
+from graphcut.passes.memory.clone import cloned
+from graphcut.passes.memory.recompute import Recompute
 from graphcut.passes.sort import Sort
 from graphcut.passes.split.by_tags import ByTags
 from graphcut.passes.split.cut import split_model

@@ -13,11 +13,11 @@ from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
 from graphcut.ir.rewriter import permuted
 from graphcut.measure.process import process_costs
-from graphcut.passes.branches import within_branches
-from graphcut.passes.hide import hidden_if_lower
+from graphcut.passes.memory.branches import within_branches
+from graphcut.passes.memory.hide import hidden_if_lower
+from graphcut.passes.memory.steer import Trial, steered, trial_of
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.reports import MemoryReport
-from graphcut.passes.steer import Trial, steered, trial_of
 from graphcut.plan.liveness import peak
 
 #: With pins the plan is made on the fused graph. The search on the graph as written then only

@@ -213,7 +213,7 @@ def test_use_limits_the_methods():
 
 
 def test_a_plan_that_is_too_slow_is_not_written(monkeypatch):
-    monkeypatch.setattr("graphcut.passes.fit_search.slowdown", lambda *_: 150.0)
+    monkeypatch.setattr("graphcut.passes.memory.search.slowdown", lambda *_: 150.0)
     result = graphcut.fit(transformer(), "out.onnx", **LONG, **ANY_TIME)
     assert result.fit.used == [] and ops("out.onnx") == ops("model.onnx")
     assert any("150.00 times as long" in warning for warning in result.warnings)

@@ -10,7 +10,7 @@ import numpy as np
 from graphcut.ir.builder import END, Builder
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
-from graphcut.passes.chunk.arithmetic import Arithmetic, Int
+from graphcut.passes.memory.chunk.arithmetic import Arithmetic, Int
 
 _T = pb.TensorProto
 

@@ -12,15 +12,15 @@ from graphcut.analysis.chunk.region import Region
 from graphcut.analysis.chunk.style import Style
 from graphcut.ir.hidden import can_hide, with_hidden_shapes
 from graphcut.ir.model import Model
-from graphcut.passes.chunk.chunker import Chunker
-from graphcut.passes.clone import cloned
-from graphcut.passes.fit_reports import SlicedRegion
-from graphcut.passes.hide import WORTH_HIDING, hidden_if_lower, may_hide
+from graphcut.passes.memory.chunk.chunker import Chunker
+from graphcut.passes.memory.clone import cloned
+from graphcut.passes.memory.hide import WORTH_HIDING, hidden_if_lower, may_hide
+from graphcut.passes.memory.recompute import Recompute
+from graphcut.passes.memory.report import SlicedRegion
+from graphcut.passes.memory.steer import Trial, steered, try_model
 from graphcut.passes.pin import enforced
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.recompute import Recompute
 from graphcut.passes.reports import TradeOff
-from graphcut.passes.steer import Trial, steered, try_model
 from graphcut.plan.chunk.cover import Cover
 from graphcut.plan.recompute.repeat import Plan
 

@@ -10,9 +10,9 @@ from graphcut.analysis.chunk.region import LoopPlan
 from graphcut.analysis.chunk.style import Form
 from graphcut.analysis.chunk.terms import Source
 from graphcut.ir.proto import pb
-from graphcut.passes.chunk import joins, reduction
-from graphcut.passes.chunk.arithmetic import Int
-from graphcut.passes.chunk.trip import Division, Outside, Trip
+from graphcut.passes.memory.chunk import joins, reduction
+from graphcut.passes.memory.chunk.arithmetic import Int
+from graphcut.passes.memory.chunk.trip import Division, Outside, Trip
 
 
 class Written(NamedTuple):

@@ -22,8 +22,8 @@ from graphcut.ir.pins import body_pins, drop_body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
 from graphcut.measure.probe import Probe
-from graphcut.passes.chunk.write import scope_of, write_cover
-from graphcut.passes.fit_reports import SlicedRegion
+from graphcut.passes.memory.chunk.write import scope_of, write_cover
+from graphcut.passes.memory.report import SlicedRegion
 from graphcut.plan.chunk.cover import Cover, Span, cheapest, front
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import file_order

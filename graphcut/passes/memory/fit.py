@@ -11,9 +11,9 @@ from graphcut.errors import InputError
 from graphcut.ir import hidden
 from graphcut.ir.model import Model
 from graphcut.measure.process import process_costs
-from graphcut.passes.fit_methods import Candidate, Limits
-from graphcut.passes.fit_reports import FitReport
-from graphcut.passes.fit_search import Search
+from graphcut.passes.memory.methods import Candidate, Limits
+from graphcut.passes.memory.report import FitReport
+from graphcut.passes.memory.search import Search
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.units import show_size
 

@@ -1,0 +1,1 @@
+"""Lowering memory: one search, and the methods that it draws on."""
