@@ -12,7 +12,7 @@ TYPE_CHECKING = False  # importing typing would delay the command line's handler
 if TYPE_CHECKING:
     from typing import Any
 
-    from graphcut.api.bisect import BisectResult, bisect
+    from graphcut.api.bisect import bisect
     from graphcut.api.extract import extract
     from graphcut.api.fit import fit
     from graphcut.api.inspect import InspectResult, inspect
@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from graphcut.api.split import SplitResult, split
     from graphcut.api.topo import topo
     from graphcut.api.validate import validate
+    from graphcut.check.bisect_result import BisectResult
     from graphcut.check.results import Validation
     from graphcut.errors import CheckError, GraphcutError, InputError, MismatchError
+    from graphcut.report.html import write_page
 
 __all__ = [
     "BisectResult",
@@ -55,14 +57,16 @@ __all__ = [
     "split",
     "topo",
     "validate",
+    "write_page",
 ]
 
 _HOMES = {
+    "write_page": "report.html",
     "InspectResult": "api.inspect",
     "ProvidersResult": "api.providers",
     "RunResult": "api.run",
     "Runner": "api.run",
-    "BisectResult": "api.bisect",
+    "BisectResult": "check.bisect_result",
     "RewriteResult": "api.rewrite",
     "SplitResult": "api.split",
     "Validation": "check.results",

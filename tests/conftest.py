@@ -89,7 +89,7 @@ class Ran:
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Run the command line in this process."""
-    from graphcut.cli import invoke
+    from graphcut.cli.group import invoke
 
     monkeypatch.setattr("graphcut.report.show.LOG_SECONDS", 3600)  # a busy machine logs nothing
 

@@ -7,7 +7,7 @@ from helpers import session
 from graphcut.analysis.chunk.axes import follow
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.region import region_of
-from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts, symbolic_facts
 from graphcut.ir import walk
@@ -51,7 +51,7 @@ def regions(flow, seed, start=0, end=None):
 
 def sliced(model, flow, region, trips, forbidden=()):
     """Return the model with the region in slices, or None if the ops allowed cannot write it."""
-    style = Style(frozenset(forbidden))
+    style = Forms(frozenset(forbidden))
     if not all(style.form(flow, region, loop) for loop in region.loops):
         return None
     options = [Option(0, 0, min(trips, loop.units)) for loop in region.loops]

@@ -15,6 +15,17 @@ from graphcut.ir.values import UNKNOWN, ValueFacts
 
 
 @dataclass(frozen=True)
+class Branch:
+    """The branch that an If takes."""
+
+    node: str
+    #: `then` or `else`.
+    branch: str
+    #: Those of the branch, and of the bodies within it.
+    nodes: int
+
+
+@dataclass(frozen=True)
 class Reached:
     """A graph, body or function. It has facts for each chain of calls that leads to it."""
 

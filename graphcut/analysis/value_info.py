@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graphcut.ir import walk
 from graphcut.ir.facts import Facts
+from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
@@ -14,6 +15,32 @@ from graphcut.ir.values import Dim
 
 def _dim_names(values: list[pb.ValueInfoProto]) -> Iterator[str]:
     return (dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim)
+
+
+def _declarations(model: Model, graph: Index) -> Iterator[pb.ValueInfoProto]:
+    """An output's shape is part of the signature, and matters here only if a node reads it."""
+    yield from graph.owner.value_info
+    if isinstance(owner := graph.owner, pb.GraphProto):
+        read = (v for v in owner.output if graph.dag.readers[graph.ids[v.name]])
+        yield from (v for v in read if graph.dag.producer[graph.ids[v.name]] >= 0)
+
+
+def _proved(
+    value: pb.ValueInfoProto, dims: Sequence[Dim] | None, meanings: dict[str, Dim]
+) -> pb.ValueInfoProto | None:
+    """Return a declaration without the sizes that are not proved; None if all of them are."""
+    proved = walk.copied(value)
+    if not (tensor := proved.type.tensor_type).HasField("shape"):
+        return None
+    if dims is None or len(dims) != len(tensor.shape.dim):
+        tensor.ClearField("shape")
+    for stated, dim in zip(tensor.shape.dim, dims or (), strict=False):
+        name = walk.text(stated.dim_param)
+        if (stated.HasField("dim_value") and stated.dim_value != dim) or (
+            name and meanings.setdefault(name, dim) != dim
+        ):
+            stated.ClearField("value")
+    return None if proved == value else proved
 
 
 def proved_value_info(model: Model, facts: Facts) -> tuple[Model, dict[str, Dim]]:
@@ -27,21 +54,7 @@ def proved_value_info(model: Model, facts: Facts) -> tuple[Model, dict[str, Dim]
         for number, bodies in graph.bodies.items():
             pairs = zip(bodies, known.inside(graph.nodes[number]), strict=False)
             queue += [(body, inner) for body, inner in pairs if inner is not None]
-        for at, value in enumerate(graph.owner.value_info):
-            tensor = value.type.tensor_type
-            if value.name not in known or not tensor.HasField("shape"):
-                continue
-            dims = known[value.name].dims
-            if dims is None or len(dims) != len(tensor.shape.dim):
-                edit.twin(graph).value_info[at].type.tensor_type.ClearField("shape")
-                continue
-            for axis, (stated, dim) in enumerate(zip(tensor.shape.dim, dims, strict=True)):
-                if stated.HasField("dim_value"):
-                    holds = stated.dim_value == dim
-                else:
-                    name = walk.text(stated.dim_param)
-                    holds = not name or meanings.setdefault(name, dim) == dim
-                if not holds:
-                    shape = edit.twin(graph).value_info[at].type.tensor_type.shape
-                    shape.dim[axis].ClearField("value")
+        for value in _declarations(model, graph):
+            if value.name in known and (proved := _proved(value, known[value.name].dims, meanings)):
+                edit.redeclare(proved, graph)
     return edit.finish(), dict.fromkeys(_dim_names([*model.graph.output])) | meanings

@@ -5,6 +5,7 @@ The runtime is imported at first use, as sorting and pruning do not need it.
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -108,7 +109,7 @@ class CommandContext:
                 {n: v for n, v in values.items() if n in read}
                 for values in self.folder.feeds(feeds)
             ]
-        samples = Samples(model, feeds, dims, self.settings.seed)
+        samples = Samples.of(model, feeds, dims, self.settings.seed)
         for warning in samples.warnings:
             self.warn(warning)
         for values in samples.given if dims else ():
@@ -119,6 +120,14 @@ class CommandContext:
                         "leave out one of them"
                     )
         return samples
+
+    def with_samples(self, samples: Samples) -> CommandContext:
+        """Return the context for other samples, and for their model. It shares the runtime."""
+        _ = self.runtime
+        other = copy.copy(self)
+        vars(other).pop("probe", None)
+        vars(other).update(samples=samples, reference=samples.model)
+        return other
 
     @cached_property
     def probe(self) -> Probe:

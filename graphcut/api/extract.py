@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Unpack
 
+from graphcut.analysis.inside import pointing_inside
 from graphcut.api.context import open_context
-from graphcut.api.inside import pointing_inside
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
@@ -29,7 +29,10 @@ def extract(
 
     A list holds names and patterns. `types` states types that cannot be inferred.
     """
-    with open_context(model, options, WriteOptions) as context, pointing_inside(context):
+    with (
+        open_context(model, options, WriteOptions) as context,
+        pointing_inside(context.reference, context.name),
+    ):
         declare: list[Pass] = [Declare(types)] if types else []
         passes: list[Pass] = [Sort(), *declare, Extract(inputs, outputs)]
-        return rewrite(context, passes, output, "extracted", is_subgraph=True)
+        return rewrite(context, passes, output, "extracted")

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Unpack
 
+from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.op_lists import OpSpec, read_ops
 from graphcut.api.context import CommandContext, as_list, open_context
 from graphcut.api.options import PathLike, WriteOptions
-from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
+from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
-from graphcut.errors import InputError, MismatchError
+from graphcut.errors import InputError
 from graphcut.ir.proto import pb
-from graphcut.passes.memory.fit import METHODS, Fit
+from graphcut.passes.memory.fit import LowerMemory
+from graphcut.passes.memory.methods import METHODS, Goal, Limits
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
 
@@ -47,22 +48,9 @@ def fit(
         )
     with open_context(model, options, WriteOptions) as context:
         forbidden = frozenset() if unsupported is None else _op_types(unsupported, context)
-        step = Fit(
-            size, max_slowdown, methods, forbidden, context.settings.pin, check_effort(effort)
-        )
-        try:
-            return rewrite(context, [Sort(), step], output, "fit")
-        except MismatchError as error:
-            if "chunk" not in methods or len(methods) == 1:
-                raise
-            # Slices sum in another order, which an ill-conditioned or quantised model amplifies.
-            cause = "in slices, the result differs by more than the tolerance"
-            remedy = f"{str(error).splitlines()[-1].strip()}\n--rtol, --atol or --min-cosine can allow that"
-        context.warn(f"{cause}, so nothing is sliced: {remedy}")
-        try:
-            return rewrite(context, [Sort(), replace(step, use=methods - {"chunk"})], output, "fit")
-        except InputError as error:
-            raise InputError(f"{error}\n{cause}: {remedy}") from None
+        limits = Limits(methods, context.settings.pin, effort, Forms(forbidden))
+        step = LowerMemory("fit", limits, Goal(size, max_slowdown))
+        return rewrite(context, [Sort(), step], output, "fit")
 
 
 def _methods(use: str | Sequence[str] | None) -> frozenset[str]:

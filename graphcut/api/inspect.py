@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,39 +10,31 @@ from typing import Unpack
 
 from graphcut.analysis import survey
 from graphcut.analysis.footprint import footprint
+from graphcut.analysis.inside import pointing_inside
 from graphcut.analysis.listing import ListedNode, list_nodes
 from graphcut.analysis.order import best_order
-from graphcut.analysis.selectors import selecting_flags
+from graphcut.analysis.reachable import Branch
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline, highest_of
 from graphcut.api.context import CommandContext, as_list, open_context
-from graphcut.api.inside import pointing_inside, specialize_command
 from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import Flow, Pictures, flows_between
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.errors import some
 from graphcut.execute.folder import Folder
-from graphcut.ir.model import Model
-from graphcut.ir.ops import op_of
 from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
-from graphcut.ir.values import facts_of, show_type
-from graphcut.measure.taken import Opened, opened
+from graphcut.ir.values import show_type
+from graphcut.measure.advisor import Advisor
+from graphcut.measure.taken import opened
 from graphcut.measure.timeline import measure_in_turn
-from graphcut.passes.reports import Branch
 from graphcut.storage.split_folder import read_split
 
 #: How many tensors at the peak, and how many points of the timeline, a result lists.
 _LARGEST, _POINTS = 20, 60
 #: A quick search is enough to say whether ordering would help.
 _EFFORT = 0.2
-#: Ordering is suggested if it reaches this share of the peak.
-_WORTH = 0.95
-#: A tensor waits long if it lives for this share of the run, and at least this many steps.
-_LONG_SHARE, _LONG_STEPS = 0.2, 8
-#: Slicing is suggested if this few tensors are most of a peak of at least this many bytes.
-_FEW, _WORTH_SLICING = 6, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -152,7 +143,7 @@ def inspect(
         model, branches = (model, []) if parts else opened(model, probe)
         facts = probe.sized(model)
         ran = None if branches else ran  # in that, a whole branch is one step
-        with pointing_inside(context):
+        with pointing_inside(context.reference, context.name):
             listed = list_nodes(model, facts, patterns) if patterns else []
         index, buffers = model.index, footprint(model, facts)
         timeline = build_timeline(model, facts, index.order if parts else None)
@@ -160,9 +151,10 @@ def inspect(
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None
         modules = survey.modules(model, facts)
-        suggestions = _to_specialize(context, branches, peak)
-        suggestions += _to_fit(context, model, ran or timeline)
-        suggestions += _suggestions(context, dead, peak, timeline)
+        advisor = Advisor(whole, context.name, _size_flags(context), probe)
+        suggestions = advisor.to_specialize(branches, peak.estimated)
+        suggestions += advisor.to_fit(model, ran or timeline)
+        suggestions += advisor.to_reorder(dead, timeline, peak.best_found, measured)
         nested = sum(len(graph.nodes) for graph in whole.graphs() if graph is not whole.index)
         return InspectResult(
             path=None if context.in_memory else context.path,
@@ -212,77 +204,11 @@ def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
     return {value.name: show_type(value.type) for value in values}
 
 
-def _to_specialize(context: CommandContext, branches: list[Opened], peak: PeakBytes) -> list[str]:
-    model, probe, found = context.reference, context.probe, []
-    for first in branches[:1]:
-        label = first.model.index.label(first.node)
-        for branch in dict.fromkeys([first.branch, "then", "else"]):
-            if (flags := selecting_flags(model, first.node, branch, probe.feeds)) is not None:
-                command = specialize_command(context, flags)
-                found.append(f"{command}  # keeps only the {branch} branch of {label}")
-    facts = probe.sized(model)
-    for value in model.graph.output:
-        shape, declared = facts[value.name].shape or (), facts_of(value.type).dims or ()
-        computed = model.index.dag.producer[model.index.ids[value.name]] >= 0
-        axes = [axis for axis, size in enumerate(shape[:-1]) if size > 1]
-        if computed and axes and 2 * (facts[value.name].size or 0) > peak.estimated:
-            # A length is the likeliest axis: a dynamic one that is not the batch.
-            dynamic = [n for n, dim in enumerate(declared) if n and not isinstance(dim, int)]
-            axis = min(axes, key=lambda n: (n not in dynamic, n == 0))
-            command = specialize_command(context, ["--slice", f"{value.name}[{':,' * axis}-1:]"])
-            return [*found, f"{command}  # this output is most of the peak; keep the part you need"]
-    return found
-
-
-def _with_sizes(context: CommandContext) -> str:
-    """Return the model's name, and flags for the sizes that the caller gave."""
+def _size_flags(context: CommandContext) -> list[str]:
+    """Return flags for the sizes that the caller gave."""
     feeds, assumed = context.settings.feeds, context.assumed(context.probe.dims)
     first = feeds[0] if isinstance(feeds, list | tuple) and feeds else feeds
     if is_path(first):
-        return shlex.join([context.name, "--feeds", str(first)])
+        return ["--feeds", str(first)]
     given = (f"{name}={size}" for name, size in context.probe.dims.items() if name not in assumed)
-    return shlex.join([context.name, *(word for dim in given for word in ("--dim", dim))])
-
-
-def _to_fit(context: CommandContext, model: Model, timeline: Timeline) -> list[str]:
-    if timeline.peak < _WORTH_SLICING:
-        return []
-    index, returned = model.index, set(model.output_names)
-    sliceable = {
-        name
-        for node in index.nodes
-        if op_of(node).tile
-        for name in node.output
-        if name not in returned
-    }
-    alive = timeline.alive(timeline.bytes.index(timeline.peak))[:_FEW]
-    if 2 * sum(t.bytes or 0 for t in alive if t.name in sliceable) <= timeline.peak:
-        return []
-    why = "a few large tensors make the peak; compute them in slices"
-    return [f"graphcut fit {_with_sizes(context)}  # {why}"]
-
-
-def _suggestions(
-    context: CommandContext, dead: list[str], peak: PeakBytes, timeline: Timeline
-) -> list[str]:
-    name = _with_sizes(context)
-    found = (
-        [f"graphcut prune {shlex.quote(context.name)}  # removes the dead nodes"] if dead else []
-    )
-    if peak.best_found < _WORTH * min(peak.estimated, peak.measured or peak.estimated):
-        ratio = peak.estimated / max(peak.best_found, 1)
-        found.append(
-            f"graphcut topo --mem-efficient {name}  # a peak about {ratio:.1f}x lower, by the estimate"
-        )
-    if timeline.bytes and 2 * peak.best_found > peak.estimated:
-        steps, alive = len(timeline.bytes), timeline.alive(timeline.bytes.index(timeline.peak))
-        waiting = (
-            t.bytes or 0
-            for t in alive
-            if t.last - t.first > max(steps * _LONG_SHARE, _LONG_STEPS) and t.last < steps - 1
-        )
-        if 2 * sum(waiting) > peak.estimated:
-            found.append(
-                f"graphcut recompute {name}  # most of the peak waits long for its readers"
-            )
-    return found
+    return [word for dim in given for word in ("--dim", dim)]

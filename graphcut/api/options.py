@@ -42,6 +42,8 @@ class InputOptions(RuntimeOptions, total=False):
     dims: Mapping[str, int] | None
     provider: str
     seed: int
+    #: Whether to gather what `write_page` draws, which may take further runs.
+    charts: bool
 
 
 class CheckOptions(InputOptions, total=False):
@@ -86,13 +88,12 @@ class Settings:
     control_edges: Sequence[tuple[str, str]] = ()
     storage: Storage = "keep"
     dump_dir: PathLike | None = None
-    #: Whether the result carries what `--html` draws. Only the command line asks for that.
-    _pictures: bool = False
+    charts: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], allowed: type) -> Settings:
         """Return the settings for keyword arguments, which must be keys of `allowed`."""
-        if unknown := options.keys() - {*allowed.__annotations__, "_pictures"}:
+        if unknown := options.keys() - allowed.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
         given = {name: value for name, value in options.items() if value is not None}
         return cls(**given)
@@ -154,10 +155,6 @@ class Settings:
             bool(self.provider_options or self.plugins or self.custom_ops)
             or self.python is not None
         )
-
-    @property
-    def pictures(self) -> bool:
-        return self._pictures
 
 
 def one_of(name: str, value: object, choices: object) -> None:

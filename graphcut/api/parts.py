@@ -11,8 +11,8 @@ from graphcut.api.pictures import total_bytes
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
+from graphcut.passes.memory.report import MemoryReport
 from graphcut.passes.pipeline import report_of
-from graphcut.passes.reports import MemoryReport
 from graphcut.passes.split.cut import PartModel, Split
 from graphcut.storage.manifest import PARENT, Manifest, PartEntry, file_stems
 from graphcut.storage.split_folder import signature_of

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from graphcut.analysis.survey import Module
-from graphcut.analysis.timeline import Timeline
+from graphcut.analysis.infer import symbolic_facts
+from graphcut.analysis.survey import Module, modules
+from graphcut.analysis.timeline import Timeline, build_timeline
+from graphcut.api.context import CommandContext
+from graphcut.ir.contract import Contract
+from graphcut.ir.model import Model
 from graphcut.ir.values import ValueFacts
+from graphcut.measure.timeline import measure_in_turn
+from graphcut.passes.memory.report import MemoryReport
+from graphcut.passes.pipeline import report_of
+from graphcut.shown import Report
 from graphcut.storage.manifest import Manifest
 
 
@@ -53,3 +61,42 @@ def flows_between(manifest: Manifest, facts: Mapping[str, ValueFacts]) -> list[F
         flows += [Flow(source, part.name, [], 0) for source in part.after]
         maker |= dict.fromkeys(part.outputs, part.name)
     return flows
+
+
+def of_rewrite(
+    context: CommandContext, result: Model, contract: Contract, reports: Sequence[Report]
+) -> Pictures:
+    if contract.subgraph or contract.narrows or contract.subscripts or contract.stages:
+        # It cannot be set against the original.
+        found = modules(result, symbolic_facts(result))
+        return Pictures(
+            modules=found, nodes=len(result.graph.node), weight_bytes=result.weight_bytes()
+        )
+    memory = report_of(MemoryReport, reports)
+    known = dict(memory._timelines) if memory and len(memory._timelines) == 2 else None
+    return draw(context, result, {"before": context.reference, "after": result}, lines=known)
+
+
+def draw(
+    context: CommandContext,
+    result: Model,
+    drawn: Mapping[str, Model],
+    parts: Sequence[Model] = (),
+    lines: dict[str, Timeline] | None = None,
+) -> Pictures:
+    """Return the pictures of `result`, with a timeline of each of `drawn` unless `lines` has them."""
+    # What only a page needs must not add to the command's warnings.
+    probe, by_file = replace(context.probe, warn=lambda _: None), not context.settings.pin
+    if lines is None:
+        lines = {}
+        for name, model in drawn.items() if context.settings.validate and not by_file else ():
+            if line := measure_in_turn(probe, parts or [model], probe.sized(model))[1]:
+                lines[name] = line
+    if len(lines) < len(drawn):
+        for name, model in drawn.items():
+            order = model.index.order if by_file or parts else None
+            lines[name] = build_timeline(model, probe.sized(model), order)
+    found, assumed = modules(result, probe.sized(result)), context.assumed(probe.dims)
+    return Pictures(
+        lines, found, [], probe.dims, assumed, len(result.graph.node), result.weight_bytes()
+    )

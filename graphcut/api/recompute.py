@@ -6,9 +6,10 @@ from typing import Unpack
 
 from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions, one_of
-from graphcut.api.rewrite import RewriteResult, check_effort, rewrite
+from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
-from graphcut.passes.memory.recompute import Costs, Recompute
+from graphcut.passes.memory.fit import LowerMemory
+from graphcut.passes.memory.recompute import Costs
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
 
@@ -30,5 +31,5 @@ def recompute(
     one_of("--costs", costs, Costs)
     size = None if budget is None else parse_size(budget)
     with open_context(model, options, WriteOptions) as context:
-        step = Recompute(size, forward_output, costs, context.settings.pin, check_effort(effort))
+        step = LowerMemory.recomputing(size, forward_output, costs, context.settings.pin, effort)
         return rewrite(context, [Sort(), step], output, "recomputed")

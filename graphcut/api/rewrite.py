@@ -1,38 +1,39 @@
-"""The steps of every command that writes: passes, a staged copy, its check, the rename."""
+"""The driver of every command that writes: passes, a staged copy, its check, the rename."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphcut.api.context import CommandContext
 from graphcut.api.held import HeldModel, in_memory, model_of, release
 from graphcut.api.options import PathLike
 from graphcut.check.results import Validation
-from graphcut.errors import CheckError, InputError, MismatchError
+from graphcut.errors import CheckError, MismatchError
 from graphcut.ir import walk
+from graphcut.ir.contract import Contract
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.memory.report import FitReport
-from graphcut.passes.pipeline import Dump, Pass, report_of, run_passes
-from graphcut.passes.reports import MemoryReport, Merged, Pruned, RecomputeReport, Specialized
+from graphcut.passes.pipeline import Dump, Pass, run_passes
+from graphcut.shown import Report
 from graphcut.storage.companions import companions, copied_into
 from graphcut.storage.guard import check_output, same_file
 from graphcut.storage.manifest import MANIFEST
-from graphcut.storage.staging import staged_model
-from graphcut.units import count
+from graphcut.storage.staging import StagedFolder, StagedModel, staged_model
 
 if TYPE_CHECKING:
-    from graphcut.api.pictures import Flow, Pictures
+    from graphcut.api.pictures import Pictures
     from graphcut.api.split import SplitResult
+    from graphcut.passes.memory.report import MemoryReport
+    from graphcut.passes.merge.report import Merged
+    from graphcut.passes.prune import Pruned
+    from graphcut.passes.specialize.report import Specialized
 
 R = TypeVar("R", "RewriteResult", "SplitResult")
-#: A search with more effort would run for months.
-_MOST_EFFORT = 1e6
 
 
 @dataclass(frozen=True)
@@ -47,67 +48,81 @@ class RewriteResult:
     pins: int
     inputs: list[str]
     outputs: list[str]
-    pruned: Pruned | None
-    memory: MemoryReport | None
-    recomputed: RecomputeReport | None
     validation: Validation
     warnings: list[str]
-    _pictures: Pictures | None = field(default=None, repr=False, compare=False)
-    _model: HeldModel | None = field(default=None, repr=False, compare=False)
+    # Each report, under its key.
+    pruned: Pruned | None = None
+    memory: MemoryReport | None = None
+    recomputed: MemoryReport | None = None
+    fit: MemoryReport | None = None
     specialized: Specialized | None = None
     merged: Merged | None = None
-    fit: FitReport | None = None
+    _pictures: Pictures | None = field(default=None, repr=False, compare=False)
+    _model: HeldModel | None = field(default=None, repr=False, compare=False)
 
     @property
     def model(self) -> pb.ModelProto:
         """The result with its weights. One that was written is read at first use."""
         return model_of(self._model)
 
+    @property
+    def _reports(self) -> list[Report]:
+        values = (getattr(self, each.name) for each in fields(self))
+        return [value for value in values if isinstance(value, Report)]
 
-def draw(
-    context: CommandContext, result: Model, parts: Sequence[Model] = (), flows: Sequence[Flow] = ()
-) -> Pictures:
-    """Return the pictures of a rewritten model, or of a split's joined `parts`."""
-    from graphcut.analysis.survey import modules
-    from graphcut.analysis.timeline import build_timeline
-    from graphcut.api.pictures import Pictures
-    from graphcut.measure.timeline import measure_in_turn
 
-    # What only a page needs must not add to the command's warnings.
-    probe, original = replace(context.probe, warn=lambda _: None), context.reference
-    by_file = not context.settings.pin
-    # Parts leave out what crosses between them, so they cannot be set against the original.
-    drawn = {"parts": result} if parts else {"before": original, "after": result}
-    lines = {}
-    for name, model in drawn.items() if context.settings.validate and not by_file else ():
-        if line := measure_in_turn(probe, parts or [model], probe.sized(model))[1]:
-            lines[name] = line
-    if len(lines) < len(drawn):
-        lines = {
-            name: build_timeline(
-                model, probe.sized(model), model.index.order if by_file or parts else None
-            )
-            for name, model in drawn.items()
-        }
-    return Pictures(
-        lines,
-        modules(result, probe.sized(result)),
-        list(flows),
-        probe.dims,
-        context.assumed(probe.dims),
-        len(result.graph.node),
-        result.weight_bytes(),
+def rewrite(
+    context: CommandContext, passes: Sequence[Pass], output: PathLike | None, suffix: str
+) -> RewriteResult:
+    target = target_of(context, output, f".{suffix}.onnx")
+    check_output(target, "model", "-o", [] if same_file(target, context.path) else [context.path])
+    nodes_before = len(context.reference.graph.node)
+    passes = [*passes, *pin_passes(context)]
+    done = run_passes(start(context), passes, context.for_passes, dump(context))
+    while True:
+        model, reports, contract, fallback = (
+            done.model.unindexed(),
+            done.report,
+            done.contract,
+            done.fallback,
+        )
+        del done
+        with staged_model(model, target, context.settings.storage) as staged:
+            validation = check(context, staged.path, contract)
+            if validation.status != "mismatch" or not fallback:
+                pictures = None
+                if context.settings.charts:
+                    from graphcut.api.pictures import of_rewrite
+
+                    pictures = of_rewrite(context, model, contract, reports)
+                written, (held,) = publish(context, staged, validation, output, model)
+                break
+        done = fallback(validation.failures()[0])
+    by_key: dict[str, Any] = {report.key: report for report in reports}
+    result = RewriteResult(
+        output=written,
+        nodes_before=nodes_before,
+        nodes_after=len(model.graph.node),
+        pins=len(model.pins) + body_pins(model.proto),
+        inputs=[value.name for value in model.inputs],
+        outputs=model.output_names,
+        validation=validation,
+        warnings=context.warnings,
+        _pictures=pictures,
+        _model=held,
+        **by_key,
     )
+    return checked(result)
 
 
-def _outline(result: Model) -> Pictures:
-    """Return the pictures of a model that may not run on the reference's inputs."""
-    from graphcut.analysis.infer import symbolic_facts
-    from graphcut.analysis.survey import modules
-    from graphcut.api.pictures import Pictures
-
-    found = modules(result, symbolic_facts(result))
-    return Pictures(modules=found, nodes=len(result.graph.node), weight_bytes=result.weight_bytes())
+def target_of(context: CommandContext, output: PathLike | None, suffix: str) -> Path:
+    """Return where a result goes. That of a model in memory is only staged, beside its copy."""
+    if output is not None:
+        return Path(output)
+    if context.in_memory:
+        return context.path.with_name(f"result{suffix}")
+    path = context.path
+    return Path(f"{path.resolve().name if path.is_dir() else path.stem}{suffix}")
 
 
 def start(context: CommandContext) -> Model:
@@ -132,123 +147,52 @@ def pin_passes(context: CommandContext) -> list[Pass]:
     return [Pin(pin)]
 
 
-def warn_if_unpinned(context: CommandContext, ordered: bool) -> None:
-    if ordered and not context.settings.pin:
-        context.warn("without pins, onnxruntime will not obey the control edges")
-
-
 def dump(context: CommandContext, done: int = 0) -> Dump | None:
     folder = context.settings.dump_dir
     return None if folder is None else Dump(Path(folder), context.path, done)
 
 
-def check(context: CommandContext, staged: Path, is_subgraph: bool = False) -> Validation:
-    """Validate what was staged, unless that is off. Raises if it differs."""
+def check(context: CommandContext, staged: Path, contract: Contract) -> Validation:
+    """Validate what was staged, unless that is off."""
     if not context.settings.validate:
         return Validation("skipped")
-    from graphcut.check.candidate import needed_for, open_candidate, open_subgraph
-    from graphcut.check.validate import validate
+    from graphcut.check.rewrite import check_rewrite
 
-    candidate = (open_subgraph if is_subgraph else open_candidate)(context.reference, staged)
     samples = context.samples
     if context.used("probe") and samples.chosen_by_user and context.probe.too_large(samples.model):
         samples = samples.small()
         context.warn("the result was checked at smaller dimensions")
-    result = validate(context.runtime, samples, candidate, context.tolerance, may_shrink=True)
-    if result.status == "unchecked" and is_subgraph:
-        # The reference may fail in a node that the subgraph leaves out, such as a plugin's.
-        reference = needed_for(context.reference, [*(candidate.outputs or ()), *candidate.borrowed])
-        if unneeded := len(context.reference.graph.node) - len(reference.graph.node):
-            samples = samples.for_part(reference)
-            result = validate(
-                context.runtime, samples, candidate, context.tolerance, may_shrink=True
-            )
-            if result.status == "match":
-                context.warn(
-                    "the whole original could not be checked, so it ran without "
-                    f"{count(unneeded, 'node')} that these outputs do not need"
-                )
-    return accepted(context, result)
+    return check_rewrite(context.runtime, samples, staged, contract, context.tolerance)
 
 
-def accepted(context: CommandContext, result: Validation) -> Validation:
-    """Raise if a rewrite failed its check; otherwise pass the check's warnings on."""
-    if result.status == "mismatch":
-        lines = result.failures()
-        raise MismatchError(
-            "\n".join(["the result failed its check, and was not written", *lines[:3]])
-        )
-    for warning in result.warnings:
-        context.warn(warning)
-    return result
-
-
-def target_of(context: CommandContext, output: PathLike | None, suffix: str) -> Path:
-    """Return where a result goes. That of a model in memory is only staged, beside its copy."""
-    if output is not None:
-        return Path(output)
-    if context.in_memory:
-        return context.path.with_name(f"result{suffix}")
-    path = context.path
-    return Path(f"{path.resolve().name if path.is_dir() else path.stem}{suffix}")
-
-
-def rewrite(
+def publish(
     context: CommandContext,
-    passes: Sequence[Pass],
+    staged: StagedModel | StagedFolder,
+    validation: Validation,
     output: PathLike | None,
-    suffix: str,
-    is_subgraph: bool = False,
-    own_check: Callable[[Path], Validation] | None = None,
-) -> RewriteResult:
-    """`own_check` gets the staged file, if the reference will not do as it is."""
-    target = target_of(context, output, f".{suffix}.onnx")
-    written = output is not None or not context.in_memory
-    nodes_before = len(context.reference.graph.node)
-    in_place = same_file(target, context.path)
-    check_output(target, "model", "-o", [] if in_place else [context.path])
-    passes = [*passes, *pin_passes(context)]
-    done = run_passes(start(context), passes, context.for_passes, dump(context))
-    model, reports = done.model.unindexed(), done.report
-    del done
-    warn_if_unpinned(context, bool(model.control_edges))
-    pictures = None
-    if context.settings.pictures:
-        pictures = _outline(model) if is_subgraph or own_check else draw(context, model)
-    with staged_model(model, target, context.settings.storage) as staged:
-        context.warnings += staged.warnings
-        if own_check and context.settings.validate:
-            validation = own_check(staged.path)
-        else:
-            validation = check(context, staged.path, is_subgraph)
-        if validation.status == "unchecked" and in_place:
-            taken = {path.stem for path in target.parent.iterdir()}
-            target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
-            context.warn(f"an unchecked result never replaces its input, so it is in {target}")
-        if written:
-            release([target])
-            beside = context.path / MANIFEST if context.path.is_dir() else context.path
-            with copied_into(target.parent, companions([model], beside)):
-                staged.commit(target)
-        held = HeldModel(target) if written else in_memory(staged.path)
-    result = RewriteResult(
-        output=target if written else None,
-        nodes_before=nodes_before,
-        nodes_after=len(model.graph.node),
-        pins=len(model.pins) + body_pins(model.proto),
-        inputs=[value.name for value in model.inputs],
-        outputs=model.output_names,
-        pruned=report_of(Pruned, reports),
-        memory=report_of(MemoryReport, reports),
-        recomputed=report_of(RecomputeReport, reports),
-        fit=report_of(FitReport, reports),
-        specialized=report_of(Specialized, reports),
-        validation=validation,
-        warnings=context.warnings,
-        _pictures=pictures,
-        _model=held,
-    )
-    return checked(result)
+    model: Model,
+) -> tuple[Path | None, list[HeldModel]]:
+    """Put a result in place unless it failed its check; return where it is, and its models."""
+    if validation.status == "mismatch":
+        lines = ["the result failed its check, and was not written", *validation.failures()[:3]]
+        raise MismatchError("\n".join(lines))
+    for warning in (*staged.warnings, *validation.warnings):
+        context.warn(warning)
+    if model.control_edges and not context.settings.pin:
+        context.warn("without pins, onnxruntime will not obey the control edges")
+    if output is None and context.in_memory:
+        return None, list(map(in_memory, staged.models(staged.path)))
+    target = staged.target
+    if validation.status == "unchecked" and same_file(target, context.path):
+        taken = {path.stem for path in target.parent.iterdir()}
+        target = target.with_stem(walk.fresh(f"{target.stem}.unchecked", taken))
+        context.warn(f"an unchecked result never replaces its input, so it is in {target}")
+    files = staged.models(target)
+    named = companions([model], context.path / MANIFEST if context.path.is_dir() else context.path)
+    release(files)
+    with copied_into(files[0].parent, named):
+        staged.commit(target)
+    return target, list(map(HeldModel, files))
 
 
 def checked(result: R) -> R:
@@ -256,19 +200,3 @@ def checked(result: R) -> R:
     if result.validation.status == "unchecked":
         raise CheckError("could not check: " + "\n".join(result.validation.problems), result)
     return result
-
-
-def check_effort(effort: float) -> float:
-    if not 0 < effort <= _MOST_EFFORT:
-        raise InputError("--effort is a number above 0; 1 is the default")
-    return effort
-
-
-def memory_passes(
-    context: CommandContext, mem_efficient: bool, effort: float, growth: bool = False
-) -> list[Pass]:
-    if not mem_efficient:
-        return []
-    from graphcut.passes.memory.order import Reorder
-
-    return [Reorder(context.settings.pin, check_effort(effort), growth=growth)]

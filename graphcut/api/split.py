@@ -7,32 +7,31 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
+from graphcut.analysis.inside import bulk_advice, pointing_inside
 from graphcut.analysis.join import joined
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
 from graphcut.api.context import open_context
-from graphcut.api.held import HeldModel, in_memory, model_of, release
-from graphcut.api.inside import bulk_advice, pointing_inside
+from graphcut.api.held import HeldModel, model_of
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
-from graphcut.api.pictures import Pictures, flows_between
+from graphcut.api.pictures import Pictures, draw, flows_between
 from graphcut.api.sources import ModelSource, SplitSource, save
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
 from graphcut.ir.proto import pb
 from graphcut.ort.providers import AUTO, CPU, parse_name
 from graphcut.passes.declare import Declare
+from graphcut.passes.memory.fit import LowerMemory
 from graphcut.passes.pipeline import Pass, report_of, run_passes
-from graphcut.passes.prune import Prune
-from graphcut.passes.reports import Placement, Pruned
+from graphcut.passes.prune import Prune, Pruned
 from graphcut.passes.sort import Sort
 from graphcut.passes.split.by_size import Balance, BySize
 from graphcut.passes.split.by_support import BySupport
 from graphcut.passes.split.by_tags import ByTags, OnCycle
-from graphcut.passes.split.cut import Splitter, split_model
+from graphcut.passes.split.cut import Placement, Splitter, split_model
 from graphcut.passes.split.parent import build_parent
-from graphcut.storage.companions import companions, copied_into
 from graphcut.storage.guard import owned_files
 from graphcut.storage.manifest import MANIFEST, Manifest
 from graphcut.storage.read import read_model
@@ -155,13 +154,14 @@ def split(
     with open_context(model, options, WriteOptions) as context:
         settings, passes = context.settings, context.for_passes
         target = rewrite.target_of(context, output, "_split")
-        written = not dry_run and (output is not None or not context.in_memory)
         if not dry_run:
             owned_files(target, [context.path])
         reference = context.reference.unindexed()
         if isinstance(splitter, ByTags) and (prune or context.before_renaming):
             splitter = replace(splitter, original=context.before_renaming or reference)
-        each_part = rewrite.memory_passes(context, mem_efficient and not dry_run, effort)
+        each_part: list[Pass] = []
+        if mem_efficient and not dry_run:
+            each_part = [LowerMemory.ordering(settings.pin, effort, whole_process=False)]
         first: list[Pass] = [Prune(), Sort()] if prune else [Sort()]
         first = [Declare(types), *first] if types else first
         done = run_passes(rewrite.start(context), first, passes, rewrite.dump(context))
@@ -169,43 +169,39 @@ def split(
         if each_part:  # the parts inherit these sizes
             context.probe.sized(done.model)
         each_part += rewrite.pin_passes(context)
-        with pointing_inside(context, whole=True):
+        with pointing_inside(context.reference, context.name, whole=True):
             cut = split_model(
                 done.model, splitter, each_part, passes, rewrite.dump(context, len(first))
             )
-        if advice := bulk_advice(context):
+        if advice := bulk_advice(context.reference, context.name):
             context.warn(f"most of the model stays in one piece, as {advice}")
         elif len(cut.parts) == 1 and parts != 1 and not isinstance(splitter, BySupport):
             why = "the tags do not divide the nodes" if not by_size else "it cannot be cut"
             why = why if budget is None else "the whole model fits in the budget"
             context.warn(f"nothing was cut, so there is one part: {why}")
+        contract = done.contract
         del done, splitter
-        rewrite.warn_if_unpinned(context, bool(cut.whole.control_edges))
         manifest = manifest_of(cut, parent and budget is None, budget)
         models = [part.model for part in cut.parts]
         facts = context.probe.sized(cut.whole.unindexed(), crossing_names(manifest))
         described = describe_parts(facts, manifest, models, by_size)
         made = list(map(with_reports, described, cut.parts))
         pictures = None
-        if settings.pictures:
-            flows = flows_between(manifest, facts)
-            pictures = rewrite.draw(context, joined(manifest, models), models, flows)
-        validation = Validation("skipped")
-        held: dict[str, HeldModel] = {}
+        if (
+            settings.charts
+        ):  # parts leave out what crosses, so the original is not drawn beside them
+            whole = joined(manifest, models)
+            pictures = draw(context, whole, {"parts": whole}, models)
+            pictures = replace(pictures, flows=flows_between(manifest, facts))
+        validation, written, held = Validation("skipped"), None, {}
         if not dry_run:
             models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
             with staged_folder(manifest, models, target, settings.storage) as staged:
-                validation = rewrite.check(context, staged.path)
-                if written:
-                    release(target.glob("*.onnx"))
-                    with copied_into(target, companions([cut.whole], context.path)):
-                        staged.commit()
-                for file in manifest.models():
-                    held[file] = (
-                        HeldModel(target / file) if written else in_memory(staged.path / file)
-                    )
+                validation = rewrite.check(context, staged.path, contract)
+                written, files = rewrite.publish(context, staged, validation, output, cut.whole)
+            held = dict(zip(manifest.models(), files, strict=True))
         result = SplitResult(
-            target if written else None,
+            written,
             [replace(part, _model=held.get(part.file)) for part in made],
             manifest.parent,
             context.probe.dims,

@@ -6,8 +6,9 @@ from typing import Unpack
 
 from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
-from graphcut.api.rewrite import RewriteResult, memory_passes, rewrite
+from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
+from graphcut.passes.pipeline import Pass
 from graphcut.passes.prune import Prune
 from graphcut.passes.sort import Sort
 
@@ -23,10 +24,9 @@ def topo(
 ) -> RewriteResult:
     """Sort a model's nodes: stably, or with `mem_efficient` for a low peak of memory."""
     with open_context(model, options, WriteOptions) as context:
-        first = [Prune()] if prune else []
-        return rewrite(
-            context,
-            [*first, Sort(), *memory_passes(context, mem_efficient, effort, growth=True)],
-            output,
-            "topo",
-        )
+        passes: list[Pass] = [Prune(), Sort()] if prune else [Sort()]
+        if mem_efficient:
+            from graphcut.passes.memory.fit import LowerMemory
+
+            passes.append(LowerMemory.ordering(context.settings.pin, effort))
+        return rewrite(context, passes, output, "topo")

@@ -44,7 +44,7 @@ def validate(
         if candidate is not None:
             other = open_candidate(model, stack.enter_context(on_disk(candidate, "candidate")))
         else:
-            other = Candidate([[("model", model)]], provider=_against_the_cpu(runtime))
+            other = Candidate.of(model, _against_the_cpu(runtime))
         result = checking.validate(runtime, context.samples, other, context.tolerance)
     if save_sample is not None and (failing := result.failing_sample):
         try:

@@ -15,12 +15,14 @@ import numpy as np
 from graphcut import progress
 from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts
-from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol
-from graphcut.check.floors import error_floors
-from graphcut.check.precision import as_float, is_float
+from graphcut.check.compare import Difference
+from graphcut.check.judge import Judge
+from graphcut.check.precision import as_type, is_float
 from graphcut.check.randomness import random_nodes
 from graphcut.check.segments import Segments
+from graphcut.check.tolerance import Tolerance
 from graphcut.errors import CheckError, InputError
+from graphcut.inputs.reference import Subject
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts, element_of
@@ -55,10 +57,9 @@ class Bisection:
         feeds: Sequence[Values],
         tolerance: Tolerance,
     ) -> None:
-        self._runtime, self._providers, self._tolerance = runtime, providers, tolerance
-        self._feeds = feeds
+        self._runtime, self._providers, self._feeds = runtime, providers, feeds
         reference, candidate = models
-        runtime.pair(reference, [candidate])
+        runtime.pair([reference], [candidate])
         if new := {v.name for v in candidate.inputs} - {v.name for v in reference.inputs}:
             raise InputError(f"the candidate's input '{min(new)}' is not one of the reference's")
         self._facts, self._their_facts = (concrete_facts(model, feeds[0]) for model in models)
@@ -75,8 +76,7 @@ class Bisection:
         self.reference, self.candidate = (Segments(model, self.joints) for model in models)
         #: The type of each value of the reference, as far as it has run.
         self.types = {value.name: _unshaped(value.type) for value in reference.feedable}
-        exact = tolerance.atol is not None or all(provider.is_host for provider in providers)
-        self._floors = {} if exact else error_floors(reference)
+        self._judge = Judge(Subject(reference), [], tolerance)
         #: What each side's provider took and left, in the sessions so far.
         self.assignments = Assignment(), Assignment()
         #: The candidate's random nodes, if each side would draw its own numbers.
@@ -168,7 +168,7 @@ class Bisection:
             return [
                 session.run(
                     {
-                        i: as_float(values[n], elements[i])
+                        i: as_type(values[n], elements[i])
                         for i, n in meanings.items()
                         if n in values and i in elements
                     },
@@ -218,17 +218,8 @@ class Bisection:
 
     def _finding(self, name: str, expected: list[Values], actual: list[Values]) -> Finding:
         element, theirs = element_of(self.types[name]), self._their_facts[name].element
-        converts = theirs != element and is_float(theirs)
-        found = [
-            compare(
-                want[name],
-                as_float(got[name], element) if converts else got[name],
-                element,
-                self._tolerance.of(name),
-                Allowance(self._floors.get(name, 0.0), least_rtol=default_rtol(theirs)),
-            )
-            for want, got in zip(expected, actual, strict=True)
-        ]
+        pairs = zip(expected, actual, strict=True)
+        found = [self._judge.inner(name, a[name], b[name], element, theirs) for a, b in pairs]
         worst = max(range(len(found)), key=lambda at: (not found[at].ok, found[at].norm_error))
         return Finding(name, reduce(Difference.merge, found), worst)
 

@@ -9,19 +9,20 @@ from pathlib import Path
 
 from graphcut.check import signature
 from graphcut.errors import GraphError, InputError, some
+from graphcut.ir.contract import Stage
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.plan.dag import reach
 from graphcut.storage.edits import edited_parts
-from graphcut.storage.manifest import order_problems, read_manifest
+from graphcut.storage.manifest import Manifest, order_problems, read_manifest
 from graphcut.storage.read import read_model
 
 
 @dataclass(frozen=True)
 class Candidate:
-    #: Models that run one after another, each with a name for the report.
-    pipelines: list[list[tuple[str, Model]]]
+    #: Each has models that run one after another.
+    pipelines: list[list[Stage]]
     #: What is wrong before anything has run.
     problems: list[str] = field(default_factory=list)
     #: The values to compare at the end of each chain, if not the reference's outputs.
@@ -30,10 +31,18 @@ class Candidate:
     borrowed: list[str] = field(default_factory=list)
     #: The name of the provider to run it on, if not the reference's.
     provider: str | None = None
-    #: The parts that run on the CPU, whatever the provider.
-    on_host: frozenset[str] = frozenset()
     #: Inputs and outputs that are floats of another width. Their values are cast, and compared.
     widths: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: Model, provider: str | None = None) -> Candidate:
+        """Return one model, whatever its signature."""
+        return cls([[Stage(model)]], provider=provider)
+
+
+def stages_of(manifest: Manifest, parts: Sequence[Model]) -> list[Stage]:
+    pairs = zip(manifest.parts, parts, strict=True)
+    return [Stage(part, entry.name, entry.name in manifest.host_parts()) for entry, part in pairs]
 
 
 def open_candidate(reference: Model, path: Path) -> Candidate:
@@ -48,7 +57,7 @@ def open_subgraph(reference: Model, path: Path) -> Candidate:
     model = read_model(path)
     own = {value.name for value in reference.inputs}
     borrowed = [value.name for value in model.inputs if value.name not in own]
-    return Candidate([[("model", model)]], outputs=model.output_names, borrowed=borrowed)
+    return Candidate([[Stage(model)]], outputs=model.output_names, borrowed=borrowed)
 
 
 def needed_for(reference: Model, names: Sequence[str]) -> Model:
@@ -69,7 +78,7 @@ def needed_for(reference: Model, names: Sequence[str]) -> Model:
 def _model(reference: Model, model: Model) -> Candidate:
     problems = signature.differences(reference, model, widths=False)
     widths = [found for found in signature.differences(reference, model) if found not in problems]
-    return Candidate([[("model", model)]], problems, widths=widths)
+    return Candidate([[Stage(model)]], problems, widths=widths)
 
 
 def _folder(reference: Model, folder: Path) -> Candidate:
@@ -87,7 +96,7 @@ def _folder(reference: Model, folder: Path) -> Candidate:
             *signature.name_differences("output", entry.outputs, part.output_names),
         ]
         problems += [f"{entry.file} is not as the manifest says: {problem}" for problem in unlisted]
-    pipelines = [[(f"part {e.name}", part) for e, part in zip(manifest.parts, parts, strict=True)]]
+    pipelines = [stages_of(manifest, parts)]
     file = folder / (manifest.parent or "")
     parent = read_model(file) if manifest.parent and file.exists() else None
     edited = edited_parts(folder, manifest, parts, parent) if manifest.parent else []
@@ -100,6 +109,5 @@ def _folder(reference: Model, folder: Path) -> Candidate:
         )
     elif parent:
         problems += [f"parent: {problem}" for problem in signature.differences(reference, parent)]
-        pipelines.append([("parent", parent)])
-    on_host = frozenset(f"part {name}" for name in manifest.host_parts())
-    return Candidate(pipelines, problems, on_host=on_host)
+        pipelines.append([Stage(parent, role="parent")])
+    return Candidate(pipelines, problems)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphcut.check.compare import ZERO_SCALE, root_mean_square
-from graphcut.inputs.flow import Array
+from graphcut.ir.arrays import Array
 
 #: A column is small if its largest element is under this share of the tensor's root mean square,
 _SMALL = 1 / 30

@@ -11,9 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from graphcut.check.results import OutputCheck
-from graphcut.check.tolerance import Tolerance as Tolerance
-from graphcut.inputs.flow import Array
+from graphcut.check.tolerance import Tolerance
+from graphcut.check.variation import LOST, Moments
 from graphcut.inputs.reference import leaves
+from graphcut.ir.arrays import Array
 from graphcut.ir.stored import BITS
 from graphcut.ir.values import type_name
 
@@ -73,6 +74,8 @@ class Difference:
     agreeing: int = 0
     #: What decides `ok`: `elements`, `cosine`, `top1`. Nothing does where the values are equal.
     judged_by: frozenset[str] = frozenset()
+    #: Kept where the value is judged as a whole.
+    moments: Moments | None = None
 
     @property
     def top1(self) -> float | None:
@@ -112,6 +115,9 @@ class Difference:
             self.rows + other.rows,
             self.agreeing + other.agreeing,
             self.judged_by | other.judged_by,
+            self.moments + other.moments
+            if self.moments and other.moments
+            else self.moments or other.moments,
         )
 
 
@@ -120,6 +126,11 @@ def overall(samples: Iterable[Difference], tolerance: Tolerance) -> Difference:
     total = reduce(Difference.merge, samples)
     if "top1" in total.judged_by and (total.top1 or 0) < (tolerance.min_top1 or 0):
         return replace(total, ok=False)
+    if total.ok and total.moments:
+        lost, cosine = total.moments.worst(), max(tolerance.min_cosine or 1, 0)
+        if lost.share > max(LOST, math.sqrt(1 - cosine**2)):
+            problem = f"its variation{lost.where} is lost: the error is {lost.share:.0%} of it"
+            return replace(total, ok=False, problem=problem)
     return total
 
 
@@ -245,8 +256,10 @@ def _numbers(
 ) -> Difference:
     name = type_name(element) if element else expected.dtype.name
     floats = "float" in name or "complex" in name
+    whole = tolerance.statistical and expected.dtype.kind == "f" and expected.size
+    moments = Moments.of(expected, actual) if whole else None
     if np.array_equal(expected, actual):
-        return equal(expected, element)
+        return replace(equal(expected, element), moments=moments)
     default = max(_RTOL.get(name, 0.0), allowance.least_rtol) if floats else 0.0
     rtol = (
         tolerance.rtol if tolerance.rtol is not None and floats else _STEP.get(name[:10], default)
@@ -309,6 +322,7 @@ def _numbers(
         rows=rows,
         agreeing=rows and _agreeing(expected, actual, element),
         judged_by=frozenset(judged_by),
+        moments=moments,
     )
 
 

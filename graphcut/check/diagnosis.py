@@ -9,27 +9,25 @@ from functools import reduce
 import numpy as np
 
 from graphcut.check.compare import Difference
-from graphcut.check.drift import largest_error
+from graphcut.check.judge import largest_error
 from graphcut.check.results import Conversion
-from graphcut.inputs.reference import Sample, leaves
-from graphcut.inputs.samples import run_all
-from graphcut.ir.model import Model
+from graphcut.inputs.reference import Sample, Subject, TrackedSession, leaves
 from graphcut.ir.proto import pb
 from graphcut.ort.sessions import Runtime
 
 
 def self_error(
     runtime: Runtime,
-    reference: Model,
+    reference: Subject,
     samples: Sequence[Sample],
     outputs: Mapping[str, int],
     inner: Sequence[str],
 ) -> float:
     """Return how far a second session of the reference is from the first. Raises `RunError`."""
     error = 0.0
-    with runtime.open(reference, expose=[*outputs, *inner]) as session:
+    with TrackedSession(runtime, reference, [*outputs, *inner]) as session:
         for sample in samples:
-            (again,) = run_all(session, [sample.feeds], outputs, "the reference")
+            again = session.run(sample.feeds)[0]
             for name, element in outputs.items():
                 error = max(error, largest_error(sample.results[name], again[name], element))
     return error

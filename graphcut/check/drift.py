@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from graphcut import progress
-from graphcut.check.compare import Tolerance, compare, magnitude
-from graphcut.check.judge import DRIFT
+from graphcut.check.compare import magnitude
+from graphcut.check.judge import DRIFT, largest_error
 from graphcut.errors import CheckError
-from graphcut.inputs.reference import Sample
-from graphcut.inputs.samples import Samples, run_all
+from graphcut.inputs.reference import Sample, TrackedSession
+from graphcut.inputs.samples import Samples
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
 
@@ -30,7 +30,7 @@ class Drift:
         elements: Mapping[str, int],
     ) -> None:
         """Run the samples that ask for it, for the outputs in `elements`. Raises `RunError`."""
-        self._runtime, self._source, self._model = runtime, source, source.model
+        self._runtime, self._source = runtime, source
         self._samples, self._elements = samples, elements
         #: The optimised reference's results, by the sample's number.
         self.results = self._run()
@@ -53,21 +53,24 @@ class Drift:
             self._note(name, found, samples[number].results)
 
     def _run(self) -> dict[int, Values]:
-        results, names = {}, list(self._elements)
-        planned = self._source.optimised_outputs(self._samples[0].feeds)
-        if len(self._samples) == 1 and planned.keys() >= set(names):
-            return {0: {name: planned[name] for name in names}}
-        with self._runtime.open(self._model, "default", expose=names) as session:
+        results = {}
+        with self._open("default") as session:
             for number, sample in enumerate(self._samples):
                 progress.step("running the reference, optimised", number, len(self._samples))
                 try:
                     if sample.optimise:
-                        results[number] = session.run(sample.feeds, names)
+                        results[number] = session.run(sample.feeds)[0]
                 except RunError:
                     if sample.usual:
                         raise
-                    break  # the session may be gone, or have drawn other random numbers
+                    if self._source.is_random:  # later runs would draw other numbers
+                        break
         return results
+
+    def _open(self, level: str) -> TrackedSession:
+        return TrackedSession(
+            self._runtime, self._source.subject, list(self._elements), None, level
+        )
 
     def _note(self, name: str, found: float, plain: Values) -> None:
         if 0 < found < math.inf:
@@ -84,18 +87,12 @@ class Drift:
 
         In a quantised model one rounding that flips moves the whole result, and few samples do.
         """
-        numbers, names = _MORE_SAMPLES[: _MORE_ELEMENTS // (elements + 1) + 1], list(self._elements)
+        numbers = _MORE_SAMPLES[: _MORE_ELEMENTS // (elements + 1) + 1]
         with suppress(RunError, CheckError):
             feeds, runs = [self._source.generator.values(sizes, number) for number in numbers], []
             for level in ("off", "default"):
-                with self._runtime.open(self._model, level, expose=names) as session:
-                    runs.append(run_all(session, feeds, names, "the reference on more samples"))
+                with self._open(level) as session:
+                    runs.append([session.run(values)[0] for values in feeds])
             for plain, optimised in zip(*runs, strict=True):
                 for name, element in self._elements.items():
                     self._note(name, largest_error(plain[name], optimised[name], element), plain)
-
-
-def largest_error(one: object, other: object, element: int) -> float:
-    """Return the largest difference between two values; infinite if they cannot be compared."""
-    found = compare(one, other, element, Tolerance())
-    return math.inf if found.problem else found.max_abs

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from graphcut.check.columns import Columns, column_peaks
-from graphcut.check.compare import Allowance, Difference, Tolerance, compare, default_rtol, equal
-from graphcut.inputs.flow import Array
-from graphcut.inputs.reference import Sample, float_feeds
+from graphcut.check.compare import Allowance, Difference, compare, default_rtol, equal, overall
+from graphcut.check.precision import as_type, is_castable, is_float
+from graphcut.check.tolerance import Tolerance
+from graphcut.check.variation import LOST
+from graphcut.inputs.reference import Sample, Subject, float_feeds
+from graphcut.ir import walk
+from graphcut.ir.arrays import Array
+from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
+from graphcut.ir.values import element_of
 from graphcut.ort.sessions import Values
 
 #: A candidate may be this many times as far from the reference as the reference is from itself,
@@ -22,6 +31,11 @@ DRIFT = 4.0
 _ULPS, _COARSE_ULPS, _NUDGES = 16, 2, 3
 #: With no float to move, a small column may be off by this share of the output's scale.
 _ROUNDING = 16 * float(np.finfo(np.float32).eps)
+#: The CPU's Sigmoid adds 0.5 to an approximation, so however small a result is, it is off by up to
+#: twice the rounding of 1. Neither a more exact provider nor a sum in another order may fail for that.
+_SIGMOID = 4 * float(np.finfo(np.float32).eps)
+#: Further float16 cuts widen the tolerance no more, so that it stays below a real fault's error.
+_MOST_ROUNDINGS = 9
 
 
 @dataclass
@@ -38,25 +52,60 @@ class Doubt:
 
 
 class Judge:
+    """Every comparison of two values goes through this, or through the two measures below it."""
+
     def __init__(
         self,
-        samples: Sequence[Sample],
-        elements: Mapping[str, int],
+        reference: Subject,
+        candidates: Sequence[Model],
         tolerance: Tolerance,
-        least_rtol: float,
-        floors: Mapping[str, float] | None = None,
+        samples: Sequence[Sample] = (),
+        cuts: Sequence[Sequence[str]] = (),
     ) -> None:
-        """`floors` are added to the default absolute tolerance of some values."""
-        self._floors = floors or {}
+        """`cuts` are the inner values that the candidate hands from model to model."""
+        models = [stage.model for stage in reference.running]
+        #: The element type of each input and output, in the reference if that has it.
+        self.elements = {
+            value.name: element_of(value.type)
+            for model in (*candidates, *models, reference.model)
+            for value in (*model.graph.input, *model.graph.output)
+        }
+        #: The candidate's types of the outputs that have another width.
+        self.recast = {
+            value.name: element
+            for model in candidates
+            for value in model.graph.output
+            if is_castable(element := value.type.tensor_type.elem_type, self.elements[value.name])
+        }
+        # onnxruntime keeps float16 as float32 between ops on the CPU, and a cut rounds it. The
+        # errors of several cuts add up as a random walk does.
+        coarse, handed = pb.TensorProto.FLOAT16, [*cuts, *(m.output_names for m in models[:-1])]
+        roundings = sum(any(self.elements[name] == coarse for name in cut) for cut in handed)
+        least = default_rtol(coarse) * math.sqrt(min(roundings, _MOST_ROUNDINGS))
+        self._least_rtol = max([least, *map(default_rtol, self.recast.values())])
+        self._floors, self._tolerance = _error_floors(reference.model), tolerance
         self._usual = [sample for sample in samples if sample.usual] or samples[:1]
-        self._elements, self._tolerance, self._least_rtol = elements, tolerance, least_rtol
         self._columns: dict[str, Columns] = {}
 
-    def _compare(self, name: str, expected: Any, actual: Any, allowance: Allowance) -> Difference:
-        tolerance = self._tolerance.of(name)
+    def _compare(
+        self, name: str, expected: Any, actual: Any, allowance: Allowance, element: int = 0
+    ) -> Difference:
+        tolerance, element = self._tolerance.of(name), element or self.elements.get(name, 0)
         if name in self._floors and tolerance.atol is None:
-            allowance = replace(allowance, slack=allowance.slack + self._floors[name])
-        return compare(expected, actual, self._elements[name], tolerance, allowance)
+            allowance = replace(allowance, slack=allowance.slack + _SIGMOID)
+        if name in self.recast:
+            actual = as_type(actual, element)
+        return compare(expected, actual, element, tolerance, allowance)
+
+    def inner(self, name: str, expected: Any, actual: Any, ours: int, theirs: int) -> Difference:
+        """Compare a value inside two models, whose element types there are `ours` and `theirs`."""
+        actual = as_type(actual, ours) if is_castable(theirs, ours) else actual
+        return self._compare(
+            name, expected, actual, Allowance(least_rtol=default_rtol(theirs)), ours
+        )
+
+    def overall(self, name: str, samples: Iterable[Difference]) -> Difference:
+        return overall(samples, self._tolerance.of(name))
 
     def _of(self, name: str) -> Columns:
         if name not in self._columns:
@@ -74,8 +123,8 @@ class Judge:
         self, name: str, sample: Sample, actual: Any
     ) -> tuple[Difference, Doubt | None]:
         expected = sample.results[name]
-        if _identical(expected, actual):
-            return equal(actual, self._elements[name]), None
+        if _identical(expected, actual) and not self._tolerance.of(name).statistical:
+            return equal(actual, self.elements[name]), None
         allowance = self._allowance(name, sample)
         found = self._compare(name, expected, actual, allowance)
         if found.problem or found.where is None:
@@ -84,7 +133,7 @@ class Judge:
             return found, None if sample.usual else Doubt(name, sample, actual, allowance)
         defaults = self._tolerance.of(name).atol is None and found.judged_by <= {"elements"}
         if defaults and sample.kind != "extreme":
-            rtol = max(default_rtol(self._elements[name]), self._least_rtol)
+            rtol = max(default_rtol(self.elements[name]), self._least_rtol)
             if columns := self._of(name).tolerances(expected, rtol):
                 allowance = replace(allowance, columns=columns)
                 found = self._compare(name, expected, actual, allowance)
@@ -143,6 +192,33 @@ class Judge:
         }
         new = replace(old, columns=columns) if columns else replace(old, slack=DRIFT * doubt.noise)
         return self._compare(doubt.name, doubt.sample.results[doubt.name], doubt.actual, new)
+
+
+def largest_error(one: object, other: object, element: int) -> float:
+    """Return the largest difference between two values; infinite if they cannot be compared."""
+    found = compare(one, other, element, Tolerance())
+    return math.inf if found.problem else found.max_abs
+
+
+def squared_error(expected: object, actual: object, element: int) -> float:
+    """Return the squared error of a value over its squared length, for ranking layers by."""
+    found = compare(expected, actual, element, Tolerance(min_cosine=-1))
+    if found.problem:  # another shape counts as nothing right
+        return 1.0
+    if not is_float(element):
+        return found.out_of_tolerance / (found.elements or 1)
+    lost = found.moments.worst().share if found.moments else 0
+    return found.norm_error**2 + (lost**2 if lost > LOST else 0)
+
+
+def _error_floors(model: Model) -> set[str]:
+    """Return the results of Sigmoid, and the values that they are moved into."""
+    found: set[str] = set()
+    for node in map(model.index.nodes.__getitem__, model.index.order):
+        moved = node.input[moves] if (moves := op_of(node).moves) else ()
+        if walk.is_op(node, "Sigmoid") or not found.isdisjoint(moved):
+            found.update(node.output)
+    return found
 
 
 def _identical(one: Any, other: Any) -> bool:

@@ -29,6 +29,11 @@ def is_float(element: int) -> bool:
     return "float" in type_name(element)
 
 
+def is_castable(one: int, other: int) -> bool:
+    """Say whether two types hold the same kind of number, in different widths."""
+    return one != other and is_float(one) and is_float(other)
+
+
 def is_quantised(node: pb.NodeProto) -> bool:
     op = op_of(node)
     return bool(op.quantisation or op.quantised)
@@ -63,7 +68,7 @@ def _mean_bits(models: Sequence[Model]) -> float:
     return sum(bits * number for bits, number in counts.items()) / (counts.total() or 1)
 
 
-def as_float(value: Any, element: int) -> Any:
+def as_type(value: Any, element: int) -> Any:
     """Return a float tensor in the width of `element`; anything else as it is."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and is_float(element):
         dtype = np.float32 if element in NARROW else dtype_of(element)
@@ -75,4 +80,4 @@ def as_float(value: Any, element: int) -> Any:
 def fed(model: Model, values: dict[str, Any]) -> dict[str, Any]:
     """Return `values` with each float in the width that the model takes it in."""
     elements = {value.name: value.type.tensor_type.elem_type for value in model.feedable}
-    return {name: as_float(value, elements.get(name, 0)) for name, value in values.items()}
+    return {name: as_type(value, elements.get(name, 0)) for name, value in values.items()}

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from graphcut.check.bisect import Bisection, Finding
-from graphcut.errors import InputError
+from graphcut.errors import CheckError, InputError
 from graphcut.inputs.feeds import save_npz
-from graphcut.inputs.samples import run_all
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import facts_of
 from graphcut.ort.sessions import Runtime, Values
+from graphcut.ort.worker import RunError
 from graphcut.storage.guard import Kind, check_output
 from graphcut.storage.staging import put_model, write_text
 
@@ -39,8 +39,11 @@ def write_reproducer(
         dict.fromkeys(n for side, own in zip(sides, nodes, strict=True) for n in side.reads(own))
     )
     inner = [n for n in inputs if n in bisection.joints]
-    with runtime.open(sides[0].model, expose=[name, *inner]) as session:
-        results = run_all(session, feeds[: finding.sample + 1], [name, *inner], "the reference")
+    try:
+        with runtime.open(sides[0].model, expose=[name, *inner]) as session:
+            results = [session.run(each, [name, *inner]) for each in feeds[: finding.sample + 1]]
+    except RunError as error:
+        raise CheckError(f"the reference does not run: {error}") from None
     values = feeds[finding.sample] | results[-1]
 
     culprit = sides[1].index.label(sides[1].producer(name))

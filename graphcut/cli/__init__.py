@@ -12,7 +12,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, NoReturn
+    from typing import NoReturn
 
 #: How soon an interrupt that could not be raised is tried again.
 _RETRY_SECONDS = 0.001
@@ -76,11 +76,3 @@ def _ignore_interrupts() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGALRM"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("cli", "invoke"):
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    from graphcut.cli import group
-
-    return getattr(group, name)

@@ -11,7 +11,7 @@ import click
 
 from graphcut.cli.help import Command
 from graphcut.errors import CheckError
-from graphcut.report import show
+from graphcut.report import show, terminal
 from graphcut.report.show import R
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -110,7 +110,10 @@ type_option = click.option(
     callback=_types,
     help="State a type that cannot be inferred, as in 'h=float32[batch,8]'. Repeatable.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+json_option: Callable[[Any], Any] = _together(
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+    click.option("-v", "--verbose", is_flag=True, help="Print the details too."),
+)
 html_option = click.option(
     "--html", type=PATH, metavar="FILE", help="Also write a page with charts, which works offline."
 )
@@ -231,6 +234,7 @@ def finish(
 
     load_extension_alone()
     as_json = options.pop("as_json")
+    terminal.verbose.set(options.pop("verbose"))
     if "inline" in options:
         external, inline = options.pop("external_data"), options.pop("inline")
         if external and inline:
@@ -242,7 +246,7 @@ def finish(
         from graphcut.report import html
 
         html.check_page(Path(page))
-        options["_pictures"] = True
+        options["charts"] = True
     with show.progress_bar():
         try:
             result = function(*arguments, **options)
@@ -251,5 +255,5 @@ def finish(
                 raise
     if page:
         words = click.get_current_context().obj or ()
-        html.write_page(Path(page), shlex.join(["graphcut", *words]), cast(Any, result))
+        html.write_page(Path(page), cast(Any, result), shlex.join(["graphcut", *words]))
     return show.result(result, printer, as_json)

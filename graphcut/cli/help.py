@@ -14,7 +14,7 @@ _OPTIONS = {
     "Inputs": "--feeds --dim --seed",
     "Checking": "--no-validate --rtol --atol --min-cosine --min-top1 --tolerance",
     "Where models run": "--provider --provider-option --plugin --custom-ops --python",
-    "Reports": "--html --json --junit --help",
+    "Reports": "--html --json --verbose --junit --help",
 }
 _SECTION = {flag: title for title, flags in _OPTIONS.items() for flag in flags.split()}
 #: Flags that are a command's own, though others have them in a section.

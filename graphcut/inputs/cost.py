@@ -19,6 +19,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.values import UNKNOWN
+from graphcut.ort.machine import machine_memory
 
 #: The work, beside their arithmetic, of a call to the child, a node, and an input or output.
 _CALL, _NODE, _VALUE = 5e5, 5e3, 5e4
@@ -45,6 +46,9 @@ _BASE_BYTES, _BASE_ELEMENTS = 1 << 25, 1 << 22
 _REJECTED = 0.1
 #: Where sizes depend on data, results this many times larger than expected show a costly sample.
 _OUTLIER = 3
+#: A run holds several tensors as large as its largest, and needs about this much memory for each
+#: element of that.
+_BYTES_PER_ELEMENT = 48
 
 
 class Cost(NamedTuple):
@@ -157,6 +161,10 @@ class Budget:
             costs.infer(sizes)
             self.work -= costs.inference / 2
         return price()
+
+    def fits_in_memory(self, sizes: Mapping[str, int]) -> bool:
+        self._costs.infer(sizes)
+        return self._costs.scaled(sizes).largest * _BYTES_PER_ELEMENT <= machine_memory()
 
     def overrun(self, sizes: Mapping[str, int], held: int) -> float:
         """Return how many times its price a sample of `held` bytes has cost.

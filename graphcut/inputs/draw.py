@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from graphcut.inputs.flow import Array
 from graphcut.inputs.roles import Role
 from graphcut.inputs.sizes import PLANNING
 from graphcut.ir import arrays
+from graphcut.ir.arrays import Array
 from graphcut.ir.proto import pb
 from graphcut.ir.values import element_of, type_name
 from graphcut.ort.adapt import NARROW
@@ -73,6 +73,12 @@ def kind_of(value: pb.ValueInfoProto, role: Role) -> Kind:
 def has_telling_name(name: str) -> bool:
     """Say whether an input's name may shape its ordinary values."""
     return bool(re.search(f"mask|position|{_FACTOR}|{_LENGTHS}|{_SEGMENTS}", name.lower()))
+
+
+def counts_positions(name: str, kind: Kind) -> bool:
+    """Say whether an input's values depend on the sizes of the inputs."""
+    named = kind in ("integer", "index") and re.search(f"position|{_LENGTHS}", name.lower())
+    return kind in ("bound", "length") or bool(named)
 
 
 def dtype_of(proto: pb.TypeProto) -> np.dtype[Any]:

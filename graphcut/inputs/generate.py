@@ -64,6 +64,8 @@ class Generator:
         ours, *others = map(find_lengths, flows)
         #: The reference's limits, and the other lengths that either model marks.
         self.lengths = Lengths(ours.limits, ours.marks.union(*(o.limits | o.marks for o in others)))
+        #: The lengths that only one of the two models marks.
+        self.differing = {n for other in others for n in ours.marks ^ other.marks}
 
     def candidates(self, sample: int) -> Iterator[tuple[Style, Dims]]:
         return self.sizes.candidates(sample)

@@ -38,7 +38,7 @@ class Findings:
     #: The reference's limit on lengths, if it has one.
     limit: int | None = None
     #: Whether the reference ran on anything that is not in `samples`.
-    strayed: bool = False
+    discarded_runs: bool = False
 
     def count(self, results: Values, outputs: Sequence[str]) -> None:
         for name in outputs:
@@ -51,7 +51,7 @@ class Findings:
             sample.results, sample.branches = session.run(sample.feeds)
         except RunError:
             self.rejected.append(sample.name)
-            self.strayed = True
+            self.discarded_runs = True
             return False
         return True
 
@@ -105,7 +105,7 @@ class Hunt:
         """Run the ordinary samples, whose cost sets the budget."""
         self._session, self.generator, self._outputs = session, generator, outputs
         self._numbers = itertools.count(PLANNING + 1)
-        ordinary, strayed = ordinary_samples(generator, session.run)
+        ordinary, discarded_runs = ordinary_samples(generator, session.run)
         first, style, small = ordinary[0]
         self._trials = Trials(generator, style, small, most_gain)
         self._tried = {repr((sizes, {})) for _, _, sizes in ordinary}
@@ -114,7 +114,9 @@ class Hunt:
             generator.sizes.is_batch(n, style) and small[n] > 1 for n in generator.sizes.free
         )
         self._budget = Budget(costs, [(sizes, _bytes(s)) for s, _, sizes in ordinary], batched)
-        self.found = Findings(limit=max(self._trials.limits(), default=None), strayed=strayed)
+        self.found = Findings(
+            limit=max(self._trials.limits(), default=None), discarded_runs=discarded_runs
+        )
         for drawn, _, sizes in ordinary:
             sample = self._affordable(drawn, sizes)
             self.found.count(sample.results, outputs)
@@ -126,15 +128,18 @@ class Hunt:
             return sample
         self._budget.charge_discarded(sizes, overrun)
         other = Sample(sample.name, self.generator.values(sizes, next(self._numbers)), "ordinary")
-        self.found.strayed = True
+        self.found.discarded_runs = True
         try:
             other.results, other.branches = self._session.run(other.feeds)
         except RunError:
             return sample
         return min(sample, other, key=_bytes) if other.branches >= sample.branches else sample
 
-    def run(self, added: Sequence[Sample]) -> None:
-        """Run the `added` samples, the planned trials, and then any that reach a new branch."""
+    def run(self, added: Sequence[Sample], insist: bool) -> None:
+        """Run the `added` samples, the planned trials, and then any that reach a new branch.
+
+        With `insist`, lengths at which the two graphs differ are tried whatever time they take.
+        """
         for sample in added:
             if self.found.accepts(sample, self._session):
                 self._keep(sample)
@@ -143,6 +148,10 @@ class Hunt:
             progress.step(f"running the reference: {trial.name}")
             if made := self._attempt(trial):
                 works.append(made)
+                self._keep(made[0])
+        for trial in self._trials.differing_lengths() if insist else ():
+            progress.step(f"running the reference: {trial.name}")
+            if made := self._attempt(trial):
                 self._keep(made[0])
         # What is left pays for running trials with optimisations too, the cheapest first.
         left = self._budget.work
@@ -162,7 +171,7 @@ class Hunt:
                 if made[0].branches - branches.seen:
                     self._keep(made[0])
                 else:
-                    self.found.strayed = True
+                    self.found.discarded_runs = True
 
     def _attempt(self, trial: Trial, listed: bool = True) -> tuple[Sample, float] | None:
         """Run a trial at the first of its sizes that will do; return it and its work."""
@@ -170,7 +179,11 @@ class Hunt:
         for sizes in trial.sizes:
             if (key := repr((sizes, trial.patterns))) in self._tried:
                 return None
-            if (work := self._budget.price(sizes, self.found.limit in sizes.values())) is None:
+            if trial.required:
+                work = 0.0 if self._budget.fits_in_memory(sizes) else None
+            else:
+                work = self._budget.price(sizes, self.found.limit in sizes.values())
+            if work is None:
                 continue
             self._tried.add(key)
             sample = self._sample(trial, sizes)
@@ -178,13 +191,13 @@ class Hunt:
                 sample.results, sample.branches = self._session.run(sample.feeds)
             except RunError as error:
                 self._budget.charge_rejected(work, error.crashed)
-                rejected = self.found.strayed = True
+                rejected = self.found.discarded_runs = True
             else:
                 overrun, left = self._budget.overrun(sizes, _bytes(sample)), self._budget.work
                 self._budget.work -= (work := work * overrun)
                 if overrun == 1 or work <= left or sample.branches - self._session.branches.seen:
                     return sample, work
-                self.found.strayed, rejected = True, False
+                self.found.discarded_runs, rejected = True, False
                 break
         if listed and trial.sizes:
             (self.found.rejected if rejected else self.found.unaffordable).append(trial.name)
@@ -212,7 +225,7 @@ class Hunt:
                 self._add(milder)
         if overflows:
             found.overflowed.append(sample.name)
-            found.strayed, sample.results = True, {}
+            found.discarded_runs, sample.results = True, {}
         else:
             self._add(sample)
 
@@ -233,7 +246,7 @@ class Hunt:
         for name in names:
             feeds[name] *= _SCALE_DOWN
         milder = Sample(f"{sample.name}, scaled down", feeds, "extreme", optimise=False)
-        self.found.strayed = True
+        self.found.discarded_runs = True
         try:
             milder.results, milder.branches = self._session.run(feeds)
         except RunError:

@@ -1,16 +1,17 @@
-"""Runs of the reference, and the samples that they leave."""
+"""Runs of either side of a comparison, and the samples that they leave."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
 from graphcut.inputs.branches import Branches, track_branches
-from graphcut.inputs.flow import Array
+from graphcut.ir.arrays import Array
+from graphcut.ir.contract import Stage
 from graphcut.ir.model import Model
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Session, Values
@@ -21,9 +22,9 @@ from graphcut.ort.worker import RunError
 class Sample:
     name: str
     feeds: Values
-    #: `given` by the user, `ordinary`, a `trial` with odd sizes or settings, or one with `extreme`
-    #: values, `gain` times the ordinary ones.
-    kind: Literal["given", "ordinary", "trial", "extreme"]
+    #: `given` by the user, `ordinary`, a `trial` with odd sizes or settings, an `empty` one, or one
+    #: with `extreme` values, `gain` times the ordinary ones.
+    kind: Literal["given", "ordinary", "trial", "empty", "extreme"]
     gain: float = 1.0
     #: What the reference returns, unoptimised, and the branches that it takes.
     results: Values = field(default_factory=dict)
@@ -36,60 +37,112 @@ class Sample:
         return self.kind in ("given", "ordinary")
 
 
+class Relation(Protocol):
+    """How the values that a result must have follow from runs of the original."""
+
+    def sources(self, names: Sequence[str]) -> list[str]:
+        """Return the original's values that `names` follow from."""
+
+    def results(self, run: Callable[[Values], Values], feeds: Values) -> Values:
+        """Return the values for the result's `feeds`. `run` runs the original."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One side of a comparison."""
+
+    #: Its graph and its signature decide what samples are made.
+    model: Model
+    #: What runs in its place, if anything, and how its values follow from those.
+    stages: Sequence[Stage] = ()
+    relation: Relation | None = None
+
+    @property
+    def running(self) -> Sequence[Stage]:
+        return self.stages or [Stage(self.model)]
+
+
 class TrackedSession:
-    """An unoptimised session that counts branches, and that is opened again if a run spoils it."""
+    """Sessions that count branches, unless optimised, and that open again if a run spoils them."""
 
     def __init__(
         self,
         runtime: Runtime,
-        model: Model,
+        subject: Subject,
         names: Sequence[str],
         provider: Provider | None = None,
+        optimise: str = "off",
     ) -> None:
-        self._runtime, self._model, self._names = runtime, model, list(names)
-        self._provider = provider
+        self._runtime, self._provider, self._optimise = runtime, provider, optimise
+        self._stages, self._relation = subject.running, subject.relation
+        self._names = self._relation.sources(names) if self._relation else list(names)
         #: Raises for generated inputs that the provider would wrongly accept.
         self.screen: Callable[[Values], None] = lambda _: None
-        self.branches = track_branches(model)
+        first, tracks = self._stages[0].model, len(self._stages) == 1 and optimise == "off"
+        self.branches = track_branches(first) if tracks else Branches(first)
         self._stack = ExitStack()
-        self._session: Session | None = None
+        self._sessions: list[Session] = []
 
     def __enter__(self) -> Self:
         try:
-            _ = self.session
+            _ = self.sessions
         except RunError:
             if not self.branches.outputs:
                 raise
             # The model itself decides whether it loads, and words the error.
-            self.branches = Branches(self._model, self.branches.labels)
-            _ = self.session
+            self.branches = Branches(self._stages[0].model, self.branches.labels)
+            _ = self.sessions
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        self._session = None
+        self._sessions = []
         self._stack.close()
 
     @property
-    def session(self) -> Session:
-        if self._session is None:
-            self._session = self._stack.enter_context(
-                self._runtime.open(self.branches.model, expose=self._names, provider=self._provider)
-            )
-        return self._session
+    def sessions(self) -> list[Session]:
+        if not self._sessions:
+            with ExitStack() as stack:
+                opened = [stack.enter_context(self._open(stage)) for stage in self._stages]
+                self._sessions, self._stack = opened, stack.pop_all()
+        return self._sessions
+
+    def _open(self, stage: Stage) -> AbstractContextManager[Session]:
+        alone, runtime = len(self._stages) == 1, self._runtime
+        return runtime.open(
+            self.branches.model if alone else stage.model,
+            self._optimise,
+            expose=[name for name in self._names if alone or name in stage.model.index.ids],
+            provider=runtime.host if stage.on_host else self._provider,
+        )
 
     def run(self, feeds: Values) -> tuple[Values, set[int]]:
         """Return the results, and the branches that ran."""
         self.screen(feeds)
+        reached: set[int] = set()
+
+        def in_turn(values: Values) -> Values:
+            for session in self.sessions:
+                wanted = [*self._names, *self.branches.outputs] if len(self._stages) == 1 else None
+                values = values | session.run(values, wanted)
+            reached.update(self.branches.take(values))
+            return {name: values[name] for name in self._names}
+
         try:
-            results = self.session.run(feeds, [*self._names, *self.branches.outputs])
+            results = self._relation.results(in_turn, feeds) if self._relation else in_turn(feeds)
         except RunError as error:
             if error.crashed or not (self._provider or self._runtime.provider).survives_errors:
                 self.close()
             raise
-        return results, self.branches.take(results)
+        return results, reached
+
+    def attempt(self, feeds: Values) -> Values | None:
+        """Return the results, or None if the inputs are rejected."""
+        with suppress(RunError):
+            return self.run(feeds)[0]
+        return None
 
 
 def leaves(value: Any) -> Iterator[Array]:

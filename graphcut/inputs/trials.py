@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +38,11 @@ _EACH = 24
 _MAIN_ONES = 3
 #: Beyond float16's range and int16's; within float32's whole numbers.
 _LARGE_INTEGER = 100_003
+#: Times in seconds, milliseconds and nanoseconds, or ids: beyond float32's whole numbers, int32's
+#: range and float64's whole numbers.
+_TIMES = (1_700_000_001, 1_700_000_000_003, 1_700_000_000_000_000_007)
+#: The most constants, and dimensions, at which the two graphs are compared whatever it costs.
+_DIFFERING = 3
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Trial:
     extreme: bool = False
     #: How many times larger than ordinary ones they are.
     gain: float = 1.0
+    #: Whether it is run however long it takes.
+    required: bool = False
 
 
 class Trials:
@@ -133,6 +140,16 @@ class Trials:
         if self._batches:
             sizes = [self._at(dict.fromkeys(self._batches, size)) for size in _LONG[-3:]]
             yield Trial("a large batch", sizes)
+
+    def differing_lengths(self) -> Iterator[Trial]:
+        """Yield lengths beyond the longest constants that only one of the two graphs has."""
+        most = max(self.limits(), default=math.inf)
+        marks = sorted((n for n in self._generator.differing if n < most), reverse=True)
+        for mark, group in itertools.product(marks[:_DIFFERING], self._groups()[:_DIFFERING]):
+            # Just past the mark, a window drops too little to show.
+            lengths = [min(mark + mark // 8 + self._style.step, int(min(most, 2 * mark))), mark + 1]
+            name = f"{some(group, 2)} beyond {mark}"
+            yield replace(self._stretched(name, group, lengths), required=True)
 
     def _marked_lengths(self) -> Iterator[Trial]:
         marks = sorted(self._generator.lengths.marks | set(self.limits()), reverse=True)[:_EACH]
@@ -272,6 +289,11 @@ class Trials:
             least, most = integer_range(self._dtypes[name])
             for what, pattern in (
                 ("negative", Pattern("signed", -5)),
+                *(
+                    (f"{time:.1e} for", Pattern("among", [time + step for step in (0, 10, 61)]))
+                    for time in _TIMES
+                    if 2 * time < most or time == _TIMES[0] < most
+                ),
                 ("large", Pattern("signed", 300)),
                 ("largest", Pattern("among", [min(most, _LARGE_INTEGER)])),
                 ("smallest", Pattern("among", [max(least, -_LARGE_INTEGER)])),

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ELEMENT_TYPES
 
+Array = npt.NDArray[Any]
 _T = pb.TensorProto
 _DTYPES: dict[int, np.dtype[Any]] = {
     element: np.dtype(name)

@@ -65,6 +65,12 @@ class Rewriter:
         self._taken.add(candidate)
         return candidate
 
+    def redeclare(self, value: pb.ValueInfoProto, graph: Index) -> None:
+        twin = self.twin(graph)
+        for old in (*twin.value_info, *(twin.output if isinstance(twin, pb.GraphProto) else ())):
+            if old.name == value.name:
+                old.CopyFrom(value)
+
     def set_control_edges(self, edges: Iterable[tuple[str, str]]) -> None:
         store_control_edges(self.proto, edges)
 

@@ -43,7 +43,7 @@ class PlanningInputs:
             return
         generator = self._samples.generator
         candidates = [sizes for _, sizes in generator.candidates(PLANNING)]
-        if len(candidates) > 1 and self._runtime and _hides_demands(self._samples.model):
+        if len(candidates) > 1 and self._runtime and _has_uninferable_shapes(self._samples.model):
             progress.step("finding sizes that run")
             if style := self._samples.style_that_runs(self._runtime, PLANNING):
                 candidates = [generator.sizes.of(style, PLANNING)]
@@ -65,16 +65,12 @@ class PlanningInputs:
             return self._samples.generator.values(self.dims, PLANNING)
         return {}
 
-    def keep_optimised(self, model: Model, outputs: Values) -> None:
-        """Offer the check the outputs of a run on `feeds`, on the CPU with default optimisations."""
-        self._samples.keep_optimised(model, self.feeds, outputs)
-
     def facts(self, model: Model) -> Facts:
         """Return the shapes in the command's model, or in one that was made from it."""
         return concrete_facts(model, self._chosen[1], self)
 
 
-def _hides_demands(model: Model) -> bool:
+def _has_uninferable_shapes(model: Model) -> bool:
     """Say whether sizes that do not fit could pass inference: in a body, or at a vendor's op."""
     known = walk.functions(model.proto)
     return any(

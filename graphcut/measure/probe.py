@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from graphcut import progress
@@ -31,6 +28,7 @@ from graphcut.measure.planning import PlanningInputs
 from graphcut.measure.trace import Trace, output_facts, trace
 from graphcut.ort import child
 from graphcut.ort.devices import HOST
+from graphcut.ort.machine import machine_memory
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
@@ -176,8 +174,6 @@ class Probe:
                 return None
             self._failed("memory was not measured", RunError(str(error)))
             return Observation(ran)
-        if level == "default" and provider.is_host and not self.device:
-            self.inputs.keep_optimised(model, outputs)
         on_device = [s for s in steps if (s.provider == HOST) == provider.is_host]
         if steps and not any(step.after for step in on_device):  # a profile without memory figures
             if on_device:
@@ -270,13 +266,3 @@ def _has_unknown(facts: Facts, names: Collection[str] | None) -> bool:
             queue += possible
     wanted = (g[n] for g in queue for n in (g if names is None else names) if n in g)
     return any(fact.shape is None and not fact.other for fact in wanted)
-
-
-def machine_memory() -> float:
-    """Return the bytes that this machine, or this container, has."""
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)

@@ -25,12 +25,12 @@ def measure_in_turn(
         if not seen or not seen.measured:
             return None, None
         peaks.append(seen.measured.peak)
-        lines.append(_timeline(model, seen, facts) if seen.in_use else None)
+        lines.append(measured_timeline(model, seen, facts) if seen.in_use else None)
         probe = probe.after(seen.outputs)
     return max(peaks, default=None), _joined(list(filter(None, lines))) if all(lines) else None
 
 
-def _timeline(model: Model, seen: Observation, facts: Facts) -> Timeline:
+def measured_timeline(model: Model, seen: Observation, facts: Facts) -> Timeline:
     """Nodes and tensors have their names in `model`, where they can be traced to it."""
     own, ran = model.index, seen.ran.index
     origins = origins_of(model, ran, facts)

@@ -113,11 +113,11 @@ class Runtime:
         self._unmatched: Collection[str] = ()
         self._keys = itertools.count()
 
-    def pair(self, reference: Model, candidates: Sequence[Model]) -> None:
+    def pair(self, reference: Sequence[Model], candidates: Sequence[Model]) -> None:
         """Make the random ops of two sides draw the same numbers."""
         ours, theirs = (
             {node.output[0] for model in side for node in unseeded(model.proto)}
-            for side in ([reference], candidates)
+            for side in (reference, candidates)
         )
         self._unmatched = ours ^ theirs if ours - theirs and theirs - ours else ()
 

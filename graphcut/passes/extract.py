@@ -8,6 +8,7 @@ from typing import ClassVar
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.carve import Carver
+from graphcut.ir.contract import Contract
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.selection import Listed, select_tensors
@@ -86,7 +87,7 @@ class Extract:
                 edit.graph.node[number].output[:] = [
                     walk.fresh(n, index.ids) if n in given_names else n for n in made.output
                 ]
-        return Outcome(edit.finish(), None)
+        return Outcome(edit.finish(), None, Contract(subgraph=True))
 
 
 def _frontier(model: Model, nodes: list[int], given: set[int]) -> str:

@@ -34,3 +34,14 @@ def keep_best(
             history.best = result
         del result
     return history.best
+
+
+def pareto_front(
+    by_time: Iterable[Result], lower: Callable[[Result, Result], bool]
+) -> list[Result]:
+    """Return the plans, sorted from the quickest, that are `lower` than every quicker one."""
+    front: list[Result] = []
+    for plan in by_time:
+        if not front or lower(plan, front[-1]):
+            front.append(plan)
+    return front

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
 
 from graphcut import progress
 from graphcut.errors import GraphError, MismatchError
+from graphcut.ir.contract import Contract
 from graphcut.ir.dot import to_dot
 from graphcut.ir.model import Model
+from graphcut.shown import Report
 from graphcut.storage.guard import check_output
 from graphcut.storage.staging import put_model, write_text
 
@@ -41,12 +44,16 @@ class PassContext:
 class Outcome(Generic[R]):
     model: Model
     report: R
+    contract: Contract = field(default_factory=Contract)
+    #: Called with what differs if the result fails its check, for a more cautious one.
+    fallback: Callable[[str], Outcome[R]] | None = None
 
 
 class Pass(Protocol):
     """A frozen dataclass whose fields are its options."""
 
-    name: ClassVar[str]
+    @property
+    def name(self) -> str: ...
 
     def apply(self, model: Model, context: PassContext) -> Outcome[object]:
         """Return a new model, or the same one if there was nothing to do, and a report."""
@@ -73,17 +80,50 @@ class Dump:
 
 def run_passes(
     model: Model, passes: Sequence[Pass], context: PassContext, dump: Dump | None = None
-) -> Outcome[list[object]]:
-    reports = []
-    for number, step in enumerate(passes, 1):
+) -> Outcome[list[Report]]:
+    """Return the last model, with the reports and the contract of all passes together."""
+    start = [Outcome(model, list[Report]())]
+    del model  # its index is large, and should go when a pass replaces the model
+    return _continued(start.pop(), passes, context, dump)
+
+
+def _continued(
+    done: Outcome[list[Report]], passes: Sequence[Pass], context: PassContext, dump: Dump | None
+) -> Outcome[list[Report]]:
+    for at, step in enumerate(passes):
         progress.step(step.name)
-        outcome = step.apply(model, context)
-        model = outcome.model
-        reports.append(outcome.report)
-        verify(model, step.name)
+        outcome, fallback = step.apply(done.model, context), done.fallback
+        if outcome.fallback:
+            fallback = partial(_again, done, outcome.fallback, passes[at + 1 :], context)
+        reports = (
+            [*done.report, outcome.report] if isinstance(outcome.report, Report) else done.report
+        )
+        done = Outcome(outcome.model, reports, done.contract.then(outcome.contract), fallback)
+        verify(done.model, step.name)
         if dump:
-            dump.write(model, number, step.name)
-    return Outcome(model, reports)
+            dump.write(done.model, at + 1, step.name)
+    return done
+
+
+def _again(
+    before: Outcome[list[Report]],
+    fallback: Callable[[str], Outcome[object]],
+    later: Sequence[Pass],
+    context: PassContext,
+    difference: str,
+) -> Outcome[list[Report]]:
+    return _continued(before, [Given(fallback(difference)), *later], context, None)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A pass whose outcome is known already."""
+
+    name: ClassVar[str] = "given"
+    outcome: Outcome[object]
+
+    def apply(self, model: Model, context: PassContext) -> Outcome[object]:
+        return self.outcome
 
 
 def report_of(kind: type[T], reports: Sequence[object]) -> T | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from graphcut.errors import InputError
+from graphcut.errors import InputError, some
 from graphcut.ir import walk
+from graphcut.ir.contract import Contract
 from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.ir.pins import is_body_pin
@@ -16,7 +17,37 @@ from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.selection import Listed, select_tensors
 from graphcut.ir.stored import weight_bytes
 from graphcut.passes.pipeline import Outcome, PassContext
-from graphcut.passes.reports import Pruned
+from graphcut.shown import ROWS, Report, Section
+from graphcut.units import count, show_size
+
+
+@dataclass
+class Pruned(Report):
+    """What went, by name."""
+
+    key: ClassVar[str] = "pruned"
+
+    nodes: list[str] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    weight_bytes: int = 0
+    functions: list[str] = field(default_factory=list)
+    value_info: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+    def sections(self) -> Iterator[Section]:
+        lists = [
+            (self.outputs, "output", ""),
+            (self.nodes, "dead node", ""),
+            (self.weights, "weight", f" ({show_size(self.weight_bytes)})"),
+            (self.functions, "function", ""),
+            (self.value_info, "value_info item", ""),
+        ]
+        lines = [
+            f"removed {count(len(names), noun)}{size}: {some(names, ROWS)}"
+            for names, noun, size in lists
+            if names
+        ]
+        yield Section("What was removed", lines or ["nothing to prune"])
 
 
 @dataclass(frozen=True)
@@ -33,7 +64,7 @@ class Prune:
             model = _with_outputs(model, kept, context)
         while more:  # a body's dead nodes may have been the only readers of outer values
             model, more = _remove_dead(model, pruned)
-        return Outcome(model, pruned)
+        return Outcome(model, pruned, Contract(subgraph=self.outputs is not None))
 
 
 def _with_outputs(model: Model, names: list[str], context: PassContext) -> Model:

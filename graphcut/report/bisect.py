@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 
-from graphcut.api.bisect_result import BisectResult, Culprit
+from graphcut.check.bisect_result import BisectResult, Culprit
 from graphcut.report import ranking
 from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table
 from graphcut.units import count

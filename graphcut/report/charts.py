@@ -11,7 +11,6 @@ from graphcut.analysis.survey import Module
 from graphcut.analysis.timeline import Timeline
 from graphcut.api.parts import Part
 from graphcut.api.pictures import Flow
-from graphcut.passes.reports import TradeOff
 from graphcut.units import count, show_size
 
 #: The most that a chart holds, so that a page opens at once whatever the model's size.
@@ -80,13 +79,15 @@ def timeline(lines: Mapping[str, Timeline], budget: int | None, marked: Sequence
 
 
 def curve(
-    plans: Sequence[TradeOff], measured: Mapping[str, tuple[int, float]], budget: int | None
+    plans: Sequence[tuple[int, float]],
+    measured: Mapping[str, tuple[int, float]],
+    budget: int | None,
 ) -> Chart:
     """`measured` has the peak and the relative time of the `original` and the `result`."""
     return Chart(
         "curve",
         {
-            "plans": [{"bytes": p.peak_bytes, "time": 1 + p.added_time} for p in plans],
+            "plans": [{"bytes": peak, "time": 1 + added} for peak, added in plans],
             "measured": [{"name": n, "bytes": b, "time": t} for n, (b, t) in measured.items()],
             "budget": budget,
         },

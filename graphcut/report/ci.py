@@ -7,9 +7,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from graphcut.check.results import Validation
-from graphcut.report.terminal import ROWS
 from graphcut.report.text import safe
 from graphcut.report.validation import HEADER, details, rows, verdict
+from graphcut.shown import ROWS
 from graphcut.storage.guard import writing
 from graphcut.storage.staging import write_text
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import os
 import re
 from importlib import resources
 from pathlib import Path
@@ -13,10 +14,10 @@ from typing import Any
 from graphcut.errors import InputError
 from graphcut.report.charts import Chart
 from graphcut.report.glossary import terms_in
-from graphcut.report.page import Command, Content, Note, Section, capital
+from graphcut.report.page import Command, Content, Note, Section
 from graphcut.report.pages import AnyResult, page_of
-from graphcut.report.terminal import Table
 from graphcut.report.text import plain, safe
+from graphcut.shown import Table, capital
 from graphcut.storage.guard import check_output
 from graphcut.storage.staging import write_text
 
@@ -72,7 +73,9 @@ def _section(section: Section, explained: set[str]) -> dict[str, Any]:
     return {"title": section.title, "blocks": list(map(_block, section.contents)), "terms": terms}
 
 
-def write_page(path: Path, command: str, result: AnyResult) -> None:
+def write_page(path: str | os.PathLike[str], result: AnyResult, command: str = "") -> None:
+    """Write the page of `--html`. It has charts if the result was made with `charts=True`."""
+    check_page(path := Path(path))
     page, explained = page_of(result), set[str]()
     data = {
         "command": safe(command),

@@ -13,8 +13,9 @@ from graphcut.analysis.timeline import highest_of
 from graphcut.api.inspect import InspectResult
 from graphcut.errors import some
 from graphcut.report.split import show_flows, show_parts
-from graphcut.report.terminal import line, show_dims, table
+from graphcut.report.terminal import line, table
 from graphcut.report.text import columns
+from graphcut.shown import show_dims
 from graphcut.units import count, show_size
 
 #: The most rows of each kind, so that the report fits on one screen.

@@ -42,11 +42,3 @@ class Page(NamedTuple):
     verdict: Verdict
     #: The one that answers the command comes first.
     sections: Sequence[Section]
-
-
-def capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
-def sentence(text: str) -> str:
-    return f"{capital(text)}."

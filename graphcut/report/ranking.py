@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 
-from graphcut.api.bisect_result import BisectResult, LayerSearch, RankedLayer, Repair
+from graphcut.check.bisect_result import BisectResult, LayerSearch, RankedLayer, Repair
 from graphcut.errors import some
 from graphcut.report.terminal import figure, line, show_cpu_nodes, table
 from graphcut.report.validation import advice, verdict

@@ -6,10 +6,10 @@ from graphcut.api.parts import Part
 from graphcut.api.pictures import Flow
 from graphcut.api.split import SplitResult
 from graphcut.errors import some
-from graphcut.passes.reports import Placement
-from graphcut.report.rewrite import show_memory, show_pruned
-from graphcut.report.terminal import line, show_dims, table
+from graphcut.passes.split.cut import Placement
+from graphcut.report.terminal import line, show_sections, table
 from graphcut.report.validation import verdict
+from graphcut.shown import show_dims
 from graphcut.units import count, show_size
 
 #: The rows that --explain prints, unless the host has more nodes.
@@ -69,7 +69,7 @@ def budget_verdict(parts: list[Part], max_memory: int) -> str:
 
 def show(result: SplitResult) -> None:
     if result.pruned:
-        show_pruned(result.pruned)
+        show_sections(result.pruned.sections())
     if result.placements:
         show_placements(result.placements)
         line()
@@ -78,7 +78,7 @@ def show(result: SplitResult) -> None:
         line(budget_verdict(result.parts, result.max_memory))
     for part in result.parts:
         if part.memory:
-            show_memory(part.memory)
+            show_sections(part.memory.sections())
     if result.output:
         parent = f", {result.parent}" if result.parent else ""
         line(f"wrote {result.output}: {count(len(result.parts), 'part')}{parent} and manifest.json")

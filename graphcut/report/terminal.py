@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
 from graphcut.errors import some
 from graphcut.report.text import columns, safe, wrapped
+from graphcut.shown import ROWS, Section, Table
 from graphcut.units import count
 
-#: The most rows of a table, or items of a list, that are printed; --json has them all.
-ROWS = 20
 #: The width of a table in a pipe or a file, where rows should not wrap.
 _UNWRAPPED_WIDTH = 1000
 #: Names are folded to no fewer characters than this.
@@ -23,14 +22,12 @@ _NARROWEST = 18
 _GAP = 2
 
 
-class Table(NamedTuple):
-    #: A title that starts with `>` marks a column of figures.
-    header: Sequence[str]
-    rows: list[list[str]]
-
-
 Block = str | Table
 _recording: ContextVar[list[Block] | None] = ContextVar("recording", default=None)
+
+
+#: Whether details are printed too.
+verbose = ContextVar("verbose", default=False)
 
 
 def recorded(printer: Callable[..., object], *arguments: Any) -> list[Block]:
@@ -64,6 +61,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int | N
         _grid(shown, width)
     if len(cells) > len(shown.rows):
         line(f"... and {len(cells) - len(shown.rows):,} more; --json lists all")
+
+
+def show_sections(sections: Iterable[Section]) -> None:
+    for section in sections:
+        for block in section.blocks if verbose.get() or not section.detail else ():
+            if isinstance(block, Table):
+                table(*block)
+            elif isinstance(block, str):
+                line(block)
 
 
 def _least_widths(shown: Table) -> list[int]:
@@ -108,11 +114,6 @@ def _stack(shown: Table, width: int) -> None:
                 packed.append(" " * _GAP + item)
         for text in packed:
             line(text)
-
-
-def show_dims(dims: Mapping[str, int], assumed: Sequence[str] = ()) -> str:
-    sizes = (f"{name}={size}" + " (assumed)" * (name in assumed) for name, size in dims.items())
-    return ", ".join(sizes)
 
 
 def show_device(

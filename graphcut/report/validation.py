@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import some
-from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, show_dims, table
+from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table
+from graphcut.shown import show_dims
 from graphcut.units import count
 
 HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ">top-1", ""]

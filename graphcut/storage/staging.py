@@ -115,7 +115,7 @@ class StagedModel:
     """A model written beside its target, and not yet in place."""
 
     def __init__(self, model: Model, target: Path, storage: Storage, folder: Path) -> None:
-        self._target = target
+        self.target = target
         self.path = folder / target.name
         #: What the target's format leaves out of the model.
         self.warnings: list[str] = []
@@ -133,8 +133,12 @@ class StagedModel:
                 self._data = [folder / old.name]
                 break
 
+    def models(self, at: Path) -> list[Path]:
+        """Return the model files of the result, if it is at `at`."""
+        return [at]
+
     def _own_data(self) -> list[Path]:
-        files = sorted(self._target.parent.iterdir())
+        files = sorted(self.target.parent.iterdir())
         return [file for file in files if self._family.fullmatch(file.name) and _is_ours(file)]
 
     def commit(self, path: Path) -> None:
@@ -173,8 +177,8 @@ class StagedFolder:
         folder: Path,
         watchdog: Watchdog,
     ) -> None:
-        self._watchdog = watchdog
-        self._target, self.path = target, folder / "new"
+        self._watchdog, self.warnings = watchdog, list[str]()
+        self.target, self.path = target, folder / "new"
         self.path.mkdir()
         self._old = owned_files(target)
         files, sums = [], {}
@@ -194,8 +198,11 @@ class StagedFolder:
         )
         self._manifest.dump(self.path / MANIFEST)
 
-    def commit(self) -> None:
-        target, new = self._target, self._manifest
+    def models(self, at: Path) -> list[Path]:
+        return [at / name for name in self._manifest.models()]
+
+    def commit(self, target: Path) -> None:
+        new = self._manifest
         for name in (*new.files, MANIFEST):
             _sync(self.path / name)
         if not target.exists():
@@ -227,11 +234,11 @@ class StagedFolder:
 
     def _settle(self, links: list[Path]) -> None:
         for name in set(self._old) - set(self._manifest.files):
-            (self._target / name).unlink(missing_ok=True)
+            (self.target / name).unlink(missing_ok=True)
         staged = [*links, self.path / MANIFEST]
         for name, file in zip([*self._manifest.files, MANIFEST], staged, strict=True):
             if file.exists():
-                _put(file, self._target / name)
+                _put(file, self.target / name)
 
 
 @contextmanager

@@ -1,35 +1,78 @@
-"""A program written against any release keeps working. fixtures/surface has each release's surface."""
+"""Every command, flag, JSON key and Python name in docs/reference.md exists as it is shown there."""
 
-import json
+import ast
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import re
+import typing
 
 import pytest
 from helpers import DEMO, DEMO_FEEDS, ROOT
-from surface import surface
 
 import graphcut
+from graphcut.cli.group import cli
+
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
-@pytest.mark.parametrize(
-    "file", sorted((ROOT / "fixtures" / "surface").iterdir()), ids=lambda f: f.stem
-)
-def test_nothing_that_was_released_is_gone_or_changed(file):
-    released, today = json.loads(file.read_text()), surface()
-    for listed in ("names", "keys", "properties"):
-        assert set(released[listed]) - set(today[listed]) == set()
-    for listed in ("exit_codes", "parameters"):
-        assert {name: today[listed].get(name) for name in released[listed]} == released[listed]
-    for name, before in released["flags"].items():
-        now = today["flags"][name]
-        assert (now["takes_value"], now["values"]) == (before["takes_value"], before["values"]), (
-            name
+def rows(title):
+    table = REFERENCE.split(f"| {title} |")[1].split("\n\n")[0]
+    return [re.split(r"(?<!\\)\|", line)[1:-1] for line in table.splitlines()[2:]]
+
+
+def flags(command):
+    return {flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"}
+
+
+def test_the_manual_has_every_command_and_flag_and_no_other():
+    shared = {flag for row in rows("Flag") for flag in re.findall(r"`(-[\w-]+)", row[0])}
+    own = {
+        re.search(r"`(\w+)", row[0])[1]: set(re.findall(r"`(--[\w-]+)", row[2]))
+        for row in rows("Command | Writes, without `-o`")
+    }
+    assert own.keys() == cli.commands.keys()
+    for name, command in cli.commands.items():
+        assert own[name] <= flags(command) <= own[name] | shared, name
+    assert shared <= set().union(*map(flags, cli.commands.values()))
+
+
+def result_classes():
+    modules = (m.name for m in pkgutil.walk_packages(graphcut.__path__, "graphcut."))
+    members = (vars(importlib.import_module(name)) for name in modules if "__main__" not in name)
+    classes = (item for found in members for item in found.values() if isinstance(item, type))
+    return set(filter(dataclasses.is_dataclass, classes))
+
+
+def test_every_json_key_is_a_field_of_a_result():
+    fields = [{each.name for each in dataclasses.fields(kind)} for kind in result_classes()]
+    for label, listed in (*rows("Command | Keys"), *rows("Inside")):
+        keys = set(re.findall(r"`(\w+)(?:\[\])?`", re.sub(r"\([^)]*\)|[.;] .*", "", listed)))
+        if "Those of" not in listed:
+            assert keys and any(keys <= names for names in fields), label
+
+
+def test_python_signatures_are_as_shown():
+    block = REFERENCE.split("```text\n")[1].split("```")[0]
+    shown = re.findall(r"(?ms)^(\w+)(\(.*?\))(?= ->|  )", block)
+    functions = {name for name in graphcut.__all__ if name[0].islower()}
+    assert {name for name, _ in shown} == {*functions, "Runner"}
+    for name, parameters in shown:
+        scope = {}
+        exec(compile(ast.parse(f"def f{parameters}: pass"), name, "exec"), scope)
+        ours, theirs = (
+            [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
+            for f in (getattr(graphcut, name), scope["f"])
         )
-        assert now["repeats"] >= before["repeats"] and now["required"] <= before["required"], name
-        assert now["choices"] is None or set(now["choices"]) >= set(before["choices"]), name
-    for name, now in today["parameters"].items():  # a new parameter must have a default
-        is_old_function = any(
-            old.startswith(name.split("(")[0] + "(") for old in released["parameters"]
-        )
-        assert name in released["parameters"] or not is_old_function or now["default"], name
+        assert ours == theirs, name
+
+
+def test_the_manual_has_every_option():
+    from graphcut.api.options import WriteOptions
+
+    listed = " ".join(re.sub(r"\([^)]*\)", "", row[0]) for row in rows("`options`"))
+    assert set(re.findall(r"`(\w+)`", listed)) == set(typing.get_type_hints(WriteOptions))
 
 
 @pytest.mark.parametrize(

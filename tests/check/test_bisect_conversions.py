@@ -247,7 +247,7 @@ def test_scope_reproducer_and_a_crash(cli):
 def test_a_repair_is_refused_before_any_work(cli):
     source, other = pair("dynamic")
     assert "two models" in cli("bisect", source, "--repair", "out.onnx").err
-    assert "overwrite the reference" in cli("bisect", source, other, "--repair", source).err
+    assert "is an input" in cli("bisect", source, other, "--repair", source).err
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ from helpers import DEMO, DEMO_FEEDS, ROOT, X, parse, save
 from onnx import numpy_helper
 
 import graphcut
-from graphcut.check.compare import Tolerance, compare
+from graphcut.check.compare import compare
+from graphcut.check.tolerance import Tolerance
 from graphcut.ort.worker import RunError, Worker
 
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
@@ -144,6 +146,7 @@ def test_a_folder_is_checked_at_every_cut_and_in_its_parent():
     source = save("""g (float[4] x) => (float[4] y) <float w = {2}> {
         ["/a/h"] h = Mul(x, w)  ["/b/y"] y = Sign(h) }""")
     for file, subject in (("a.onnx", "part a"), ("parent.onnx", "parent")):
+        shutil.rmtree("out", ignore_errors=True)
         graphcut.split(source, "out", validate=False)
         model = onnx.load(f"out/{file}")
         model.graph.initializer[0].float_data[0] = 3 if subject == "part a" else -2

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from helpers import ROOT
 
-from graphcut.cli import cli
+from graphcut.cli.group import cli
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 #: It notes its arguments, makes "environments" of itself, and needs its library as the real one does.

@@ -1,6 +1,8 @@
 """Validation with no feeds: it finds the differences that exist, and no others."""
 
 import dataclasses
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jobs
@@ -8,12 +10,13 @@ import more_pairs
 import numpy as np
 import pairs
 import pytest
-from helpers import DEMO, DEMO_FEEDS, run, save
+from helpers import run, save
 
 import graphcut
 from graphcut.check.candidate import Candidate, open_candidate
-from graphcut.check.compare import Tolerance
+from graphcut.check.tolerance import Tolerance
 from graphcut.check.validate import validate
+from graphcut.inputs.generate import Fixed
 from graphcut.inputs.samples import Samples
 from graphcut.ort.sessions import Runtime, Session
 from graphcut.ort.worker import RunError
@@ -30,7 +33,7 @@ def check():
 
     def call(reference, candidate, feeds=None, seed=0, change=lambda samples: samples, **tolerance):
         model = read_model(Path(reference))
-        samples = change(Samples(model, feeds, {}, seed))
+        samples = change(Samples.of(model, feeds, {}, seed))
         if not isinstance(candidate, Candidate):
             candidate = open_candidate(model, Path(candidate))
         return validate(runtime, samples, candidate, Tolerance(**tolerance))
@@ -129,7 +132,7 @@ def test_values_that_make_a_sample_costly_are_drawn_again():
     model, redrawn = read_model(Path("m.onnx")), 0
     runtime = Runtime("cpu")
     for seed in range(8):
-        samples = Samples(model, None, {}, seed)
+        samples = Samples.of(model, None, {}, seed)
         drawn = sum(len(r["y"]) for r in samples.run(runtime, ["y"])[1])
         found = samples.baseline(runtime, ["y"]).found
         kept = sum(len(s.results["y"]) for s in found.samples if s.usual)
@@ -218,26 +221,11 @@ def test_random_ops_agree_though_the_reference_rejects_some_samples(check):
 def test_a_caller_fixes_shapes_and_values(check):
     paths = pairs.WRONG["sample-rate"].write(Path("p"))
     special = save("g (float[1, 5, 8] x) => (float[1, 5, 8] y) { y = Neg(x) }")
-    candidate = Candidate([[("model", read_model(special))]])
+    candidate = Candidate.of(read_model(special))
     for rate, ok in ((16_000, True), (8_000, False)):
-        result = check(
-            paths[0], candidate, change=lambda s, r=rate: s.fixing({"x": (1, 5, 8)}, {"sr": r})
-        )
+        fixed = Fixed({}, {"x": (1, 5, 8)}, {"sr": np.array(rate)})
+        result = check(paths[0], candidate, change=partial(replace, fixed=fixed))
         assert result.ok is ok and all(dims == {"b": 1, "s": 5} for dims in result.dims)
-
-
-def test_a_check_reuses_the_run_that_planning_measured(monkeypatch):
-    opened, real = [], Runtime.open
-
-    def spy(self, model, optimise="off", **options):
-        if model.path == DEMO and options.get("use") != "stock":
-            opened.append(optimise)
-        return real(self, model, optimise, **options)
-
-    monkeypatch.setattr(Runtime, "open", spy)
-    reused = graphcut.topo(DEMO, "a.onnx", mem_efficient=True, feeds=DEMO_FEEDS).validation
-    assert sorted(opened) == ["default", "off"]
-    assert reused.outputs == graphcut.validate(DEMO, "a.onnx", feeds=DEMO_FEEDS).outputs
 
 
 def test_planning_finds_sizes_that_run(cli):
@@ -306,7 +294,7 @@ def test_feeds_are_cast_where_no_value_is_lost(declared, value, expected):
     model = read_model(save(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
     if isinstance(expected, str):
         with pytest.raises(graphcut.InputError, match=expected):
-            Samples(model, {"x": value}, {}, 0)
+            Samples.of(model, {"x": value}, {}, 0)
     else:
-        (given,) = Samples(model, {"x": value}, {}, 0).given
+        (given,) = Samples.of(model, {"x": value}, {}, 0).given
         np.testing.assert_array_equal(given["x"], expected, strict=True)

@@ -222,10 +222,11 @@ def test_the_log_says_where_nodes_went_when_the_session_cannot():
 def test_a_string_is_never_pinned():
     source = save("""g (float[4] x) => (string[4] s, float[4] y) {
         [text] s = Cast <to = 8> (x)  [y] y = Neg(x) }""")
-    result = graphcut.topo(source, control_edges=[("text", "y")])
+    result = graphcut.topo(source, control_edges=[("y", "text")])
     pins = [n for n in onnx.load(result.output).graph.node if n.name.startswith("graphcut.pin.")]
     assert [list(pin.input) for pin in pins] == [["y"]]
-    assert "cannot enforce" in result.warnings[0]
+    with pytest.raises(graphcut.InputError, match="cannot enforce"):
+        graphcut.topo(source, control_edges=[("text", "y")])
 
 
 def test_explain_groups_the_hosts_nodes_by_reason(cli):

@@ -113,11 +113,13 @@ def test_plain_topo_keeps_pins_and_no_pin_removes_them(cli):
     assert stored("out.onnx") == [["/a/p", "/b/q"]]
 
 
-def test_an_edge_that_pins_cannot_enforce_is_stored_with_a_warning():
+def test_an_edge_that_pins_cannot_enforce_is_stored_only_without_pins():
     source = save("""g (float[4] x) => (float[4] y) { ["s"] s = SequenceConstruct(x)
         ["c"] c = ConcatFromSequence <axis = 0> (s)  ["q"] q = Cos(x)  ["y"] y = Add(c, q) }""")
-    result = graphcut.topo(source, "out.onnx", control_edges=[("s", "q")])
-    assert "cannot enforce" in result.warnings[0] and stored("out.onnx") == [["s", "q"]]
+    with pytest.raises(graphcut.InputError, match=r"(?s)cannot enforce .* s -> q.*--no-pin"):
+        graphcut.topo(source, "out.onnx", control_edges=[("s", "q")])
+    result = graphcut.topo(source, "out.onnx", control_edges=[("s", "q")], pin=False)
+    assert "will not obey" in result.warnings[0] and stored("out.onnx") == [["s", "q"]]
 
 
 def test_an_edge_that_makes_a_cycle_is_shown(cli):

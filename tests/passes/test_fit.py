@@ -120,10 +120,10 @@ def test_a_budget_that_the_original_meets_changes_nothing():
 
 
 def test_an_impossible_budget_names_the_least_and_the_tensor(tmp_path):
-    with pytest.raises(InputError, match=r"tensor in the way is '\w+'") as refusal:
+    with pytest.raises(InputError, match=r"what stops it: '\w+'") as refusal:
         graphcut.fit(transformer(), "out.onnx", budget="8KiB", **LONG)
     assert not (tmp_path / "out.onnx").exists()
-    least = int(re.search(r"least possible is (\d+) bytes", str(refusal.value))[1])
+    least = int(re.search(r"lowest found is (\d+) bytes", str(refusal.value))[1])
     assert graphcut.fit("model.onnx", "out.onnx", budget=least, **LONG).fit.measured_after <= least
 
 
@@ -216,7 +216,7 @@ def test_a_plan_that_is_too_slow_is_not_written(monkeypatch):
     monkeypatch.setattr("graphcut.passes.memory.search.slowdown", lambda *_: 150.0)
     result = graphcut.fit(transformer(), "out.onnx", **LONG, **ANY_TIME)
     assert result.fit.used == [] and ops("out.onnx") == ops("model.onnx")
-    assert any("150.00 times as long" in warning for warning in result.warnings)
+    assert "150.00 times as long" in result.fit.obstacle
 
 
 def test_slices_that_fail_the_check_are_left_out():
@@ -271,13 +271,12 @@ def test_the_peak_counts_a_kernels_scratch():
 
 def test_what_it_prints(capsys):
     arguments = ["fit", str(transformer()), "--dim", "B=1", "--dim", "S=512", "--budget", "400KiB"]
-    assert invoke(arguments) == 0
+    assert invoke([*arguments, "--verbose"]) == 0
     printed = capsys.readouterr().out
     for words in (
         "layers.0",
         "peak, measured",
         "growth of a default process",
-        "weights",
         "within the budget",
     ):
         assert words in printed

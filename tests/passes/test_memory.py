@@ -81,8 +81,8 @@ def test_few_pins_reach_what_no_permutation_can():
 
 def test_no_gain_changes_nothing(cli, tmp_path):
     source = write_case("diamond-ladder", tmp_path)
-    ran = cli("topo", source, "--mem-efficient", "-o", "out.onnx")
-    assert "original one is kept" in ran.out and "optimal" in ran.out
+    ran = cli("topo", source, "--mem-efficient", "-o", "out.onnx", "--verbose")
+    assert "original is kept" in ran.out and "optimal" in ran.out
     assert onnx.load("out.onnx") == onnx.load(source)
 
 

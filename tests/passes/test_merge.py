@@ -210,7 +210,7 @@ def test_other_commands_say_merge_it_first(cli):
     for command in ("topo", "prune", "specialize", "validate"):
         ran = cli(command, "out")
         assert ran.code == 2 and "merge it first: graphcut merge out" in ran.err
-    assert "belongs to the split" in cli("merge", "out", "-o", "out/a.onnx").err
+    assert "belongs to out" in cli("merge", "out", "-o", "out/a.onnx").err
 
 
 def test_bisect_takes_a_folder(cli):

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import pytest
 from cases import write_case
 from helpers import DEMO, X, assert_same, names, parse, run, save
 
@@ -53,7 +54,9 @@ def test_topo_is_stable_and_sorts_bodies():
         ["y"] y = If(flag) <then_branch = a () => (float[4] t) { t = Exp(u)  u = Neg(h) },
                             else_branch = b () => (float[4] e) { e = Abs(x) }>
         ["d1"] d1 = Neg(x)  ["h"] h = Relu(x)  ["d2"] d2 = Exp(x) }""")
-    output = graphcut.topo(source).output
+    with pytest.raises(graphcut.CheckError, match="the reference does not run") as unchecked:
+        graphcut.topo(source)  # onnxruntime does not load an unsorted body
+    output = unchecked.value.result.output
     assert names(output) == ["d1", "h", "y", "d2"]
     onnx.checker.check_model(output)
 

@@ -17,9 +17,9 @@ from graphcut.api.context import open_context
 from graphcut.api.options import WriteOptions
 from graphcut.ir import walk
 from graphcut.ir.ops import is_random
-from graphcut.passes import recompute
+from graphcut.passes.memory import recompute
 from graphcut.passes.memory.clone import cloned
-from graphcut.passes.memory.recompute import Recompute
+from graphcut.passes.memory.fit import LowerMemory
 from graphcut.passes.sort import Sort
 from graphcut.passes.split.by_tags import ByTags
 from graphcut.passes.split.cut import split_model
@@ -175,7 +175,7 @@ def test_a_budget_is_met_with_less_added_time_the_larger_it_is():
 def test_an_impossible_budget_gives_the_least_possible(cli):
     ran = cli("recompute", training_step(6), "--budget", "1kB")
     assert ran.code == 2
-    least = re.search(r"least possible is (\d+) bytes", ran.err)[1]
+    least = re.search(r"lowest found is (\d+) bytes", ran.err)[1]
     assert cli("recompute", "model.onnx", "--budget", least, "--json").json["recomputed"][
         "within_budget"
     ]
@@ -200,7 +200,7 @@ def test_a_cheap_value_that_waits_across_the_peak():
 def test_nothing_to_gain_changes_nothing(cli, tmp_path):
     source = write_case("diamond-ladder", tmp_path)
     ran = cli("recompute", source, "-o", "out.onnx")
-    assert "nothing to gain" in ran.out and onnx.load("out.onnx") == onnx.load(source)
+    assert "original is kept" in ran.out and onnx.load("out.onnx") == onnx.load(source)
 
 
 def every_node_twice(source):
@@ -245,7 +245,12 @@ def test_the_tightest_plan_of_a_random_graph_makes_copies_and_computes_the_same(
 def test_recomputing_can_follow_a_cut():
     with open_context(training_step(), {"provider": "cpu"}, WriteOptions) as context:
         halves = ByTags({"first": "re:^[max][01]$", "rest": "*"})
-        parts = split_model(context.reference, halves, [Recompute()], context.for_passes).parts
+        parts = split_model(
+            context.reference,
+            halves,
+            [LowerMemory.recomputing(None, None, "count", True, 1)],
+            context.for_passes,
+        ).parts
         (report,) = parts[1].reports
         assert report.copies and report.measured_after < 0.8 * report.measured_before
         values = dict(FEEDS)

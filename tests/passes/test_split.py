@@ -72,6 +72,7 @@ def test_manifest_is_as_documented():
     source = save('g (float[4] x) => (float[4] y) { ["/a/h"] h = Relu(x)  ["/b/y"] y = Exp(h) }')
     graphcut.split(source, "out", validate=False)
     listed = manifest("out")
+    assert len(listed.pop("parent_crc32")) == 8
     original = onnx.load_from_string(base64.b64decode(listed.pop("signature")))
     assert original.graph.input == onnx.load(source).graph.input and not original.graph.node
     for part in listed["parts"]:

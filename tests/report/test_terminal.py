@@ -8,7 +8,7 @@ import pytest
 from helpers import DEMO
 
 from graphcut import progress
-from graphcut.cli import cli as group
+from graphcut.cli.group import cli as group
 from graphcut.report import show
 
 FIGURE = re.compile(r"\d[\d,.]* (?:[KMG]iB|B)\b|\d[\d.]*e-\d+")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.region import LoopPlan, Region
-from graphcut.analysis.chunk.style import Form, Style
+from graphcut.analysis.chunk.style import Form, Forms
 from graphcut.ir.ops import op_of
 from graphcut.plan.chunk.cover import Option, Span
 from graphcut.plan.liveness import last_users, simulate
@@ -25,7 +25,7 @@ _MOST_UNROLLED = 4000
 _NESTED = ((1 / 2, 0.08), (1 / 4, 0.12))
 
 
-def span_of(flow: Dataflow, region: Region, style: Style, penalty: float) -> Span[Region] | None:
+def span_of(flow: Dataflow, region: Region, style: Forms, penalty: float) -> Span[Region] | None:
     """Return the region's options. A trip's memory is taken to be in proportion to its window."""
     problem, members, size = flow.problem, region.members, flow.problem.size
     made = {buffer for node in members for buffer in problem.makes[node]}

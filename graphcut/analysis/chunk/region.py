@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from graphcut.analysis.chunk.axes import Label, Member, Sliced
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.terms import Source, Term, express
+from graphcut.ir import dims as d
 from graphcut.ir import walk
 from graphcut.ir.dims import Dim
 from graphcut.plan.chunk.halo import POINTWISE
@@ -198,7 +199,7 @@ def _target(flow: Dataflow, node: int, own: Member, sizes: _Sizes) -> Target | N
         if axis == label.axis and (data is None or own.tiling.guarded):
             terms.append(None)
         elif axis == label.axis and reshapes:
-            terms.append(Term(0 if same and was_sliced else -1))
+            terms.append(Term(0) if same and was_sliced else _reshaped_length(flow, node, own))
         elif axis == label.axis and not expands:
             terms.append(Term(own.tiling.halo.up, (Source(flow.input(node, 0), axis, True),)))
         elif expands and same:
@@ -222,6 +223,20 @@ def _target(flow: Dataflow, node: int, own: Member, sizes: _Sizes) -> Target | N
             return Target(terms, like=(value, other))
     whole = express(new[label.axis], sizes.outside(roots, node))
     return whole and Target(terms, length=whole)
+
+
+def _reshaped_length(flow: Dataflow, node: int, own: Member) -> Term:
+    """Return a Reshape's size along the sliced axis. -1 needs no node, but fails on empty tensors."""
+    (source, old), (result, new) = own.inputs[0], own.outputs[0]
+    others = [dim for axis, dim in enumerate(flow.fact(result).dims or ()) if axis != new.axis]
+    given = flow.fact(flow.input(node, 1)).content or ()
+    if all(d.at_least(dim, 1) for dim in others) or given[new.axis : new.axis + 1] == (-1,):
+        return Term(-1)
+    window, halo = (Source(source, old.axis, True),), own.tiling.halo
+    if isinstance(times := d.quotient([new.outer, new.inner], [old.outer, old.inner]), int):
+        return Term(times * halo.up, window, halo.stride)
+    over = d.quotient([old.outer, old.inner], [new.outer, new.inner])
+    return Term(1, window, over) if isinstance(over, int) else Term(-1)
 
 
 def _loop(

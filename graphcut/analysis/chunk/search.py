@@ -11,7 +11,7 @@ from graphcut.analysis.chunk.axes import Member, follow
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.estimate import span_of
 from graphcut.analysis.chunk.region import Region, region_of
-from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.scopes import Scopes
 from graphcut.ir.ops import op_of
 from graphcut.plan.chunk.cover import Span
@@ -34,7 +34,7 @@ _CROSSING = 0.01
 _Stretch = tuple[Mapping[int, Member], int, int]
 
 
-def spans_of(flow: Dataflow, style: Style, effort: float) -> tuple[list[Span[Region]], bool]:
+def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Region]], bool]:
     """Return spans between places of the order, sorted by their start, and whether the search
     was cut short."""
     if not flow.order:  # it has only constants

@@ -32,7 +32,7 @@ _SINCE: dict[Form, int] = {"static": 7, "unrolled": 10, "stacked": 11, "sequence
 
 
 @dataclass(frozen=True)
-class Style:
+class Forms:
     #: The types of the ONNX ops that must not be added.
     forbidden: frozenset[str] = frozenset()
 

@@ -16,9 +16,8 @@ from graphcut.check.conversion.layers import Layer, Pairing
 from graphcut.check.conversion.match import Side
 from graphcut.check.conversion.splice import FLOAT16_MAX
 from graphcut.check.precision import is_float, is_quantised
-from graphcut.inputs.flow import Array
 from graphcut.ir import walk
-from graphcut.ir.arrays import to_array
+from graphcut.ir.arrays import Array, to_array
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import loaded

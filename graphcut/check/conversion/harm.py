@@ -10,13 +10,12 @@ from dataclasses import dataclass, replace
 from graphcut import progress
 from graphcut.analysis.scopes import outline
 from graphcut.check.bisect import Finding
-from graphcut.check.compare import Tolerance, compare
 from graphcut.check.conversion.layers import Layer, Pairing
 from graphcut.check.conversion.pair import error_of
 from graphcut.check.conversion.search import HarmSearch
 from graphcut.check.conversion.splice import Recipe, splice, with_weights_in_place
-from graphcut.check.drift import largest_error
-from graphcut.check.precision import fed, is_float
+from graphcut.check.judge import largest_error, squared_error
+from graphcut.check.precision import fed
 from graphcut.errors import CheckError
 from graphcut.ir.model import Model
 from graphcut.ir.values import element_of
@@ -160,17 +159,8 @@ class Harms:
         if actual is None:
             return math.inf
         errors = [
-            _squared_error(want[name], got[name], self._elements[name])
+            squared_error(want[name], got[name], self._elements[name])
             for want, got in zip(expected, actual, strict=True)
             for name in self._outputs
         ]
         return sum(errors) / len(errors)
-
-
-def _squared_error(expected: object, actual: object, element: int) -> float:
-    found = compare(expected, actual, element, Tolerance())
-    if found.problem:  # another shape counts as nothing right
-        return 1.0
-    if is_float(element):
-        return found.norm_error * found.norm_error
-    return found.out_of_tolerance / (found.elements or 1)

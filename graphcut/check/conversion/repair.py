@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphcut import progress
-from graphcut.check.compare import default_rtol, overall
 from graphcut.check.conversion.harm import Harms, Trials
 from graphcut.check.conversion.layers import Pairing
 from graphcut.check.conversion.search import fewest
 from graphcut.check.conversion.splice import Recipe, splice
 from graphcut.check.judge import Judge
-from graphcut.check.precision import as_float
 from graphcut.check.results import Validation
 from graphcut.check.tolerance import Tolerance
 from graphcut.errors import CheckError
-from graphcut.inputs.reference import Sample
+from graphcut.inputs.reference import Sample, Subject
 from graphcut.ir.model import Model
-from graphcut.ir.values import element_of
 from graphcut.ort.providers import Provider
 
 #: One or a few bad layers are found by these counts alone, without a finer ranking.
@@ -56,11 +53,8 @@ class Repairer:
             Sample("search", feeds, "given", results=values)
             for feeds, values in zip(trials.feeds, results, strict=True)
         ]
-        self._elements = {v.name: element_of(v.type) for v in reference.graph.output}
-        theirs = self._pairing.candidate.model.graph.output
-        recast = (e for v in theirs if (e := element_of(v.type)) != self._elements.get(v.name))
-        least = max(map(default_rtol, recast), default=0.0)
-        self._judge = Judge(self._samples, self._elements, self._tolerance, least)
+        candidates = [self._pairing.candidate.model]
+        self._judge = Judge(Subject(reference), candidates, self._tolerance, self._samples)
 
     def model(self, restored: Sequence[int], strict: bool = False) -> Model:
         """With `strict`, a value that float16 cannot hold overflows on any provider."""
@@ -82,10 +76,9 @@ class Repairer:
         if (results := self._trials.run(model, self._names, level)) is None:
             return False
         for name in self._names:
-            actual = (as_float(values[name], self._elements[name]) for values in results)
-            pairs = zip(self._samples, actual, strict=True)
-            found = (self._judge.unoptimised(name, sample, value)[0] for sample, value in pairs)
-            if not overall(found, self._tolerance.of(name)).ok:
+            pairs = zip(self._samples, results, strict=True)
+            found = (self._judge.unoptimised(name, sample, got[name])[0] for sample, got in pairs)
+            if not self._judge.overall(name, found).ok:
                 return False
         return True
 

@@ -89,7 +89,7 @@ def _context_for(model: Model, branch: Model, context: PassContext) -> PassConte
     values = {name: probe.feeds[name] for name in names if name in probe.feeds}
     if computed := [name for name in names if name not in values]:
         values |= _captured(model, computed, context)
-    inputs = PlanningInputs(Samples(branch, [values], {}, 0))
+    inputs = PlanningInputs(Samples.of(branch, [values], {}, 0))
     inner = replace(probe, inputs=inputs, upstream={}, warn=_ignore)
     return PassContext(lambda: inner, _ignore)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphcut.ir.hidden import can_hide, with_hidden_shapes
-from graphcut.passes.memory.steer import Trial, costs_little_more, try_model
+from graphcut.passes.memory.steer import Measured, costs_little_more, try_model
 from graphcut.passes.pipeline import PassContext
 
 #: Hidden shapes cost fusions and static sizes, so the peak must fall below this share.
@@ -16,7 +16,7 @@ def may_hide(context: PassContext) -> bool:
     return bool(probe.provider and probe.provider.writes_graph and probe.device != "accelerator")
 
 
-def hidden_if_lower(trial: Trial, context: PassContext) -> Trial:
+def hidden_if_lower(trial: Measured, context: PassContext) -> Measured:
     """Return the model with its shapes hidden, in the same order, if that lowers its peak."""
     if trial.pooled <= trial.peak * (1 - WORTH_HIDING) or not may_hide(context):
         return trial

@@ -1,40 +1,40 @@
-"""The two searches of `fit`: the lowest peak in a given time, and the quickest within a budget."""
+"""The memory search: for the lowest peak in a given time, and the quickest within a budget."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from graphcut.analysis.footprint import footprint
+from graphcut.analysis.footprint import Footprint, footprint
 from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.measure.process import slowdown
-from graphcut.passes.keep_best import History, keep_best
+from graphcut.passes.keep_best import History, keep_best, pareto_front
 from graphcut.passes.memory.methods import (
-    Candidate,
     Chunking,
+    Goal,
     Limits,
     Method,
     Proposal,
     Recomputing,
+    Solution,
 )
 from graphcut.passes.memory.order import Reorder
-from graphcut.passes.memory.steer import Trial, trial_of
+from graphcut.passes.memory.report import TradeOff
+from graphcut.passes.memory.steer import Measured, trial_of
 from graphcut.passes.pin import UnenforcedError
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.reports import TradeOff
 
 #: Makes a candidate when it is called, as that takes sessions.
-Attempt = Callable[[], Candidate | None]
+Attempt = Callable[[], Solution | None]
 
-#: A plan is written only if its estimate is below this share of the best so far, and is kept only
-#: if its measurement is below the next. Slices and copies are not worth less.
+#: The shares of the best peak so far that a plan's estimate, and then its measurement, must beat.
 _PROMISING, _WORTH = 0.85, 0.95
-#: No order gains as much as a plan that has halved the estimate of the best one.
+#: Skip reordering once the peak is halved.
 _BEYOND_ORDERING = 0.5
 #: The plans written for one method. Each takes several sessions.
 _TRIES = 3
@@ -47,57 +47,63 @@ _LOOSE = 0.8
 
 
 class Search:
-    def __init__(
-        self,
-        model: Model,
-        context: PassContext,
-        limits: Limits,
-        use: Collection[str],
-        max_slowdown: float | None,
-    ) -> None:
+    def __init__(self, model: Model, context: PassContext, limits: Limits, goal: Goal) -> None:
         self._model, self._context, self._limits = model, context, limits
-        self._max_slowdown = max_slowdown or math.inf
-        self._chunking = Chunking(model, context, limits) if "chunk" in use else None
-        self._recomputing = Recomputing(model, context, limits) if "recompute" in use else None
-        self._buffers = footprint(model, context.probe.sized(model))
-        if limits.pin:
-            self.original = Candidate(trial_of(model, context))
-        else:
-            in_file = self._buffers.following_file().default_peak()
-            self.original = Candidate(Trial(model.with_pins(()), in_file, None))
+        self._max_slowdown = goal.max_slowdown or math.inf
+        self.chunking = Chunking(model, context, limits) if "chunk" in limits.use else None
+        self.recomputing = (
+            Recomputing(model, context, limits) if "recompute" in limits.use else None
+        )
+        #: Where only one method is asked for, smaller gains are worth having.
+        self._promising = _PROMISING if len(limits.use) > 1 else _WORTH
         self._curve: list[TradeOff] = []
         #: The lowest of the candidates that were turned down for their time alone.
-        self.too_slow: Candidate | None = None
+        self.too_slow: Solution | None = None
+
+    @cached_property
+    def buffers(self) -> Footprint:
+        buffers = footprint(self._model, self._context.probe.sized(self._model))
+        return buffers if self._limits.pin else buffers.following_file()
+
+    @cached_property
+    def _orders(self) -> tuple[Measured, Measured]:
+        limits = self._limits
+        return Reorder(limits.pin, limits.effort, limits.hide).trials(self._model, self._context)
+
+    @cached_property
+    def original(self) -> Solution:
+        if not self._limits.pin:
+            return Solution(Measured(self._model.with_pins(()), self.buffers.default_peak(), None))
+        if self._limits.use == {"order"} and self._limits.order:  # which measures it anyway
+            return Solution(self._orders[0])
+        return Solution(trial_of(self._model, self._context))
 
     def curve(self) -> list[TradeOff]:
         """Return the Pareto front of the estimates of all plans found."""
-        front: list[TradeOff] = []
-        for point in sorted(self._curve, key=lambda point: (point.added_time, point.peak_bytes)):
-            if not front or point.peak_bytes < front[-1].peak_bytes:
-                front.append(point)
-        return front
+        points = sorted(self._curve, key=lambda point: (point.added_time, point.peak_bytes))
+        return pareto_front(points, lambda new, last: new.peak_bytes < last.peak_bytes)
 
-    def lowest(self) -> Candidate:
+    def lowest(self) -> Solution:
         """Return the lowest peak within the slowdown allowed."""
 
-        def propose(history: History[Candidate]) -> Iterator[Attempt]:
+        def propose(history: History[Solution]) -> Iterator[Attempt]:
             as_written = math.inf
-            if self._chunking:
-                yield from self._lowest_of(self._chunking, history)
-                as_written = self._chunking.curve()[0].peak_bytes
-            if self._recomputing and self._largest_step < history.best.peak * _PROMISING:
-                yield from self._lowest_of(self._recomputing, history)
+            if self.chunking:
+                yield from self._lowest_of(self.chunking, history)
+                as_written = self.chunking.curve()[0].peak_bytes
+            if self.recomputing and self._largest_step < history.best.peak * self._promising:
+                yield from self._lowest_of(self.recomputing, history)
                 if (
                     history.best.copies
                     and self._largest_step > history.best.peak * _BEYOND_ORDERING
                 ):
                     yield partial(
-                        self._both, self._max_slowdown - 1, history.best.peak * _PROMISING
+                        self._both, self._max_slowdown - 1, history.best.peak * self._promising
                     )
             if history.best.peak > min(self.original.peak, as_written) * _BEYOND_ORDERING:
                 yield self._ordered
 
-        def better(new: Candidate, best: Candidate) -> bool:
+        def better(new: Solution, best: Solution) -> bool:
             if self._is_slow(new):
                 return False
             if best.added_time and not new.added_time:  # an order alone is worth a little more
@@ -106,9 +112,11 @@ class Search:
 
         return keep_best(self.original, propose, self._checked, better)
 
-    def _lowest_of(self, method: Method[Any], history: History[Candidate]) -> Iterator[Attempt]:
+    def _lowest_of(self, method: Method[Any], history: History[Solution]) -> Iterator[Attempt]:
         """Propose the lowest plan that should be quick enough, then quicker ones until one is."""
         allowed = spare = self._max_slowdown - 1
+        if isinstance(method, Recomputing) and spare == math.inf:
+            allowed = method.one_more_sweep
         self._curve += method.curve()
         for _ in range(_TRIES):
             if allowed <= 0 or not (proposal := method.lowest(allowed)):
@@ -118,17 +126,20 @@ class Search:
             known = (
                 unchanged if history.best is self.original else min(history.best.peak, unchanged)
             )
-            if proposal.estimate.peak_bytes > known * _PROMISING and not self._model.index.bodies:
+            if (
+                proposal.estimate.peak_bytes > known * self._promising
+                and not self._model.index.bodies
+            ):
                 return
             yield partial(method.write, proposal)
             if not (last := history.last) or not last.slowdown or not self._is_slow(last):
                 return
             allowed = min(allowed, last.added_time) * _CAUTION * spare / (last.slowdown - 1)
 
-    def within(self, budget: int) -> Candidate:
+    def within(self, budget: int) -> Solution:
         """Return the quickest candidate that fits or, if none does, the lowest."""
 
-        def propose(history: History[Candidate]) -> Iterator[Attempt]:
+        def propose(history: History[Solution]) -> Iterator[Attempt]:
             if history.best.peak <= budget:
                 return
             # Fusions can halve the estimate of one node, but not much more.
@@ -137,9 +148,9 @@ class Search:
                 yield self._ordered
                 if history.best.peak <= budget:
                     return
-            methods: list[Method[Any]] = [self._chunking] if self._chunking else []
-            if self._recomputing and (ordering_may_do or not methods):
-                methods.append(self._recomputing)
+            methods: list[Method[Any]] = [self.chunking] if self.chunking else []
+            if self.recomputing and (ordering_may_do or not methods):
+                methods.append(self.recomputing)
             for method in sorted(methods, key=partial(_time_to_fit, budget)):
                 self._curve += method.curve()
                 yield from self._within_of(method, budget, history)
@@ -149,7 +160,7 @@ class Search:
             if history.best is self.original and not ordering_may_do:
                 yield self._ordered
 
-        def better(new: Candidate, best: Candidate) -> bool:
+        def better(new: Solution, best: Solution) -> bool:
             if self._is_slow(new):
                 return False
             if best.peak <= budget:
@@ -159,7 +170,7 @@ class Search:
         return keep_best(self.original, propose, self._checked, better)
 
     def _within_of(
-        self, method: Method[Any], budget: int, history: History[Candidate]
+        self, method: Method[Any], budget: int, history: History[Solution]
     ) -> Iterator[Attempt]:
         """Aim at the budget, and correct the aim by each measurement. The lowest plan comes last."""
         least, aim = method.curve()[-1].peak_bytes, float(budget)
@@ -184,7 +195,7 @@ class Search:
     @cached_property
     def _largest_step(self) -> int:
         """The bytes that one node reads and writes at most, which only slices can lower."""
-        problem = self._buffers.problem()
+        problem = self.buffers.problem()
         return max(
             (
                 sum(problem.size[b] for b in {*made, *used} if b != overwritten)
@@ -195,22 +206,17 @@ class Search:
             default=0,
         )
 
-    def _ordered(self) -> Candidate | None:
-        limits = self._limits
-        if not limits.order:
+    def _ordered(self) -> Solution | None:
+        if not self._limits.order:
             return None
-        before, after = Reorder(limits.pin, limits.effort, limits.hide).trials(
-            self._model, self._context
-        )
-        return Candidate(after, ("order",)) if after.peak < before.peak else None
+        before, after = self._orders
+        return Solution(after, ("order",)) if after.peak < before.peak else None
 
-    def _both(self, allowed: float, goal: float) -> Candidate | None:
+    def _both(self, allowed: float, goal: float) -> Solution | None:
         """Return the lowest plan of recomputing, chunked in the time left, if that nears `goal`."""
-        if not (
-            self._chunking and self._recomputing and (first := self._recomputing.lowest(allowed))
-        ):
+        if not (self.chunking and self.recomputing and (first := self.recomputing.lowest(allowed))):
             return None
-        chunking = Chunking(self._recomputing.plain(first), self._context, self._limits)
+        chunking = Chunking(self.recomputing.plain(first), self._context, self._limits)
         if allowed == math.inf:
             second = chunking.within(max(goal, chunking.curve()[-1].peak_bytes))
         else:
@@ -220,11 +226,11 @@ class Search:
             return None
         added, copies = (
             found.added_time + first.estimate.added_time,
-            self._recomputing.copies(first),
+            self.recomputing.copies(first),
         )
         return replace(found, used=(*found.used, "recompute"), added_time=added, copies=copies)
 
-    def _checked(self, attempt: Attempt) -> Candidate | None:
+    def _checked(self, attempt: Attempt) -> Solution | None:
         """Make a candidate, and time it if it lowers the peak and there is a limit to its time."""
         before, found = self.original.trial, None
         with suppress(UnenforcedError):
@@ -234,7 +240,7 @@ class Search:
         old, new = (
             {n.op_type for n in walk.all_nodes(t.model.as_written())} for t in (before, found.trial)
         )
-        if (new - old) & self._limits.style.forbidden:
+        if (new - old) & self._limits.forms.forbidden:
             return None
         if before.measured and found.peak < before.peak and self._max_slowdown < math.inf:
             limit = self._time_limit(found)
@@ -244,10 +250,10 @@ class Search:
             self.too_slow = found
         return found
 
-    def _is_slow(self, candidate: Candidate) -> bool:
+    def _is_slow(self, candidate: Solution) -> bool:
         return (candidate.slowdown or 0) > self._time_limit(candidate)
 
-    def _time_limit(self, candidate: Candidate) -> float:
+    def _time_limit(self, candidate: Solution) -> float:
         """Slices and copies must keep a margin, so that the next measurement agrees."""
         margin = _TIME_MARGIN if candidate.added_time else 1
         return 1 + (self._max_slowdown - 1) * margin

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from graphcut.analysis.order import in_default_order
+from graphcut.analysis.timeline import Timeline
 from graphcut.ir.hidden import is_hidden
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import permuted
 from graphcut.measure.fused import FusedGraph
 from graphcut.measure.observed import Measurement, Observation
+from graphcut.measure.timeline import measured_timeline
 from graphcut.passes.keep_best import History, keep_best
 from graphcut.passes.pin import UnenforcedError, enforced, repinned
 from graphcut.passes.pipeline import PassContext
@@ -33,10 +35,12 @@ _WORTH_FURTHER = 0.997
 _NEAR = 1.05
 #: Pins may raise the work by this factor, plus these bytes, so that a tiny model can have some.
 _MORE_WORK, _FREE_WORK = 1.10, 1 << 20
+#: A longer run keeps no timeline, which would take as much memory as its graph.
+_MOST_STEPS = 20_000
 
 
 @dataclass(frozen=True)
-class Trial:
+class Measured:
     """A model, and its peak in onnxruntime."""
 
     model: Model
@@ -44,6 +48,7 @@ class Trial:
     measured: Measurement | None
     #: The bytes of the estimate that are freed buffers, held for reuse.
     pooled: int = 0
+    timeline: Timeline | None = None
 
     @property
     def peak(self) -> int:
@@ -52,22 +57,22 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Seen:
-    trial: Trial
+    trial: Measured
     fused: FusedGraph
 
 
-def trial_of(model: Model, context: PassContext) -> Trial:
+def trial_of(model: Model, context: PassContext) -> Measured:
     """Return the model as it is, with its control edges enforced."""
     return _first_look(model, context)[0].trial
 
 
-def try_model(model: Model, context: PassContext) -> Trial | None:
+def try_model(model: Model, context: PassContext) -> Measured | None:
     """Return a rewritten model with its pins as they are, if onnxruntime loads it."""
     seen = _look(model, context, True, model)
     return seen.trial if seen else None
 
 
-def costs_little_more(old: Trial, new: Trial) -> bool:
+def costs_little_more(old: Measured, new: Measured) -> bool:
     """Say whether `new` does about the work of `old`, if that was measured."""
     before, after = old.measured, new.measured
     return not before or bool(after and after.work <= before.work * _MORE_WORK + _FREE_WORK)
@@ -75,7 +80,7 @@ def costs_little_more(old: Trial, new: Trial) -> bool:
 
 def steered(
     model: Model, context: PassContext, effort: float, enough: float = -1
-) -> tuple[Trial, Trial]:
+) -> tuple[Measured, Measured]:
     """Return the model as it is, and in the order with the lowest peak found, unless its own peak
     is already within `enough`."""
     given, loads = _first_look(model, context)
@@ -145,7 +150,10 @@ def _look(
         return None
     rule, static = probe.pin_rule(source, needed=False), not (probe.dims or is_hidden(source))
     fused = FusedGraph(source, seen, probe.sized(source), static, level, rule)
-    return _Seen(Trial(model.unindexed(), fused.peak, seen.measured, fused.pooled), fused)
+    line = None
+    if seen.in_use and len(seen.in_use) <= _MOST_STEPS:
+        line = measured_timeline(model, seen, probe.sized(source))
+    return _Seen(Measured(model.unindexed(), fused.peak, seen.measured, fused.pooled, line), fused)
 
 
 def _written(

@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
 
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
+from graphcut.ir.contract import Contract, Stage
 from graphcut.ir.inline import PARTS_DOMAIN, end_nodes
 from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import ValueFacts, facts_of
 from graphcut.passes.merge.agreement import agreed_opsets, check_interfaces
+from graphcut.passes.merge.report import Merged
 from graphcut.passes.merge.union import Piece, Union
-from graphcut.passes.pipeline import Outcome, verify
-from graphcut.passes.reports import Merged
+from graphcut.passes.pipeline import Outcome, PassContext, verify
 from graphcut.storage.split_folder import SplitFolder
 
 Warn = Callable[[str], None]
 Edge = tuple[str, str]
 _UNRECORDED = "is left out: no part reads it, and the folder has no parent to give its"
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Reports on a model that `merged` made, and promises that it computes what its parts do."""
+
+    name: ClassVar[str] = "merge"
+    report: Merged
+    stages: tuple[Stage, ...]
+
+    def apply(self, model: Model, context: PassContext) -> Outcome[Merged]:
+        return Outcome(model, self.report, Contract(stages=self.stages))
 
 
 def merged(split: SplitFolder, warn: Warn) -> Outcome[Merged]:

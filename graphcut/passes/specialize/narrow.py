@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -12,15 +13,16 @@ import numpy as np
 
 from graphcut.analysis.infer import ANONYMOUS
 from graphcut.errors import InputError, nearest, some
-from graphcut.inputs.feeds import load_feeds
+from graphcut.inputs.feeds import Feed, load_feeds
 from graphcut.inputs.sizes import MOST_ELEMENTS, check_dims, input_dims
 from graphcut.ir import walk
 from graphcut.ir.arrays import dtype_of, tensor_of
+from graphcut.ir.contract import Contract
 from graphcut.ir.model import Model
 from graphcut.ir.ops.registry import CONTRIB
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import Dim, facts_of, innermost, show_type
+from graphcut.ir.values import Dim, ValueFacts, facts_of, innermost, show_type
 from graphcut.passes.pipeline import Outcome, PassContext
 
 #: None leaves an axis as it is.
@@ -71,6 +73,29 @@ class Narrow:
             raise InputError(str(error).replace("feeds", "--value", 1)) from None
         known = {dim for value in model.inputs for dim in input_dims(value)}
         return cls({dim: n for dim, n in sizes.dims.items() if dim in known}, whole, fed)
+
+    @property
+    def contract(self) -> Contract:
+        sizes = {name: ValueFacts(dims=shape).shape for name, shape in self.shapes.items()}
+        whole = {name: shape for name, shape in sizes.items() if shape is not None}
+        return Contract(dims=self.dims, shapes=whole, values=self.values)
+
+    def feeds(self, model: Model, given: Feed | Sequence[Feed]) -> list[dict[str, Any]]:
+        """Return the user's feeds with the fixed values, if they have the fixed sizes."""
+        required = [value for value in model.inputs if value.name not in self.values]
+        samples = load_feeds(given, required, model.feedable)
+        for values, value in itertools.product(samples, required):
+            wanted, fed = self.shape_of(value), values.get(value.name)
+            if (
+                isinstance(fed, np.ndarray)
+                and len(wanted) == fed.ndim
+                and not _fits(wanted, fed.shape)
+            ):
+                raise InputError(
+                    f"the feeds have '{value.name}' at {list(fed.shape)}, and it is being fixed "
+                    f"at [{', '.join(map(str, wanted))}]\ngive feeds of that size, or none"
+                )
+        return [{**values, **self.values} for values in samples]
 
     def shape_of(self, value: pb.ValueInfoProto) -> tuple[Dim, ...]:
         """Return an input's dimensions, with numbers for those that are fixed."""

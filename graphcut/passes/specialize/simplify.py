@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from graphcut.analysis.infer import symbolic_facts
-from graphcut.analysis.reachable import Reached, branch_name, branch_taken, reachable
+from graphcut.analysis.reachable import Branch, Reached, branch_name, branch_taken, reachable
 from graphcut.ir import walk
 from graphcut.ir.index import Index
 from graphcut.ir.inline import Site, flattened, inlined
@@ -15,7 +15,6 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.prune import Prune
-from graphcut.passes.reports import Branch
 from graphcut.passes.specialize.fold import ConstantFolder
 from graphcut.passes.specialize.misfit import refuse_misfit
 

@@ -28,6 +28,8 @@ _NUMBER = r"\s*([-+]?\d{1,18})?\s*"
 _ITEM = re.compile(f"{_NUMBER}(?:(:){_NUMBER}(?::{_NUMBER})?)?")
 #: The first opset in which Slice has steps.
 _STEPS = 10
+_REFUSE_EMPTY = """AveragePool Conv ConvInteger ConvTranspose InstanceNormalization LpPool MaxPool Pad
+    QLinearConv Resize Upsample""".split()
 
 
 class Subscript(NamedTuple):
@@ -35,6 +37,12 @@ class Subscript(NamedTuple):
 
     cuts: tuple[Cut, ...]
     indexed: tuple[int, ...]
+
+    def for_numpy(self) -> tuple[slice | int, ...]:
+        items: list[slice | int] = [slice(None)] * (self.cuts[-1].axis + 1)
+        for axis, start, stop, step in self.cuts:
+            items[axis] = start if axis in self.indexed else slice(start, stop, step)
+        return tuple(items)
 
 
 def parse_slices(model: Model, texts: Sequence[str]) -> dict[str, Subscript]:
@@ -103,14 +111,12 @@ class Sliced:
 class SliceOutputs:
     name: ClassVar[str] = "slice"
     slices: Mapping[str, Subscript]
-    #: False leaves each Slice at its output. That is what the result is checked against.
-    move: bool = True
 
     def apply(self, model: Model, context: PassContext) -> Outcome[Sliced]:
         narrowed, tensors = set[str](), list[str]()
         for cuts in itertools.zip_longest(*(subscript.cuts for subscript in self.slices.values())):
             wanted = {name: cut for name, cut in zip(self.slices, cuts, strict=True) if cut}
-            slicer = _Slicer(model, wanted, self.move)
+            slicer = _Slicer(model, wanted)
             narrowed.update(walk.first_output(model.index.nodes[node]) for node in slicer.steps)
             model = slicer.rewritten()
             tensors += slicer.whole
@@ -131,9 +137,9 @@ class _Step(NamedTuple):
 class _Slicer:
     """Moves one cut of each output towards the inputs."""
 
-    def __init__(self, model: Model, wanted: Mapping[str, Cut], move: bool) -> None:
+    def __init__(self, model: Model, wanted: Mapping[str, Cut]) -> None:
         self._model, self._opset = model, opset_of(model.proto)
-        self._facts = symbolic_facts(model) if move else {}
+        self._facts = symbolic_facts(model)
         index = model.index
         self._wanted = {n: cut.at(self._length(n, cut.axis)) for n, cut in wanted.items()}
         for name, cut in self._wanted.items():
@@ -150,7 +156,7 @@ class _Slicer:
         self.whole: list[str] = []
         for number in reversed(index.order):
             node = index.nodes[number]
-            if step := self._step(node) if move and number not in index.bodies else None:
+            if step := self._step(node) if number not in index.bodies else None:
                 self.steps[number] = step
                 for position, name in enumerate(node.input):
                     self._needs[name][step.sources.get(position)] = None
@@ -193,6 +199,9 @@ class _Slicer:
         if cut == Cut(cut.axis, 0, made) or (
             tiling.target is not None and not self._can_retarget(node, tiling, made, at_an_end)
         ):
+            return None
+        # A slice in the middle of a dynamic axis may be empty, which ops with a window refuse.
+        if made is None and not at_an_end and walk.is_op(node, *_REFUSE_EMPTY):
             return None
         sources, crop = {}, None
         for position, axis in tiling.inputs.items():
@@ -280,7 +289,11 @@ class _Slicer:
             head, tail = (
                 builder.slice(old, [a], [b], [0]) for a, b in ((0, axis), (axis + 1, END))
             )
-            size_now = builder.dim(node.input[0], step.tiling.inputs[0])
+            # A 0 copies the size. onnxruntime would make -1 of a computed one, which fails if empty.
+            copies = step.tiling.inputs[0] == axis and not walk.attribute(node, "allowzero")
+            size_now = (
+                builder.vector([0]) if copies else builder.dim(node.input[0], step.tiling.inputs[0])
+            )
             node.input[target] = builder.add("Concat", head, size_now, tail, axis=0)
 
     def _write(self, node: pb.NodeProto, step: _Step | None, builder: Builder) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from graphcut.inputs.sizes import input_dims
@@ -12,10 +12,10 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.values import show_type
 from graphcut.passes.pipeline import Outcome, PassContext
-from graphcut.passes.reports import Specialized
 from graphcut.passes.sort import Sort
 from graphcut.passes.specialize.declare import DeclareShapes
 from graphcut.passes.specialize.narrow import Narrow
+from graphcut.passes.specialize.report import Specialized
 from graphcut.passes.specialize.simplify import Simplify
 from graphcut.passes.specialize.slice import Sliced, SliceOutputs, Subscript
 
@@ -55,7 +55,8 @@ class Specialize:
             sliced_nodes=sliced.nodes,
             sliced_tensors=sliced.tensors,
         )
-        return Outcome(model, report)
+        subscripts = {name: subscript.for_numpy() for name, subscript in self.slices.items()}
+        return Outcome(model, report, replace(self.narrow.contract, subscripts=subscripts))
 
 
 def _unread(model: Model) -> list[str]:

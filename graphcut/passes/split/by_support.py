@@ -14,10 +14,9 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.passes.pipeline import PassContext
-from graphcut.passes.reports import Placement
 from graphcut.passes.split.by_provider import Support, ask_provider
 from graphcut.passes.split.by_tags import run_names
-from graphcut.passes.split.cut import Choice, Split, bonds, crossing_costs
+from graphcut.passes.split.cut import Choice, Placement, Split, bonds, crossing_costs
 from graphcut.passes.split.qdq import QdqGroups
 from graphcut.plan.partition.alternate import ACCELERATOR, HOST, alternate, groups, settled
 from graphcut.plan.partition.labels import COPIED

@@ -15,12 +15,22 @@ from graphcut.ir.ops import op_of
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pin import unpinned
 from graphcut.passes.pipeline import Dump, Pass, PassContext, run_passes, verify
-from graphcut.passes.reports import Placement
 from graphcut.plan.partition.labels import Partition, members
 from graphcut.storage.manifest import file_stems
 
 #: The cost of a value of unknown size, when choosing what crosses: more than any usual tensor.
 _UNKNOWN_COST = 1 << 40
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a split by support put a node, and why."""
+
+    node: str
+    op: str
+    part: str
+    device: str
+    reason: str
 
 
 @dataclass(frozen=True)

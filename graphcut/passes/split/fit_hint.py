@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.chunk.style import Forms
 from graphcut.ir.model import Model
 from graphcut.measure.probe import Probe
 from graphcut.passes.memory.chunk.chunker import Chunker
@@ -16,7 +16,7 @@ _HEADROOM = 0.1
 
 def fit_hint(model: Model, probe: Probe, budget: int) -> str:
     """Return a line for the refusal if, by the estimate, each loop and node would then fit."""
-    plans = Chunker(model, probe, Style(), reorder=False, pin=False, effort=1).plans
+    plans = Chunker(model, probe, Forms(), reorder=False, pin=False, effort=1).plans
     flow, dag = plans.flow, model.index.dag
 
     def given(nodes: Iterable[int]) -> int:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphcut.api.bisect_result import BisectResult
 from graphcut.api.inspect import InspectResult
 from graphcut.api.rewrite import RewriteResult
 from graphcut.api.split import SplitResult
+from graphcut.check.bisect_result import BisectResult
 from graphcut.check.results import Validation
 from graphcut.report.page import Page
 from graphcut.report.pages.checks import bisect_page, validate_page

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
-from graphcut.api.bisect_result import BisectResult, LayerSearch
+from graphcut.check.bisect_result import BisectResult, LayerSearch
 from graphcut.check.results import Validation
 from graphcut.errors import some
 from graphcut.report import bisect, charts, ranking, validation
 from graphcut.report.charts import Bar
-from graphcut.report.page import Command, Content, Note, Page, Section, Verdict, sentence
+from graphcut.report.page import Command, Content, Note, Page, Section, Verdict
 from graphcut.report.pages import shared
-from graphcut.report.terminal import Table, recorded, show_cpu_nodes
+from graphcut.report.terminal import recorded, show_cpu_nodes
+from graphcut.shown import Table, sentence
 from graphcut.units import count
 
 _CULPRIT = "culprit", "no culprit"

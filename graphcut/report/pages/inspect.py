@@ -5,9 +5,10 @@ from __future__ import annotations
 from graphcut.api.inspect import InspectResult
 from graphcut.api.pictures import Pictures
 from graphcut.report import inspect
-from graphcut.report.page import Command, Content, Page, Section, Verdict, sentence
+from graphcut.report.page import Command, Content, Page, Section, Verdict
 from graphcut.report.pages import shared
-from graphcut.report.terminal import Table, recorded
+from graphcut.report.terminal import recorded
+from graphcut.shown import Table, sentence
 from graphcut.units import count, show_size
 
 

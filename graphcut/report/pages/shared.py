@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from graphcut.api.parts import Part
 from graphcut.api.pictures import Pictures
 from graphcut.check.results import Validation
-from graphcut.passes.reports import MemoryReport, RecomputeReport
 from graphcut.report import charts
-from graphcut.report.fit import ratio
 from graphcut.report.inspect import show_modules
-from graphcut.report.page import Content, Note, Section, Verdict, sentence
+from graphcut.report.page import Content, Note, Section, Verdict
 from graphcut.report.split import show_flows, show_parts
-from graphcut.report.terminal import Table, recorded, show_dims
+from graphcut.report.terminal import recorded
 from graphcut.report.validation import HEADER, details, rows, verdict
-from graphcut.units import count, show_size
-
-BEFORE_AND_AFTER = ["", ">before", ">after", ">change"]
+from graphcut.shown import Curve, Report, Table, sentence, show_dims
 
 
 def sizes(pictures: Pictures) -> str:
@@ -85,31 +81,13 @@ def parts(found: list[Part], pictures: Pictures) -> list[Section]:
     ]
 
 
-def memory_table(report: MemoryReport | RecomputeReport) -> list[Content]:
-    figures = [
-        ("peak, measured", report.measured_before, report.measured_after),
-        ("growth of a default process", report.growth_before, report.growth_after),
-    ]
-    if isinstance(report, MemoryReport) and report.measured_after is None:
-        figures.append(("peak, estimated with fusions", report.fused_before, report.fused_after))
-    figures.append(("peak, estimated as written", report.estimated_before, report.estimated_after))
-    cells = [
-        [name, "not run" if old is None else show_size(old), show_size(new), ratio(old or 0, new)]
-        for name, old, new in figures
-        if new is not None
-    ]
-    notes = [
-        "Shapes are hidden from onnxruntime, to turn off its buffer pools."
-    ] * report.hidden_shapes
-    if isinstance(report, MemoryReport):
-        cells.append(
-            ["bound, as written", "", show_size(report.lower_bound), "reached" * report.optimal]
-        )
-        if report.unknown_sizes:
-            notes.append(f"The size of {count(report.unknown_sizes, 'tensor')} is a guess.")
-    elif (before := report.seconds_before) and (after := report.seconds_after):
-        times = (f"{seconds * 1e3:,.1f} ms" for seconds in (before, after))
-        cells.append(["time, measured", *times, f"{after / before:.2f}x"])
-    else:
-        cells.append(["time, estimated", "", "", f"{1 + report.added_time:.2f}x"])
-    return [Table(BEFORE_AND_AFTER, cells), *notes]
+def sections_of(report: Report | None, suffix: str = "") -> Iterator[Section]:
+    note = "Each small point is a plan, estimated for the graph as written. A --budget takes the quickest that fits."
+    for section in report.sections() if report else ():
+        contents: list[Content] = []
+        for block in section.blocks:
+            if isinstance(block, Curve):
+                contents += [Note(note), charts.curve(*block)]
+            else:
+                contents.append(block.strip() if isinstance(block, str) else block)
+        yield Section(section.title + suffix, contents)

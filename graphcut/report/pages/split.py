@@ -6,11 +6,11 @@ from collections import Counter
 
 from graphcut.api.pictures import Pictures
 from graphcut.api.split import SplitResult
-from graphcut.report.page import Page, Section, sentence
+from graphcut.report.page import Page, Section
 from graphcut.report.pages import shared
-from graphcut.report.rewrite import show_pruned
 from graphcut.report.split import budget_verdict, show_placements
 from graphcut.report.terminal import recorded
+from graphcut.shown import sentence
 from graphcut.units import count, show_size
 
 
@@ -50,15 +50,9 @@ def split_page(result: SplitResult) -> Page:
                 "Why each node is where it is",
                 recorded(show_placements, result.placements) if result.placements else [],
             ),
-            Section(
-                "What was removed", recorded(show_pruned, result.pruned) if result.pruned else []
-            ),
+            *shared.sections_of(result.pruned),
             shared.timeline(pictures, remark=remark),
-            *(
-                Section(f"Ordering {part.name}", shared.memory_table(part.memory))
-                for part in result.parts
-                if part.memory
-            ),
+            *(s for p in result.parts for s in shared.sections_of(p.memory, f": {p.name}")),
             shared.modules(pictures),
             shared.check_section(result.validation),
             Section("Files", [written]),

@@ -10,7 +10,7 @@ from graphcut import progress
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.region import Region
 from graphcut.analysis.chunk.search import spans_of
-from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.footprint import Footprint, footprint
 from graphcut.analysis.infer import symbolic_facts
 from graphcut.ir import walk
@@ -107,7 +107,7 @@ class _Graph:
 
 class Chunker:
     def __init__(
-        self, model: Model, probe: Probe, style: Style, reorder: bool, pin: bool, effort: float
+        self, model: Model, probe: Probe, style: Forms, reorder: bool, pin: bool, effort: float
     ) -> None:
         """With `pin`, the file is written for onnxruntime's order."""
         self._probe, self._reorder, self._pin, self._effort = probe, reorder, pin, effort

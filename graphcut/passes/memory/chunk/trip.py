@@ -252,4 +252,10 @@ class Trip:
                 assert target.length
                 stop = self._stop(result, window, outside.evaluate(target.length))
                 sizes.append(math.subtract(stop, self._front(result, window)))
-        return self._builder.vector(math.vector(sizes))
+        computed = [at for at, size in enumerate(sizes) if isinstance(size, str)]
+        if len(computed) != 1:
+            return self._builder.vector(math.vector(sizes))
+        # In a Concat, onnxruntime would turn a lone computed size into -1, which fails if empty.
+        fixed = self._builder.vector([size if isinstance(size, int) else 0 for size in sizes])
+        place = self._builder.vector([int(at in computed) for at in range(len(sizes))])
+        return math.name(math.add(math.multiply(sizes[computed[0]], place), fixed))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.region import Region
-from graphcut.analysis.chunk.style import Style
+from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.scopes import spelt_scope
 from graphcut.analysis.shape_math import array
 from graphcut.ir import walk
@@ -30,7 +30,7 @@ def scope_of(flow: Dataflow, region: Region) -> tuple[str, ...]:
 
 
 def write_cover(
-    edit: Rewriter, flow: Dataflow, cover: Cover[Region], style: Style
+    edit: Rewriter, flow: Dataflow, cover: Cover[Region], style: Forms
 ) -> dict[str, Option]:
     """Rewrite the twin of the flow's graph. Return each new Loop's option, by its first output.
 

@@ -12,6 +12,7 @@ from graphcut.errors import MismatchError
 
 #: The table of modules opens them for as long as it stays within this many rows.
 MODULE_ROWS = 14
+Compared = Literal["models", "providers", "optimisations"]
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class ModuleError:
 
 @dataclass(frozen=True)
 class BisectResult:
-    compared: Literal["models", "providers", "optimisations"]
+    compared: Compared
     #: Where the candidate ran, and where the reference did.
     provider: str
     reference_provider: str

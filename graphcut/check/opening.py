@@ -1,54 +1,34 @@
-"""Before `bisect` compares: merging folders, and opening functions and the branches that run."""
+"""Before `bisect` compares, it opens the branches that run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from graphcut.analysis.reachable import branch_name
-from graphcut.api.context import CommandContext
-from graphcut.api.sources import FolderSource, ModelSource, on_disk
-from graphcut.check.candidate import Candidate, needed_for
-from graphcut.check.validate import validate
+from graphcut.check.candidate import needed_for
+from graphcut.check.comparison import Comparison
 from graphcut.errors import some
 from graphcut.inputs.samples import Samples
 from graphcut.ir import walk
-from graphcut.ir.inline import flattened, inlined
+from graphcut.ir.inline import inlined
 from graphcut.ir.model import Model
-from graphcut.ir.node_names import with_unique_node_names
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
-from graphcut.passes.merge.merge import merged
-from graphcut.storage.read import read_model
-from graphcut.storage.split_folder import read_split
 
 
-@contextmanager
-def whole_model(
-    source: ModelSource | FolderSource, name: str, inline: bool, warn: Callable[[str], None]
-) -> Iterator[tuple[Path, Model]]:
-    """Give the path of `source`, and its model: merged, and with `inline` without functions."""
-    with on_disk(source, name) as path:
-        model = merged(read_split(path, warn), warn).model if path.is_dir() else read_model(path)
-        model = with_unique_node_names(model, ())[0]
-        yield path, flattened(model) if inline else model
-
-
-def open_branches(context: CommandContext, candidate: Model, provider: str) -> Model:
-    """Replace each If by the branch that it takes, in the context's reference and in `candidate`.
+def open_branches(context: Comparison, candidate: Model, provider: str) -> tuple[Comparison, Model]:
+    """Replace each If by the branch that it takes, in the reference and in `candidate`.
 
     The branches are those of a sample on which the outputs differ, if there is one. The context
-    is left with only the samples that take them, as the models are now right for no others.
+    returned has only the samples that take them, as the models are now right for no others.
     """
     model, runtime, samples = context.reference, context.runtime, context.samples
     if not _ifs(model) and not _ifs(candidate):
-        return candidate
-    feeds = samples.given or samples.run(runtime, model.output_names[:1])[0]
-    whole = Candidate([[("model", candidate)]], provider=provider)
-    failing = validate(runtime, samples, whole, context.tolerance).failing_sample
+        return context, candidate
+    feeds, failing = context.feeds(), context.verdict(candidate, provider).failing_sample
     lead = failing.feeds if failing else feeds[0]
     skipped: list[str] = []
     while _ifs(model) or _ifs(candidate):
@@ -66,10 +46,9 @@ def open_branches(context: CommandContext, candidate: Model, provider: str) -> M
             f"compared inside the branches that {'a failing' if failing else 'the first'} sample "
             f"takes, and not inside {some(dict.fromkeys(skipped), 3)}; --feeds chooses others"
         )
-        context.reference = model
         feeds = [lead, *feeds] if failing and not samples.given else feeds
-        context.samples = Samples(model, feeds, {}, context.settings.seed)
-    return candidate
+        context = replace(context, samples=Samples.of(model, feeds, {}, samples.seed))
+    return context, candidate
 
 
 def _ifs(model: Model) -> dict[int, str]:

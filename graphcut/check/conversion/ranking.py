@@ -6,9 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from graphcut.analysis.scopes import Scopes, outline
-from graphcut.api.bisect_result import (
+from graphcut.check import signature
+from graphcut.check.bisect import Finding
+from graphcut.check.bisect_result import (
     MODULE_ROWS,
     Culprit,
     LayerSearch,
@@ -16,10 +19,7 @@ from graphcut.api.bisect_result import (
     RankedLayer,
     culprit_of,
 )
-from graphcut.api.context import CommandContext
-from graphcut.check import signature
-from graphcut.check.bisect import Finding
-from graphcut.check.candidate import Candidate
+from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.causes import Cause, causes
 from graphcut.check.conversion.harm import Harms, Trials
 from graphcut.check.conversion.layers import Layer
@@ -27,8 +27,8 @@ from graphcut.check.conversion.pair import Compared, compare_layers, confirmed, 
 from graphcut.check.precision import is_float
 from graphcut.check.reproducer import write_reproducer
 from graphcut.check.results import Validation
-from graphcut.check.validate import validate
 from graphcut.errors import CheckError, InputError, some
+from graphcut.inputs.sizes import dims_of
 from graphcut.ir.model import Model
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Values
@@ -44,11 +44,10 @@ _OF_WORST, _OF_ALL = 0.1, 0.01
 _SIGNATURE_WARNINGS = 3
 
 
-def verdict_on(context: CommandContext, model: Model, provider: Provider) -> Validation:
+def verdict_on(context: Comparison, model: Model, provider: Provider) -> Validation:
     """Return what `validate` says of a model's values, whatever it says of its signature."""
     other = None if provider == context.runtime.provider else provider.name
-    candidate = Candidate([[("model", model)]], provider=other)
-    result = validate(context.runtime, context.samples, candidate, context.tolerance)
+    result = context.verdict(model, other)
     if result.status == "unchecked":
         raise CheckError("\n".join(["the outputs could not be compared", *result.problems]))
     return result
@@ -69,7 +68,7 @@ def _worst_of(layer: Layer, findings: Mapping[str, Finding]) -> Finding:
 class Ranking:
     def __init__(
         self,
-        context: CommandContext,
+        context: Comparison,
         candidate: Model,
         providers: tuple[Provider, Provider],
         kind: str | None,
@@ -81,8 +80,7 @@ class Ranking:
         self._context, self.candidate, self.providers = context, candidate, providers
         self.kind, self.accumulate = kind, accumulate
         reference, runtime = context.reference, context.runtime
-        types = context.probe.types
-        pairing = pair(reference, candidate, lambda model: types.typed(model, model.index.names))
+        pairing = pair(reference, candidate, context.typed)
         for problem in signature.differences(reference, candidate)[:_SIGNATURE_WARNINGS]:
             context.warn(problem)
         self.verdict = verdict_on(context, candidate, providers[1])
@@ -114,10 +112,8 @@ class Ranking:
         self._warn(level)
 
     def _feeds(self, hold_out: bool) -> list[Values]:
-        samples = self._context.samples
-        if given := samples.given:
-            return given[: min(math.ceil(len(given) / 2) if hold_out else len(given), _SAMPLES)]
-        return samples.run(self._context.runtime, samples.model.output_names[:1])[0]
+        feeds, halve = self._context.feeds(), hold_out and bool(self._context.samples.given)
+        return feeds[: min(math.ceil(len(feeds) / 2) if halve else len(feeds), _SAMPLES)]
 
     def _in_scope(self, patterns: Sequence[str] | None) -> list[Layer]:
         layers = self.pairing.layers
@@ -240,13 +236,19 @@ class Ranking:
             advice=self.verdict.conversion,
         )
 
-    def write_reproducer(self, folder: Path) -> Path | None:
-        """Write the worst culprit, with floats at both ends."""
-        if not self._guilty:
-            return None
-        finding, runtime = self._guilty[0].finding, self._context.runtime
-        try:
-            write_reproducer(folder, self.compared.bisection, finding, runtime, self.trials.feeds)
-        except RunError as error:
-            raise CheckError(f"the reference does not run: {error}") from None
-        return folder
+    def found(self, reproducer: Path | None) -> dict[str, Any]:
+        """Return the fields of a `BisectResult`, and write the worst culprit to `reproducer`."""
+        context, ranked, feeds = self._context, self.ranked(), self.trials.feeds
+        if reproducer and self._guilty:
+            worst = self._guilty[0].finding
+            write_reproducer(reproducer, self.compared.bisection, worst, context.runtime, feeds)
+        return {
+            "nodes": len(self.compared.findings),
+            "culprits": self.culprits(ranked),
+            "modules": self.modules(),
+            "reproducer": reproducer if self._guilty else None,
+            "cpu_nodes": self.verdict.cpu_nodes,
+            "ranking": ranked,
+            "search": self.summary(),
+            "dims": [dims_of(context.reference, values) for values in feeds],
+        }

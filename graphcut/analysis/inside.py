@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from graphcut.api.context import CommandContext
 from graphcut.errors import InputError, NoMatchError
 from graphcut.ir import walk
 from graphcut.ir.index import Index
@@ -20,7 +19,7 @@ _BULKY = 8
 
 
 @contextmanager
-def pointing_inside(context: CommandContext, whole: bool = False) -> Iterator[None]:
+def pointing_inside(model: Model, file: str, whole: bool = False) -> Iterator[None]:
     """Add to an error about a missing match where the match lies.
 
     With `whole`, add to any error that most of the model is inside one node, if it is.
@@ -28,32 +27,31 @@ def pointing_inside(context: CommandContext, whole: bool = False) -> Iterator[No
     try:
         yield
     except NoMatchError as error:
-        if advice := _advice(context, _matcher(error), "tensor" if error.tensor else "node"):
+        if advice := _advice(model, file, _matcher(error), "tensor" if error.tensor else "node"):
             what = (
                 f"tensor '{error.tensor}'" if error.tensor else f"node that matches {error.pattern}"
             )
             raise InputError(f"the main graph has no {what}\n{advice}") from None
         raise
     except InputError as error:
-        if whole and (advice := bulk_advice(context)):
+        if whole and (advice := bulk_advice(model, file)):
             raise InputError(f"{str(error).splitlines()[0]}\n{advice}") from None
         raise
 
 
-def bulk_advice(context: CommandContext) -> str:
+def bulk_advice(model: Model, file: str) -> str:
     """Return what to do if one node holds most of the model, or else nothing."""
-    model = context.reference
     if not (model.index.bodies or model.callees):
         return ""
     sizes = [sum(found.values()) for found in _within(model, _nodes).values()]
     most = max(sizes, default=0)
     if most < _BULKY or 2 * most <= len(model.graph.node) + sum(sizes):
         return ""
-    return _advice(context, _nodes, "")
+    return _advice(model, file, _nodes, "")
 
 
-def specialize_command(context: CommandContext, flags: list[str]) -> str:
-    return shlex.join(["graphcut", "specialize", context.name, *flags])
+def specialize_command(name: str, flags: list[str]) -> str:
+    return shlex.join(["graphcut", "specialize", name, *flags])
 
 
 def _nodes(graph: Index) -> int:
@@ -89,8 +87,7 @@ def _within(model: Model, matches: Callable[[Index], int]) -> dict[int, dict[str
     return found
 
 
-def _advice(context: CommandContext, matches: Callable[[Index], int], noun: str) -> str:
-    model = context.reference
+def _advice(model: Model, file: str, matches: Callable[[Index], int], noun: str) -> str:
     if not (found := _within(model, matches)):
         return ""
     number = max(found, key=lambda node: sum(found[node].values()))
@@ -102,25 +99,23 @@ def _advice(context: CommandContext, matches: Callable[[Index], int], noun: str)
     holder = f"the function {node.op_type}, called by" if is_call else f"the {node.op_type}"
     where = f"{what} inside {holder} '{model.index.label(number)}'"
     if is_call:
-        return f"{where}\ninline it first: {specialize_command(context, ['--flatten'])}"
+        return f"{where}\ninline it first: {specialize_command(file, ['--flatten'])}"
     if not walk.is_op(node, "If"):
         return f"{where}, whose body cannot be cut; take that node as a whole"
-    return "\n".join([where, *_branch_commands(context, number, found[number])])
+    return "\n".join([where, *_branch_commands(model, file, number, found[number])])
 
 
 def _branch_commands(
-    context: CommandContext, node: int, branches: Mapping[str, Any]
+    model: Model, file: str, node: int, branches: Mapping[str, Any]
 ) -> Iterator[str]:
     from graphcut.analysis.selectors import selecting_flags
 
     names = (name.removesuffix("_branch") for name in sorted(branches))
-    found = [
-        f for name in names if (f := selecting_flags(context.reference, node, name)) is not None
-    ]
+    found = [f for name in names if (f := selecting_flags(model, node, name)) is not None]
     for flags, start in zip(found, ("pick a branch first", "or the other"), strict=False):
-        yield f"{start}: {specialize_command(context, flags)}"
+        yield f"{start}: {specialize_command(file, flags)}"
     if not found:
         yield (
             f"if sizes or inputs decide the branch, fix them first: "
-            f"{specialize_command(context, [])} with --shape, --dim or --value"
+            f"{specialize_command(file, [])} with --shape, --dim or --value"
         )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphcut.api.bisect_result import Repair
-from graphcut.api.context import CommandContext
-from graphcut.api.ranking import Ranking, verdict_on
 from graphcut.check import signature
+from graphcut.check.bisect_result import Repair
+from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.layers import Layer
 from graphcut.check.conversion.match import NODE_SUFFIX
+from graphcut.check.conversion.ranking import Ranking, verdict_on
 from graphcut.check.conversion.repair import Repairer
 from graphcut.check.precision import conversion, is_quantised
 from graphcut.check.results import Validation
@@ -25,22 +25,20 @@ from graphcut.units import count
 _NO_SAVING = 0.01
 
 
-def check_repair(context: CommandContext, candidate: Model | None) -> None:
+def check_repair(reference: Model, candidate: Model | None) -> None:
     """Refuse, before any work, a repair that could not be made."""
     if candidate is None:
         raise InputError("--repair needs two models: the reference, and the candidate to repair")
-    ours, theirs = ([value.name for value in m.inputs] for m in (context.reference, candidate))
+    ours, theirs = ([value.name for value in m.inputs] for m in (reference, candidate))
     problems = [
         *signature.name_differences("input", sorted(ours), sorted(theirs)),
-        *signature.name_differences(
-            "output", context.reference.output_names, candidate.output_names
-        ),
+        *signature.name_differences("output", reference.output_names, candidate.output_names),
     ]
     if problems:
         raise InputError(f"--repair needs the same inputs and outputs, but {problems[0]}")
 
 
-def write_repair(context: CommandContext, ranking: Ranking, target: Path) -> Repair:
+def write_repair(context: Comparison, ranking: Ranking, target: Path) -> Repair:
     """Search, check what was found, and search on with any sample that it fails."""
     trials, layers, before = ranking.trials, ranking.harms.layers, ranking.trials.runs
     pairing = ranking.pairing
@@ -90,7 +88,7 @@ def _is_whole(reference: Model, repaired: Model) -> bool:
     return not conversion(reference, [repaired]) or saved <= _NO_SAVING * reference.weight_bytes()
 
 
-def _node_names(context: CommandContext, ranking: Ranking, layers: Sequence[Layer]) -> list[str]:
+def _node_names(context: Comparison, ranking: Ranking, layers: Sequence[Layer]) -> list[str]:
     """Return the layers' nodes as onnxruntime's converters know them."""
     ours, theirs = (
         s.model.index.nodes for s in (ranking.pairing.reference, ranking.pairing.candidate)

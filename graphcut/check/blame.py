@@ -1,0 +1,172 @@
+"""From the differences at each tensor to the nodes that are at fault."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphcut.analysis.scopes import Scopes, outline
+from graphcut.check.bisect import Bisection, Finding
+from graphcut.check.bisect_result import MODULE_ROWS, Culprit, ModuleError, culprit_of
+from graphcut.check.comparison import Comparison
+from graphcut.check.randomness import REASON
+from graphcut.check.reproducer import write_reproducer
+from graphcut.errors import CheckError, InputError, some
+from graphcut.inputs.sizes import dims_of
+from graphcut.ir.model import Model
+from graphcut.ort.providers import Provider
+
+
+def blame(
+    context: Comparison,
+    other: Model,
+    pair: tuple[Provider, Provider],
+    scope: Sequence[str] | None,
+    accumulate: bool,
+    reproducer: Path | None,
+    insists: bool,
+) -> dict[str, Any]:
+    """Return the fields of a `BisectResult`. With `insists`, each provider must take a node."""
+    model, runtime = context.reference, context.runtime
+    feeds = context.feeds()
+    bisection = Bisection(runtime, (model, other), pair, feeds, context.tolerance)
+    findings = bisection.run(_in_scope(bisection, scope), accumulate)
+    for provider, used in zip(pair, bisection.assignments, strict=True):
+        if used.left and not used.taken and insists:
+            raise CheckError(provider.took_nothing("those compared"))
+    unchecked = [bisection.candidate.index.label(n) for n in bisection.unchecked]
+    if unchecked:
+        context.warn(f"{some(unchecked)} not compared: {REASON}")
+        if not findings:
+            raise CheckError(f"there is nothing to compare: {REASON}")
+    place = {name: at for at, name in enumerate(bisection.joints)}
+    findings.sort(key=lambda finding: place[finding.name])
+    faults = {finding.name for finding in findings if not finding.difference.ok}
+    if not accumulate and scope is None:
+        faults |= _small_faults(context, bisection, findings, faults, pair)
+
+    by_node: dict[int, Finding] = {}  # a node with several outputs is judged by its worst
+    for finding in findings:
+        node = bisection.candidate.producer(finding.name)
+        by_node[node] = max(
+            by_node.get(node, finding),
+            finding,
+            key=lambda f: (f.name in faults, f.difference.norm_error),
+        )
+    guilty = [finding for finding in by_node.values() if finding.name in faults]
+    culprits = [_culprit(bisection, finding) for finding in guilty]
+    if reproducer is not None and guilty:
+        smallest = min(zip(culprits, guilty, strict=True), key=lambda both: len(both[0].includes))[
+            1
+        ]
+        write_reproducer(
+            reproducer, bisection, guilty[0] if accumulate else smallest, runtime, feeds
+        )
+    return {
+        "nodes": len(by_node),
+        "culprits": culprits,
+        "modules": _modules(bisection, by_node.values(), faults),
+        "reproducer": reproducer if guilty else None,
+        "cpu_nodes": bisection.assignments[1].labels,
+        "unchecked": unchecked,
+        "dims": [dims_of(model, values) for values in feeds],
+    }
+
+
+def _in_scope(bisection: Bisection, scope: Sequence[str] | None) -> Collection[str]:
+    if scope is None:
+        return bisection.joints
+    wanted: set[str] = set()
+    sides = [
+        (side.index.nodes, Scopes(side.index.nodes))
+        for side in (bisection.reference, bisection.candidate)
+    ]
+    for pattern in scope:
+        found = {
+            name
+            for nodes, scopes in sides
+            for n in scopes.select(pattern)
+            for name in nodes[n].output
+        }
+        if found.isdisjoint(bisection.joints):
+            raise InputError(
+                f"the scope matches no node that both sides have: {pattern}{sides[0][1].hint(pattern)}"
+            )
+        wanted |= found
+    return wanted
+
+
+def _small_faults(
+    context: Comparison,
+    bisection: Bisection,
+    findings: list[Finding],
+    faults: set[str],
+    pair: tuple[Provider, Provider],
+) -> set[str]:
+    """Return differences within tolerance that are to blame all the same, as the outputs differ.
+
+    The same op on the same provider gives the same bits unless it was changed, so each such
+    difference counts. Failing those, errors have added up, and the largest ones are named.
+    """
+    small = [f for f in findings if f.name not in faults and f.difference.where is not None]
+    sides = bisection.reference, bisection.candidate
+
+    def ops(name: str) -> set[tuple[str, ...]]:
+        return {
+            tuple(side.index.nodes[node].op_type for node in side.nodes([name])) for side in sides
+        }
+
+    same_kernels = pair[0] == pair[1] and pair[0].writes_graph  # a compiler's depend on the graph
+    changed = {
+        f.name
+        for f in small
+        if same_kernels and len(both := ops(f.name)) == 1 and len(min(both)) == 1
+    }
+    if not changed and (faults or not small):
+        return set()
+    result = context.verdict(sides[1].model, pair[1].name)
+    if all(output.ok for output in result.outputs if not output.optimised):
+        return set()
+    if changed:
+        context.warn(
+            "the outputs differ, so changed nodes are named even where their own error is small"
+        )
+        return changed
+    context.warn(
+        "the outputs differ though no single node does: small errors add up; see --accumulate"
+    )
+    largest = max(finding.difference.norm_error for finding in small)
+    return {finding.name for finding in small if finding.difference.norm_error * 2 >= largest}
+
+
+def _culprit(bisection: Bisection, finding: Finding) -> Culprit:
+    index, node = bisection.candidate.index, bisection.candidate.producer(finding.name)
+    others = [index.label(n) for n in bisection.candidate.nodes([finding.name]) if n != node]
+    return culprit_of(finding, index.label(node), index.nodes[node].op_type, others)
+
+
+def _modules(
+    bisection: Bisection, findings: Collection[Finding], faults: set[str]
+) -> list[ModuleError]:
+    reference = bisection.reference
+    scopes = Scopes(reference.index.nodes).of
+    paths = [scopes[reference.producer(finding.name)] for finding in findings]
+    row = outline(paths, MODULE_ROWS)
+    rows: dict[tuple[str, ...], list[Finding]] = {}
+    for path, finding in zip(paths, findings, strict=True):
+        rows.setdefault(row[path], []).append(finding)
+    return [
+        ModuleError(
+            ".".join(key),
+            len(members),
+            sum(finding.name in faults for finding in members),
+            max(
+                math.inf if f.crash or f.difference.problem else f.difference.norm_error
+                for f in members
+            ),
+            max(finding.difference.max_abs for finding in members),
+        )
+        for key, members in rows.items()
+    ]

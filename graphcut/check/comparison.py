@@ -1,0 +1,39 @@
+"""What the steps of `bisect` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from graphcut.check.candidate import Candidate
+from graphcut.check.results import Validation
+from graphcut.check.tolerance import Tolerance
+from graphcut.check.validate import validate
+from graphcut.inputs.samples import Samples
+from graphcut.ir.facts import Facts
+from graphcut.ir.model import Model
+from graphcut.ort.sessions import Runtime, Values
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runtime: Runtime
+    #: Their model is the reference.
+    samples: Samples
+    tolerance: Tolerance
+    #: Returns the facts of a model, with the types of all its values if at all possible.
+    typed: Callable[[Model], Facts]
+    warn: Callable[[str], None]
+
+    @property
+    def reference(self) -> Model:
+        return self.samples.model
+
+    def feeds(self) -> list[Values]:
+        """Return the user's samples, or else a few that the reference accepts."""
+        given = list(self.samples.given)
+        return given or self.samples.run(self.runtime, self.reference.output_names[:1])[0]
+
+    def verdict(self, model: Model, provider: str | None) -> Validation:
+        """Return what `validate` says of a model's values, whatever it says of its signature."""
+        return validate(self.runtime, self.samples, Candidate.of(model, provider), self.tolerance)

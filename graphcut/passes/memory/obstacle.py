@@ -1,0 +1,54 @@
+"""What keeps a peak from falling further."""
+
+from __future__ import annotations
+
+from graphcut.analysis.infer import symbolic_facts
+from graphcut.analysis.tilings import tilings_of
+from graphcut.analysis.timeline import Tensor, Timeline
+from graphcut.ir.builder import opset_of
+from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
+from graphcut.plan.dag import reach
+from graphcut.units import count, show_size
+
+#: A tensor, or the dead ones together, are in the way if they take this share of the peak.
+_SHARE = 0.25
+
+
+def largest_at_peak(source: Model, line: Timeline) -> Tensor | None:
+    """Return the largest of the source's tensors that is whole at the peak."""
+    alive = line.alive(line.bytes.index(line.peak)) if line.bytes else []
+    return next(
+        (t for t in alive if t.bytes and t.name.partition(".recompute")[0] in source.index.ids),
+        None,
+    )
+
+
+def in_the_graph(source: Model, line: Timeline) -> str | None:
+    """Name what no method can take from the peak: dead values, an output, or an op with no rule."""
+    index, facts, dag = source.index, symbolic_facts(source), source.index.dag
+    alive = line.alive(line.bytes.index(line.peak)) if line.bytes else []
+    known = [(tensor, index.ids[tensor.name]) for tensor in alive if tensor.name in index.ids]
+    unread = [t for t, value in known if not dag.readers[value] and value not in dag.outputs]
+    if (dead := sum(tensor.bytes or 0 for tensor in unread)) > _SHARE * line.peak:
+        return f"{count(len(unread), 'dead node')} hold {show_size(dead)}; prune removes them"
+    if (
+        returned := sum(t.bytes or 0 for t, v in known if v in dag.outputs)
+    ) > 2 * _SHARE * line.peak:
+        return f"the outputs themselves take {show_size(returned)}; specialize --slice keeps a part"
+    for tensor, value in known:
+        views = reach(dag.readers[value], dag.succs, lambda n: op_of(index.nodes[n]).view)
+        for number in (
+            dag.producer[value],
+            *dag.readers[value],
+            *(s for n in views if op_of(index.nodes[n]).view for s in dag.succs[n]),
+        ):
+            node = index.nodes[number]
+            if (tensor.bytes or 0) < _SHARE * line.peak or number < 0 or op_of(node).reads_shape:
+                continue
+            if not tilings_of(node, facts, opset_of(source.proto), guarded=True):
+                return (
+                    f"'{tensor.name}' ({show_size(tensor.bytes)}) stays whole, as there is no rule "
+                    f"to slice the {node.op_type} '{index.label(number)}'"
+                )
+    return None

@@ -1,0 +1,71 @@
+"""What a report has to say, apart from how it looks. The terminal and the page both show this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from graphcut.errors import some
+
+#: The most rows of a table, or items of a list, that are printed; --json has them all.
+ROWS = 20
+#: A decoder has dozens of inputs and outputs for its cache.
+_SIGNATURE_ROWS = 4
+
+
+class Table(NamedTuple):
+    #: A title that starts with `>` marks a column of figures.
+    header: Sequence[str]
+    rows: list[list[str]]
+
+
+class Curve(NamedTuple):
+    """Memory against time: estimates of many plans, and measurements by name. Only a page draws it."""
+
+    plans: Sequence[tuple[int, float]]
+    measured: Mapping[str, tuple[int, float]]
+    budget: int | None
+
+
+class Section(NamedTuple):
+    title: str
+    #: With none, the section is left out.
+    blocks: Sequence[str | Table | Curve]
+    #: Whether the terminal shows it only with --verbose.
+    detail: bool = False
+
+
+class Report:
+    """What a pass did. A subclass is a public dataclass, whose fields are the JSON keys."""
+
+    #: The field of a command's result that holds it.
+    key: ClassVar[str]
+
+    def finding(self) -> str:
+        """Return the answer to the command in a sentence or two, if this report has it."""
+        return ""
+
+    def sections(self) -> Iterator[Section]:
+        raise NotImplementedError
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def sentence(text: str) -> str:
+    return f"{capital(text)}."
+
+
+def show_dims(dims: Mapping[str, int], assumed: Sequence[str] = ()) -> str:
+    sizes = (f"{name}={size}" + " (assumed)" * (name in assumed) for name, size in dims.items())
+    return ", ".join(sizes)
+
+
+def signature(inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Section:
+    lines = []
+    for label, values in (("in ", inputs), ("out", outputs)):
+        items = [f"{name} {kind}" for name, kind in values.items()]
+        shown = [*items[: _SIGNATURE_ROWS - 1], some(items[_SIGNATURE_ROWS - 1 :], 1)]
+        lines += [f"  {label}  {item}" for item in shown if item]
+    return Section("Inputs and outputs", lines)
