@@ -1,0 +1,1 @@
+"""Changes to what a model takes and returns, and repairs to its file."""
