@@ -1,0 +1,1 @@
+"""`convert`: another opset, other ops or a smaller type."""
