@@ -76,6 +76,8 @@ class Difference:
     judged_by: frozenset[str] = frozenset()
     #: Kept where the value is judged as a whole.
     moments: Moments | None = None
+    #: The limits that it was judged by; see `OutputCheck.tolerance`.
+    limits: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def top1(self) -> float | None:
@@ -97,11 +99,13 @@ class Difference:
             sample,
             self.top1,
             sorted(self.judged_by),
+            dict(self.limits),
         )
 
     def merge(self, other: Difference) -> Difference:
         """Return the totals, and the worse of each figure."""
         cosines = [cosine for cosine in (self.cosine, other.cosine) if cosine is not None]
+        worse = max(self, other, key=lambda side: (side.out_of_tolerance > 0, side.max_abs))
         return Difference(
             self.ok and other.ok,
             self.elements + other.elements,
@@ -118,6 +122,7 @@ class Difference:
             self.moments + other.moments
             if self.moments and other.moments
             else self.moments or other.moments,
+            worse.limits or self.limits or other.limits,
         )
 
 
@@ -293,7 +298,10 @@ def _numbers(
             else None
         )
         figures = float(error[worst]), float(relative.max())
-        total = total.merge(Difference(True, want.size, int(wrong.sum()), *figures, where))
+        decisive = int(np.where(wrong, error, 0).argmax()) if wrong.any() else worst
+        limits = {"rtol": rtol, "atol": slack + float(np.broadcast_to(limit, a.shape)[decisive])}
+        found = Difference(True, want.size, int(wrong.sum()), *figures, where, limits=limits)
+        total = total.merge(found)
         a, b = a[finite], b[finite]
         products += [(x.conj() * y).sum().real for x, y in ((a, b), (a, a), (b, b), (a - b, a - b))]
         start += want.size
@@ -301,15 +309,18 @@ def _numbers(
     cosine = (
         both / math.sqrt(first) / math.sqrt(second) if first and second else float(first == second)
     )
-    rows, judged_by = _rows(expected, element), set()
+    rows, judged_by, limits = _rows(expected, element), set(), {}
     ok = math.isfinite(total.max_abs)
     if tolerance.min_cosine is not None and _is_score(expected, element):
         judged_by.add("cosine")
+        limits["min_cosine"] = tolerance.min_cosine
         ok &= cosine >= tolerance.min_cosine
     if tolerance.min_top1 is not None and rows:
         judged_by.add("top1")
+        limits["min_top1"] = tolerance.min_top1
     if not judged_by or tolerance.rtol is not None or tolerance.atol is not None:
         judged_by.add("elements")
+        limits |= total.limits
         ok &= not total.out_of_tolerance
     norm_error = (
         math.sqrt(apart / (first or second or 1)) if math.isfinite(total.max_abs) else math.inf
@@ -323,6 +334,7 @@ def _numbers(
         agreeing=rows and _agreeing(expected, actual, element),
         judged_by=frozenset(judged_by),
         moments=moments,
+        limits=limits,
     )
 
 

@@ -35,6 +35,9 @@ class OutputCheck:
     top1: float | None = None
     #: What decided `ok`: `elements`, `cosine`, `top1`. Empty where the values are identical.
     judged_by: list[str] = field(default_factory=list)
+    #: The limits that it was judged by: `min_cosine`, `min_top1`, and the `rtol` and `atol` that
+    #: held for its worst element.
+    tolerance: dict[str, float] = field(default_factory=dict)
 
     def failure(self) -> str:
         figures = {
