@@ -12,7 +12,7 @@ from graphcut.api.setup import setup_of
 from graphcut.errors import CheckError
 from graphcut.ort import trial
 from graphcut.ort.finder import Finder
-from graphcut.ort.providers import AUTO, CPU, PREFERRED, TRAITS
+from graphcut.ort.providers import AUTO, CPU, TRAITS
 from graphcut.ort.worker import RunError
 
 #: Providers that are listed even if they are not installed, as each has a package to name.
@@ -42,7 +42,7 @@ class ProvidersResult:
     onnxruntime: str
     #: The interpreter that `--python` named.
     python: str | None
-    #: The provider that `auto` takes.
+    #: The provider that `auto` takes; `none` where CUDA is installed and fails.
     auto: str
     providers: list[ProviderStatus]
     warnings: list[str] = field(default_factory=list)
@@ -66,7 +66,7 @@ def providers(**options: Unpack[RuntimeOptions]) -> ProvidersResult:
         try:
             auto, warnings = finder.find(AUTO).name, []
         except CheckError as error:
-            auto, warnings = PREFERRED, [str(error)]
+            auto, warnings = "none", [str(error)]
         return ProvidersResult(release, environment.python or None, auto, found, warnings)
 
 

@@ -48,6 +48,8 @@ class Traits:
     memory: str = ""
     #: The op that reads a tensor in that memory without copying it, and so can pin it.
     pin: Literal["Size", "Slice", ""] = ""
+    #: Whether it takes nodes whose shapes are known only at run time.
+    dynamic_shapes: bool = False
     #: Its options for each use. The user's own replace them.
     options: Mapping[Use, Mapping[str, str]] = field(default_factory=dict)
 
@@ -63,19 +65,24 @@ _FRUGAL = {
 _ELSEWHERE = "in an environment of its own, named with --python"
 
 TRAITS = {
-    CPU: Traits("The CPU provider", "onnxruntime", memory="cpu", pin="Size"),
+    CPU: Traits("The CPU provider", "onnxruntime", memory="cpu", pin="Size", dynamic_shapes=True),
     "cuda": Traits(
         "CUDA",
         "an NVIDIA GPU, a driver for CUDA 13 and graphcut's cuda extra",
         "NVIDIA GPU",
         memory="cuda",
         pin="Size",
+        dynamic_shapes=True,
         options={"check": _REPEATABLE, "measure": _REPEATABLE | _FRUGAL, "once": _FRUGAL},
     ),
     "tensorrt": Traits(
-        "TensorRT", "an NVIDIA GPU, graphcut's cuda extra and TensorRT", "NVIDIA GPU", memory="cuda"
+        "TensorRT",
+        "an NVIDIA GPU, graphcut's cuda extra and TensorRT",
+        "NVIDIA GPU",
+        memory="cuda",
+        dynamic_shapes=True,
     ),
-    "nvtensorrtrtx": Traits("TensorRT RTX", hardware="NVIDIA GPU"),
+    "nvtensorrtrtx": Traits("TensorRT RTX", hardware="NVIDIA GPU", dynamic_shapes=True),
     "webgpu": Traits(
         "WebGPU",
         "the package onnxruntime-ep-webgpu and a GPU; on Linux also libvulkan.so.1 "
@@ -83,17 +90,23 @@ TRAITS = {
         "GPU",
         memory="webgpu",
         pin="Slice",
+        dynamic_shapes=True,
     ),
     "openvino": Traits(
-        "OpenVINO", f"onnxruntime-openvino {_ELSEWHERE}", device_options=("device_type",)
+        "OpenVINO",
+        f"onnxruntime-openvino {_ELSEWHERE}",
+        device_options=("device_type",),
+        dynamic_shapes=True,
     ),
     "qnn": Traits(
         "QNN", f"onnxruntime-qnn {_ELSEWHERE}", device_options=("backend_type", "backend_path")
     ),
     "coreml": Traits("Core ML", "onnxruntime on macOS", device_options=("MLComputeUnits",)),
-    "dml": Traits("DirectML", f"Windows, and onnxruntime-directml {_ELSEWHERE}", "GPU"),
+    "dml": Traits(
+        "DirectML", f"Windows, and onnxruntime-directml {_ELSEWHERE}", "GPU", dynamic_shapes=True
+    ),
     "migraphx": Traits("MIGraphX", f"an AMD GPU, and onnxruntime-migraphx {_ELSEWHERE}", "GPU"),
-    "rocm": Traits("ROCm", hardware="GPU"),
+    "rocm": Traits("ROCm", hardware="GPU", dynamic_shapes=True),
 }
 
 

@@ -17,6 +17,7 @@ from graphcut.ir.values import UNKNOWN, type_name
 from graphcut.measure.placement import is_arithmetic, placement
 from graphcut.measure.probe import Probe
 from graphcut.ort.worker import RunError
+from graphcut.passes.memory.devices import fitted_for
 
 #: The most elements of a tensor that describes a shape. onnxruntime's own limit is the same.
 _SMALL = 100
@@ -38,6 +39,11 @@ class Support:
 
 def ask_provider(model: Model, probe: Probe) -> Support:
     provider, index = probe.runtime.provider, model.index
+    if (fitted := fitted_for(model)) not in (None, provider.kind):
+        probe.warn(
+            f"the model was fitted for {fitted}, so its slices and pins may leave {provider.kind}\n"
+            f"fit the original with --for {provider.kind}, and split that"
+        )
     try:
         placed = placement(probe.runtime, model, provider)
     except RunError as error:
