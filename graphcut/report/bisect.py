@@ -46,7 +46,9 @@ def worst_first(result: BisectResult) -> list[Culprit]:
 
 def show_culprits(result: BisectResult) -> None:
     if culprits := worst_first(result):
-        table(["culprit", "op", ">error", ">max abs", ""], map(_row, culprits), _CULPRITS)
+        table(
+            ["culprit", "op", ">error", ">largest difference", ""], map(_row, culprits), _CULPRITS
+        )
         line()
 
 
@@ -55,7 +57,7 @@ def show_modules(result: BisectResult) -> None:
         [m.scope or "(no scope)", m.nodes, m.culprits, figure(m.error), figure(m.max_abs_error)]
         for m in result.modules
     ]
-    table(["scope", ">nodes", ">culprits", ">error", ">max abs"], rows, _MODULES)
+    table(["scope", ">nodes", ">culprits", ">error", ">largest difference"], rows, _MODULES)
 
 
 def reproducing_command(result: BisectResult) -> str | None:

@@ -32,9 +32,10 @@ _TERMS = {
     "cut point": "after this node, one tensor is all that crosses, masks and shapes aside.",
     "reference": "the model that is trusted; the candidate is the one that is checked against it.",
     "sample": "one set of inputs that both models ran on.",
-    "max abs": "the largest absolute difference of any element.",
-    "max rel": "the largest difference of any element, over the reference's value.",
-    "out of tol.": "the share of elements that differ by more than the tolerance.",
+    "largest difference": "the largest absolute difference of any element.",
+    "out of tolerance": "the share of elements that differ by more than the tolerance.",
+    "optimised": "run with onnxruntime's default optimisations, which fuse nodes and so round "
+    "differently.",
     "cosine": "the cosine of the angle between the two tensors; 1 is the same direction.",
     "top-1": "how often the largest score along the last axis is the same one in both models.",
     "relative error": "the length of the difference, over that of the reference's tensor.",

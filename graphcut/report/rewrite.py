@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphcut.api.rewrite import RewriteResult
+from graphcut.report import validation
 from graphcut.report.terminal import line, show_sections
-from graphcut.report.validation import verdict
 from graphcut.units import count
 
 
@@ -12,7 +12,7 @@ def show(result: RewriteResult) -> None:
     for report in result._reports:
         show_sections(report.sections())
     line(written(result))
-    line(verdict(result.validation))
+    validation.show_check(result.validation)
 
 
 def written(result: RewriteResult) -> str:

@@ -7,8 +7,8 @@ from graphcut.api.pictures import Flow
 from graphcut.api.split import SplitResult
 from graphcut.errors import some
 from graphcut.passes.split.cut import Placement
-from graphcut.report.terminal import line, show_sections, table
-from graphcut.report.validation import verdict
+from graphcut.report import validation
+from graphcut.report.terminal import line, show_sections, table, verbose
 from graphcut.shown import show_dims
 from graphcut.units import count, show_size
 
@@ -16,6 +16,22 @@ from graphcut.units import count, show_size
 _PLACEMENTS = 40
 #: The most parts printed; --json has them all.
 _PARTS = 100
+
+
+def _peaks(parts: list[Part]) -> dict[str, list[str]]:
+    """Return the columns for the parts' peaks before and after ordering, if they were ordered."""
+    reports = [part.memory for part in parts if part.memory]
+    if len(reports) < len(parts):
+        return {}
+    if all(None not in (report.measured_before, report.measured_after) for report in reports):
+        return {
+            ">peak before": [show_size(report.measured_before) for report in reports],
+            ">peak after": [show_size(report.measured_after) for report in reports],
+        }
+    return {
+        ">est. peak before": [show_size(report.estimated_before) for report in reports],
+        ">est. peak after": [show_size(report.estimated_after) for report in reports],
+    }
 
 
 def show_parts(parts: list[Part], dims: dict[str, int], most: int = _PARTS) -> None:
@@ -28,6 +44,7 @@ def show_parts(parts: list[Part], dims: dict[str, int], most: int = _PARTS) -> N
         ">crossing out": [show_size(part.bytes_out) for part in parts],
         ">est. memory": [show_size(p.estimated_bytes) if p.estimated_bytes else "" for p in parts],
         ">measured": [show_size(p.measured_bytes) if p.measured_bytes else "" for p in parts],
+        **_peaks(parts),
         "after": [some(part.after, 3) for part in parts],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
@@ -77,9 +94,9 @@ def show(result: SplitResult) -> None:
     if result.max_memory is not None:
         line(budget_verdict(result.parts, result.max_memory))
     for part in result.parts:
-        if part.memory:
+        if part.memory and verbose.get():
             show_sections(part.memory.sections())
     if result.output:
         parent = f", {result.parent}" if result.parent else ""
         line(f"wrote {result.output}: {count(len(result.parts), 'part')}{parent} and manifest.json")
-        line(verdict(result.validation))
+        validation.show_check(result.validation)

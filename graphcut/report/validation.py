@@ -2,51 +2,93 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Sequence
 
 from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import some
-from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table
-from graphcut.shown import show_dims
+from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table, verbose
+from graphcut.shown import Table, show_dims
 from graphcut.units import count
 
-HEADER = ["value", "of", ">max abs", ">max rel", "at", ">out of tol.", ">cosine", ">top-1", ""]
+_HEADER = ["value", "of", ">largest difference", "at", ">out of tolerance", ">cosine", ">top-1", ""]
 #: The most samples named in one line; --json has them all.
 _NAMES = 10
+#: The most values that differ to list without --verbose.
+_FAILURES = 6
 
 
-def rows(result: Validation) -> list[list[str]]:
-    """Return the table: failures first, and optimised runs only where they fail."""
-    shown = [output for output in result.outputs if not output.optimised or not output.ok]
-    return [_row(output) for output in sorted(shown, key=lambda o: (o.ok, -o.max_abs_error))]
+def differences(result: Validation, failed_only: bool = False) -> Table:
+    """Return each value's figures: failures first, and optimised runs only where they differ."""
+    shown = [
+        output
+        for output in result.outputs
+        if not output.ok or not (failed_only or (output.optimised and not output.max_abs_error))
+    ]
+    shown.sort(key=lambda output: (output.ok, -output.max_abs_error))
+    return Table(_HEADER, list(map(_row, shown)))
 
 
 def _row(output: OutputCheck) -> list[str]:
     subject = output.subject + ", optimised" * output.optimised
     if output.problem:
-        return [output.name, subject, "-", "-", "-", "-", "-", "-", f"DIFFERS: {output.problem}"]
+        return [output.name, subject, "-", "-", "-", "-", "-", f"DIFFERS: {output.problem}"]
     by_element = not output.judged_by or "elements" in output.judged_by
     return [
         output.name,
         subject,
         figure(output.max_abs_error),
-        figure(output.max_rel_error),
         "-" if output.where is None else str(output.where),
-        f"{output.share_out_of_tolerance:.2%}" if by_element else "-",
-        "-" if output.cosine is None else f"{output.cosine:.6f}",
-        "-" if output.top1 is None else f"{output.top1:.2%}",
+        _percent(output.share_out_of_tolerance) if by_element else "-",
+        "-" if output.cosine is None else _cosine(output),
+        "-" if output.top1 is None else _percent(output.top1),
         "ok" if output.ok else "DIFFERS",
     ]
 
 
-def verdict(result: Validation) -> str:
-    if result.status == "skipped":
-        return "not validated"
-    if result.status == "unchecked":
-        return "NOT CHECKED" + ": nothing was compared" * (not result.elements)
-    if not result.samples:
-        return "MISMATCH: nothing was compared"
+def _percent(share: float) -> str:
+    """Only none rounds to 0%, and only all to 100%."""
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    return f"{share if share >= 1 else min(share, 0.9999):.2%}"
+
+
+def _cosine(output: OutputCheck) -> str:
+    """Return six decimals, or as many as tell the cosine from a limit that it misses."""
+    cosine, least = output.cosine or 0, output.tolerance.get("min_cosine", -1)
+    decimals = next((n for n in range(6, 16) if cosine >= least or round(cosine, n) < least), 16)
+    return f"{cosine:.{decimals}f}"
+
+
+def _by_elements(output: OutputCheck) -> str:
+    rtol, atol = output.tolerance.get("rtol", 0), output.tolerance.get("atol", 0)
+    terms = [f"{atol:.2g}"] * bool(atol) + [f"{rtol * 100:.3g}% of the value"] * bool(rtol)
+    allowed = " + ".join(terms) or "0"
+    if output.max_abs_error and not math.isfinite(output.max_abs_error):
+        return "NaN or infinity in one model alone"
+    if output.max_abs_error or not output.share_out_of_tolerance:
+        return f"largest difference {output.max_abs_error:.2g}; tolerance {allowed}"
+    return f"{_percent(output.share_out_of_tolerance)} of its strings differ"
+
+
+def reason(outputs: Sequence[OutputCheck]) -> str:
+    """Return the worst figure by each measure that judged `outputs`, with its tolerance."""
+    found = []
+    if judged := [output for output in outputs if "min_cosine" in output.tolerance]:
+        worst = min(judged, key=lambda o: (o.cosine or 0) - o.tolerance["min_cosine"])
+        found.append(f"cosine {_cosine(worst)}; needs {worst.tolerance['min_cosine']}")
+    if judged := [output for output in outputs if "min_top1" in output.tolerance]:
+        worst = min(judged, key=lambda o: (o.top1 or 0) - o.tolerance["min_top1"])
+        needed = f"{worst.tolerance['min_top1'] * 100:g}%"
+        found.append(f"top-1 agreement {_percent(worst.top1 or 0)}; needs {needed}")
+    judged = [output for output in outputs if "elements" in output.judged_by]
+    if judged or not found:
+        found.append(_by_elements(max(judged or outputs, key=lambda o: o.max_abs_error)))
+    return " ".join(f"({text})" for text in found)
+
+
+def _where(result: Validation) -> str:
     where = show_device(result.provider, result.device, result.python, result.onnxruntime)
     if result.across_runtimes:
         where += " against graphcut's own cpu"
@@ -54,31 +96,67 @@ def verdict(result: Validation) -> str:
         where += f" against {result.reference_provider}"
     if result.host_parts:
         where += f", with {count(len(result.host_parts), 'host part')} on cpu"
-    amount = f"{count(result.elements, 'element')} in {count(result.samples, 'sample')}"
+    return where
+
+
+def _mismatch(result: Validation) -> str:
+    failed = [output for output in result.outputs if not output.ok]
+    if not failed:
+        return result.problems[0].splitlines()[0] if result.problems else "nothing was compared"
+    plain = [output for output in failed if not output.optimised]
+    worst = max(plain or failed, key=lambda output: (bool(output.problem), output.max_abs_error))
+    found = f"'{worst.name}' differs" + " once onnxruntime optimises it" * (not plain)
+    found += f": {worst.problem}" if worst.problem else f" {reason([worst])}"
+    others = len({output.name for output in failed}) - 1
+    return found + f", as {'does' if others == 1 else 'do'} {others:,} more" * bool(others)
+
+
+def verdict(result: Validation) -> str:
+    """Return one line: whether the models agree, why, and by what tolerance."""
+    if result.status == "skipped":
+        return "not validated"
+    if result.status == "unchecked":
+        return "NOT CHECKED" + ": nothing was compared" * (not result.elements)
     if not result.ok:
-        agree = bool(result.outputs) and all(output.ok for output in result.outputs)
-        also = ", which are within tolerance" * agree
-        return f"MISMATCH on {where}: compared {amount}{also}"
-    optimised = [output.max_abs_error for output in result.outputs if output.optimised]
-    also = f"; with default optimisations, within {max(optimised):.2g}" if optimised else ""
-    if optimised and not max(optimised):
-        also = "; identical with default optimisations" + " too" * result.exact
-    elif optimised and any({"cosine", "top1"} & {*o.judged_by} for o in result.outputs):
-        also = "; with default optimisations too"
-    elif optimised and result.optimisation_error:
-        also += f" (they move the reference by {result.optimisation_error:.2g})"
-    if optimised and (checked := result.coverage.optimised_samples) < result.samples:
-        also += f", in {checked:,} of them"
-    how = "identical" if result.exact else "within tolerance"
+        where = f" on {_where(result)}" if result.samples else ""
+        return f"MISMATCH{where}: {_mismatch(result)}"
+    samples = count(result.samples, "sample")
+    differing = [output for output in result.outputs if output.where is not None]
+    if not differing:
+        found = f"identical in {samples}, with no tolerance needed"
+    elif result.exact:
+        found = f"identical in {samples}, and within tolerance once optimised {reason(differing)}"
+    else:
+        found = f"within tolerance in {samples} {reason(differing)}"
     if result.provider != "cpu":
-        also += f"; {count(len(result.cpu_nodes), 'node')} stayed on the CPU"
-    return f"validated on {where}: {amount} {how}{also}"
+        found += f"; {count(len(result.cpu_nodes), 'node')} stayed on the CPU"
+    return f"validated on {_where(result)}: {found}"
 
 
 def details(result: Validation) -> list[str]:
-    lines = _coverage(result)
+    """Return what was tried, for --verbose, pages and CI reports."""
+    lines = []
+    if result.elements:
+        amount = f"{count(result.elements, 'element')} in {count(result.samples, 'sample')}"
+        lines.append(f"compared {amount} with onnxruntime's optimisations off")
+    if optimised := [output for output in result.outputs if output.optimised]:
+        how = "within tolerance" if all(output.ok for output in optimised) else "DIFFERENT"
+        how = how if any(o.where is not None or not o.ok for o in optimised) else "identical"
+        number = result.coverage.optimised_samples
+        which = f"{number:,} of them were" if number > 1 else "one of them was"
+        which = "it was" if result.samples == 1 else which
+        lines.append(f"{which} also run with default optimisations: {how}")
+        if moved := result.optimisation_error:
+            lines.append(f"optimising alone changes the reference's outputs by up to {moved:.2g}")
+    lines += _coverage(result)
     if result.cpu_nodes:
         lines.append(show_cpu_nodes(result.cpu_nodes))
+    return lines
+
+
+def next_steps(result: Validation) -> list[str]:
+    """Return what helps to act on a mismatch."""
+    lines = []
     noise = result.reference_self_error
     if noise is not None and (noise or result.provider != "cpu"):
         lines.append(f"the reference differs from itself by up to {noise:.3g} between two sessions")
@@ -86,20 +164,20 @@ def details(result: Validation) -> list[str]:
         sizes = f" ({show_dims(failing.dims)})" if failing.dims else ""
         lines.append(f"first seen in the sample '{failing.name}'{sizes}")
         if failing.file:
-            lines.append(f"to run it again: --feeds {shlex.quote(str(failing.file))}")
+            lines.append(f"to run it again, add --feeds {shlex.quote(str(failing.file))}")
         elif not failing.name.startswith("feeds "):
-            lines.append("--save-sample FILE.npz saves it for --feeds, here or in bisect")
+            lines.append("to keep that sample for --feeds, add --save-sample sample.npz")
     return lines + (advice(result.conversion) if result.conversion else [])
 
 
 def advice(found: Conversion) -> list[str]:
-    figures, flags = f"cosine {found.cosine:.6f}", "--min-cosine X"
+    figures, flags = f"cosine {found.cosine:.6f}", "--min-cosine 0.99"
     if found.top1 is not None:
         figures += f", top-1 agreement {found.top1:.2%}"
-        flags += " or --min-top1 SHARE"
+        flags += " or --min-top1 0.99"
     return [
         f"the candidate is {found.kind}, and the default tolerance is for exact rewrites",
-        f"on ordinary inputs it has {figures}; to judge by that, pass {flags}",
+        f"on ordinary inputs it has {figures}; to judge by that, add a limit such as {flags}",
     ]
 
 
@@ -121,7 +199,7 @@ def _coverage(result: Validation) -> list[str]:
     coverage, lines = result.coverage, []
     if sizes := size_ranges(result.dims):
         limit = coverage.length_limit
-        lines.append(f"sizes: {sizes}" + f"; a table has {limit} positions" * bool(limit))
+        lines.append(f"sizes tried: {sizes}" + f"; a table has {limit} positions" * bool(limit))
     if coverage.branches:
         ran = coverage.branches - len(coverage.branches_not_run)
         lines.append(f"branches run: {ran:,} of {coverage.branches:,}")
@@ -136,11 +214,25 @@ def _coverage(result: Validation) -> list[str]:
 
 
 def show(result: Validation) -> None:
-    if result.outputs:
-        table(HEADER, rows(result))
-    for text in details(result):
-        line(text)
-    for problem in result.problems if result.status == "mismatch" else ():
-        for text in problem.split("\n"):
+    if not verbose.get() and (sizes := size_ranges(result.dims)):
+        line(f"sizes tried: {sizes}")
+    show_check(result)
+
+
+def show_check(result: Validation) -> None:
+    """Print a check. Without --verbose, one that passed is a single line."""
+    if verbose.get():
+        if result.outputs:
+            table(*differences(result))
+        for text in details(result):
             line(text)
-    line(verdict(result))
+    elif len((failed := differences(result, failed_only=True)).rows) > 1:
+        table(*failed, _FAILURES)
+    last = verdict(result)
+    for problem in result.problems if result.status == "mismatch" else ():
+        if not last.endswith(problem):
+            for text in problem.split("\n"):
+                line(text)
+    for text in next_steps(result):
+        line(text)
+    line(last)

@@ -35,7 +35,7 @@ def test_a_conversion_that_fails_by_default_is_told_how_to_be_judged(cli, pair):
 
 
 def test_no_share_out_of_tolerance_beside_ok(cli, pair):
-    ran = cli("validate", *pair, "--min-cosine", "0.9")
+    ran = cli("validate", *pair, "--min-cosine", "0.9", "--verbose")
     row = next(line.split() for line in ran.out.splitlines() if line.startswith("scores"))
     assert ran.code == 0 and (row[-4], row[-1]) == ("-", "ok")
     (failure,) = graphcut.validate(*pair, min_cosine=0.9999999).failures()

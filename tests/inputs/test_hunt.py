@@ -147,7 +147,7 @@ def test_a_branch_that_never_runs_is_named(cli):
     coverage = ran.json["coverage"]
     assert (coverage["branches"], coverage["branches_not_run"]) == (4, ["then of inner"])
     assert ran.code == 0 and "1 of 4 branches, which are unchecked: then of inner" in ran.err
-    assert "branches run: 3 of 4" in cli("validate", "model.onnx", "model.onnx").out
+    assert "branches run: 3 of 4" in cli("validate", "model.onnx", "model.onnx", "-v").out
 
 
 def test_branches_that_the_feeds_miss_are_named(check):

@@ -12,7 +12,7 @@ from graphcut.report.charts import Bar
 from graphcut.report.page import Command, Content, Note, Page, Section, Verdict
 from graphcut.report.pages import shared
 from graphcut.report.terminal import recorded, show_cpu_nodes
-from graphcut.shown import Table, sentence
+from graphcut.shown import sentence
 from graphcut.units import count
 
 _CULPRIT = "culprit", "no culprit"
@@ -40,8 +40,7 @@ def _validate_finding(result: Validation) -> str:
     failed = list(dict.fromkeys(output.name for output in result.outputs if not output.ok))
     if not failed:
         return "The candidate does not match the reference."
-    values = count(len({output.name for output in result.outputs}), "value")
-    return f"The candidate differs from the reference in {len(failed):,} of {values}: {some(failed, 2)}."
+    return f"The candidate differs from the reference in {some(map(repr, failed), 2)}."
 
 
 def validate_page(result: Validation) -> Page:
@@ -57,7 +56,7 @@ def validate_page(result: Validation) -> Page:
     bars.sort(key=lambda bar: (not bar.bad, -bar.value))
     note = "The candidate against the reference, over all samples."
     contents = _bars(bars, note, "largest absolute difference", ("differs", "within tolerance"))
-    contents += [Table(validation.HEADER, validation.rows(result))] if result.outputs else []
+    contents += [validation.differences(result)] if result.outputs else []
     sizes = validation.size_ranges(result.dims)
     kinds = ("given" if n.startswith("feeds ") else "generated" for n in result.coverage.samples)
     inputs = f"{' and '.join(dict.fromkeys(kinds))} inputs"
@@ -65,7 +64,11 @@ def validate_page(result: Validation) -> Page:
         _validate_finding(result),
         f"Checked on {inputs}{sizes and f', at {sizes}'}." if result.samples else "",
         shared.verdict_of(result),
-        [Section("Differences", contents), Section("What was tried", validation.details(result))],
+        [
+            Section("Differences", contents),
+            Section("What to do", validation.next_steps(result)),
+            Section("What was tried", validation.details(result)),
+        ],
     )
 
 

@@ -12,7 +12,7 @@ from graphcut.report.inspect import show_modules
 from graphcut.report.page import Content, Note, Section, Verdict
 from graphcut.report.split import show_flows, show_parts
 from graphcut.report.terminal import recorded
-from graphcut.report.validation import HEADER, details, rows, verdict
+from graphcut.report.validation import details, differences, verdict
 from graphcut.shown import Curve, Report, Table, sentence, show_dims
 
 
@@ -26,13 +26,13 @@ def sizes(pictures: Pictures) -> str:
 def verdict_of(check: Validation) -> Verdict:
     if check.status == "skipped":
         return Verdict("Not validated: the result was not compared with the original.")
-    return Verdict(
-        "\n".join([sentence(verdict(check)), *check.problems]), "good" if check.ok else "bad"
-    )
+    first = verdict(check)
+    problems = [problem for problem in check.problems if not first.endswith(problem)]
+    return Verdict("\n".join([sentence(first), *problems]), "good" if check.ok else "bad")
 
 
 def check_section(check: Validation) -> Section:
-    table = [Table(HEADER, rows(check))] if check.outputs and not check.exact else []
+    table = [differences(check)] if check.outputs and not check.exact else []
     return Section("The check", [*table, *details(check)])
 
 
