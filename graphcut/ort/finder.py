@@ -88,7 +88,7 @@ class Finder:
             return provider
         found = self.attempt(provider)
         if isinstance(found, RunError):
-            self._check_name(provider.name)
+            self.check_name(provider.name)
             raise CheckError(provider.missing(str(found)))
         return found[0]
 
@@ -100,9 +100,9 @@ class Finder:
             if environment != Environment():
                 self.release(environment)
             for name in names:
-                self._check_name(name)
+                self.check_name(name)
 
-    def _check_name(self, name: str) -> None:
+    def check_name(self, name: str) -> None:
         """Refuse a name that no provider has: it is a typing mistake, and not one to install."""
         provider, environment = self.setup.provider(name), self.setup.environment
         if provider.kind in (AUTO, *TRAITS) or environment.plugins:
