@@ -1,0 +1,1 @@
+"""Pairing the nodes and tensors of two models, whatever they are called."""

@@ -1,0 +1,297 @@
+"""Pairing the nodes of two graphs by structure and weights. Names only break ties.
+
+Pairs grow outwards from the inputs, the outputs and *anchors*, which are nodes with a weight that
+each graph has once. The surest rule that still applies always goes first. A matching is a proposal:
+`diff` then compares every pair in full, and `bisect` tests it on values.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+
+from graphcut.analysis.match.graph import NONE, FlatGraph
+from graphcut.analysis.match.weights import size_of
+
+#: One of our nodes or values, and one of theirs.
+Pair = tuple[int, int]
+#: What two nodes must share to be paired, from the side (0 or 1) and the node. None pairs nothing.
+Key = Callable[[int, int], Hashable | None]
+
+#: How many unpaired nodes are searched for the other end of a gap: a decomposed op and its readers.
+_GAP_NODES = 48
+
+
+class Matching:
+    def __init__(self, ours: FlatGraph, theirs: FlatGraph) -> None:
+        self.graphs = ours, theirs
+        #: From our nodes to theirs, and back. The same for values, weights aside.
+        self.nodes: tuple[dict[int, int], dict[int, int]] = {}, {}
+        self.values: tuple[dict[int, int], dict[int, int]] = {}, {}
+
+    def cost(self) -> int:
+        """Return the number of nodes that are unpaired, or differ from their twin."""
+        ours, theirs = self.graphs
+        total = len(ours.nodes) + len(theirs.nodes) - 2 * len(self.nodes[0])
+        for one, other in self.nodes[0].items():
+            reads = zip(ours.nodes[one].inputs, theirs.nodes[other].inputs, strict=False)
+            total += ours.labels[one] != theirs.labels[other] or any(
+                self.values[0].get(read, twin) != twin for read, twin in reads
+            )
+        return total
+
+
+def match(
+    ours: FlatGraph, theirs: FlatGraph, known: Sequence[Pair], outputs: Sequence[Pair]
+) -> Matching:
+    """Pair two graphs. `known` are values that correspond, the inputs among them."""
+    # A walk back from the outputs finds the isomorphism if there is one, even if all weights differ.
+    walked = _Matcher(ours, theirs, known, outputs).run(from_outputs=True)
+    if (cost := walked.cost()) <= 1:
+        return walked
+    anchored = _Matcher(ours, theirs, known, outputs).run(from_outputs=False)
+    return walked if cost <= anchored.cost() else anchored
+
+
+class _Matcher:
+    def __init__(
+        self, ours: FlatGraph, theirs: FlatGraph, known: Sequence[Pair], outputs: Sequence[Pair]
+    ) -> None:
+        self._result = Matching(ours, theirs)
+        self._graphs = ours, theirs
+        self._nodes, self._values = self._result.nodes, self._result.values
+        #: For each node, how many of the values that it reads are not paired yet, constants aside.
+        self._waiting = [[len({*n.inputs} - g.constant) for n in g.nodes] for g in self._graphs]
+        #: Paired values; and operands, which paired nodes read in one place. Both only grow.
+        self._linked: list[Pair] = []
+        self._operands: list[Pair] = [*outputs, *known]
+        self._paired: list[Pair] = []
+        for pair in known:
+            self._link(*pair)
+
+
+    def run(self, from_outputs: bool) -> Matching:
+        same_producer = self._operands, partial(self._producers, self._op)
+        if from_outputs:
+            self._grow([same_producer])
+        self._anchor()
+        self._grow(
+            [
+                (self._linked, partial(self._readers, self._label_and_reads)),
+                (self._linked, partial(self._readers, self._op_and_reads)),
+                same_producer,
+                (self._paired, self._sources),
+                (self._linked, partial(self._readers, self._op_and_reads, in_order=True)),
+                (self._linked, partial(self._bridge, self._op_and_size, True)),
+                (self._operands, partial(self._bridge, self._op_and_size, False)),
+                (self._operands, partial(self._producers, self._reads_in_order)),
+                (self._linked, partial(self._bridge, self._op, True)),
+                (self._operands, partial(self._bridge, self._op, False)),
+            ]
+        )
+        # What is left hangs on nothing that is paired, as dead nodes may.
+        self._pair_among(*map(self._unpaired, (0, 1)), self._content, in_order=True)
+        self._grow([(self._operands, partial(self._producers, self._reads_in_order))])
+        return self._result
+
+    def _grow(self, rules: Sequence[tuple[list[Pair], Callable[[int, int], None]]]) -> None:
+        """Apply each rule to each pair in its list, and go back to earlier rules when theirs grow."""
+        done, level = [0] * len(rules), 0
+        while level < len(rules):
+            pairs, rule = rules[level]
+            if done[level] == len(pairs):
+                level += 1
+                continue
+            before = len(self._paired)
+            rule(*pairs[done[level]])
+            done[level] += 1
+            if len(self._paired) > before:
+                level = 0
+
+    # Recording pairs
+
+    def _link(self, one: int, other: int) -> None:
+        if NONE in (one, other) or one in self._values[0] or other in self._values[1]:
+            return
+        self._values[0][one], self._values[1][other] = other, one
+        self._linked.append((one, other))
+        for graph, waiting, value in zip(self._graphs, self._waiting, (one, other), strict=True):
+            for reader in () if value in graph.constant else graph.readers[value]:
+                waiting[reader] -= 1
+
+    def _pair(self, one: int, other: int) -> None:
+        self._nodes[0][one], self._nodes[1][other] = other, one
+        self._paired.append((one, other))
+        ours, theirs = self._graphs[0].nodes[one], self._graphs[1].nodes[other]
+        for pair in zip(ours.outputs, theirs.outputs, strict=False):
+            self._link(*pair)
+        self._operands += zip(ours.inputs, theirs.inputs, strict=False)
+        for name, entry in ours.entries.items():
+            if name in theirs.entries:
+                self._pair(entry, theirs.entries[name])
+
+    def _is_free(self, side: int, node: int) -> bool:
+        """An entry is never free: it is paired with the node that has the body."""
+        return not (
+            node == NONE or node in self._nodes[side] or self._graphs[side].nodes[node].is_entry
+        )
+
+    def _unpaired(self, side: int) -> list[int]:
+        return [n for n in range(len(self._graphs[side].nodes)) if self._is_free(side, n)]
+
+    def _groups(
+        self, ours: Iterable[int], theirs: Iterable[int], key: Key
+    ) -> list[tuple[list[int], list[int]]]:
+        """Return the free nodes of both sides that share each key."""
+        groups = defaultdict[Hashable, tuple[list[int], list[int]]](lambda: ([], []))
+        for side, nodes in enumerate((ours, theirs)):
+            for node in nodes:
+                if self._is_free(side, node) and (found := key(side, node)) is not None:
+                    groups[found][side].append(node)
+        return [group for group in groups.values() if all(group)]
+
+    def _pair_among(
+        self, ours: Iterable[int], theirs: Iterable[int], key: Key, in_order: bool = False
+    ) -> None:
+        """Pair the nodes that share a key. Ties that nothing breaks stay, unless `in_order`."""
+        for group in self._groups(ours, theirs, key):
+            ties = (self._label_and_future, self._label, self._future, self._home, self._name)
+            for tie in (self._any, *ties):
+                for ones, others in self._groups(*group, tie):
+                    if len(ones) == len(others) == 1:
+                        self._pair(ones[0], others[0])
+            for tie in (*ties[:2], self._any) if in_order else ():
+                for ones, others in self._groups(*group, tie):
+                    for pair in zip(ones, others, strict=False):
+                        self._pair(*pair)
+
+    # Keys
+
+    def _any(self, side: int, node: int) -> Hashable:
+        return True
+
+    def _op(self, side: int, node: int) -> Hashable:
+        return self._graphs[side].nodes[node].op
+
+    def _label(self, side: int, node: int) -> Hashable:
+        return self._graphs[side].labels[node]
+
+    def _future(self, side: int, node: int) -> Hashable:
+        return self._graphs[side].futures[node]
+
+    def _label_and_future(self, side: int, node: int) -> Hashable:
+        return self._label(side, node), self._future(side, node), self._home(side, node)
+
+    def _name(self, side: int, node: int) -> Hashable:
+        return self._graphs[side].nodes[node].name
+
+    def _home(self, side: int, node: int) -> Hashable:
+        nodes = self._graphs[side].nodes
+        return "" if nodes[node].home == NONE else nodes[nodes[node].home].op
+
+    def _content(self, side: int, node: int) -> Hashable:
+        graph = self._graphs[side]
+        reads = (graph.contents.get(value, 0) for value in graph.nodes[node].inputs)
+        return graph.kinds[node], self._home(side, node), *reads
+
+    def _op_and_size(self, side: int, node: int) -> Hashable | None:
+        weight = self._graphs[side].main_weights.get(node)
+        return None if weight is None else (self._op(side, node), size_of(weight))
+
+    def _reads_in_order(self, side: int, node: int) -> tuple[int, ...] | None:
+        """Return our values for those that a node reads, constants aside, if all are paired."""
+        if self._waiting[side][node]:
+            return None
+        graph = self._graphs[side]
+        reads = (value for value in graph.nodes[node].inputs if value not in graph.constant)
+        return tuple(self._values[1][value] if side else value for value in reads) or None
+
+    def _label_and_reads(self, side: int, node: int) -> Hashable | None:
+        reads = self._reads_in_order(side, node)
+        return reads and (self._label(side, node), reads)
+
+    def _op_and_reads(self, side: int, node: int) -> Hashable | None:
+        reads = self._reads_in_order(side, node)
+        return reads and (self._op(side, node), *sorted(reads))
+
+    # Rules
+
+    def _anchor(self) -> None:
+        """Pair the nodes whose weight each side has once: the very same, and then a rounded one."""
+        ours, theirs = self._graphs
+
+        def similar(side: int, node: int) -> Hashable | None:
+            found = self._graphs[side].likeness(node)
+            return found and (self._op(side, node), found)
+
+        for key in (self._label, similar):
+            groups = self._groups(ours.main_weights, theirs.main_weights, key)
+            found = [(ones[0], others[0]) for ones, others in groups if len(ones + others) == 2]
+            found.sort(key=lambda pair: (ours.depths[pair[0]], theirs.depths[pair[1]]))
+            # Anchors that cross the others are weights that changed places, and not nodes.
+            for at in _longest_rising([theirs.depths[other] for _, other in found]):
+                self._pair(*found[at])
+
+    def _readers(self, key: Key, one: int, other: int, in_order: bool = False) -> None:
+        ours, theirs = self._graphs
+        self._pair_among(ours.readers[one], theirs.readers[other], key, in_order)
+
+    def _producers(self, key: Key, one: int, other: int) -> None:
+        if NONE in (one, other):
+            return
+        ours, theirs = self._graphs[0].producer[one], self._graphs[1].producer[other]
+        if self._is_free(0, ours) and self._is_free(1, theirs):
+            found = key(0, ours)
+            if found is not None and found == key(1, theirs):
+                self._pair(ours, theirs)
+
+    def _sources(self, one: int, other: int) -> None:
+        """Pair the producers of operands that are no longer in the same place."""
+        sources = (
+            dict.fromkeys(graph.sources(graph.nodes[node]))
+            for graph, node in zip(self._graphs, (one, other), strict=True)
+        )
+        self._pair_among(next(sources), next(sources), self._op)
+
+    def _bridge(self, key: Key, forwards: bool, one: int, other: int) -> None:
+        """Pair the nearest nodes beyond a stretch in which the graphs differ."""
+        if not (ours := self._nearby(0, one, forwards)):
+            return
+        theirs = self._nearby(1, other, forwards)
+        if groups := self._groups(ours, theirs, key):
+            ones, others = min(groups, key=lambda group: ours[group[0][0]] + theirs[group[1][0]])
+            nearest = (
+                [node for node in nodes if steps[node] == steps[nodes[0]]]
+                for nodes, steps in ((ones, ours), (others, theirs))
+            )
+            self._pair_among(next(nearest), next(nearest), key, in_order=True)
+
+    def _nearby(self, side: int, start: int, forwards: bool) -> dict[int, int]:
+        """Return the free nodes after or before a value, nearest first, with their distances."""
+        graph, found, queue = self._graphs[side], dict[int, int](), deque([(start, 0)])
+        while queue and len(found) < _GAP_NODES:
+            value, steps = queue.popleft()
+            if value in graph.constant:
+                continue
+            for node in graph.readers[value][:_GAP_NODES] if forwards else [graph.producer[value]]:
+                if node not in found and self._is_free(side, node):
+                    found[node] = steps
+                    further = graph.nodes[node].outputs if forwards else graph.nodes[node].inputs
+                    queue += [(value, steps + 1) for value in further[:_GAP_NODES]]
+        return found
+
+
+def _longest_rising(numbers: Sequence[int]) -> list[int]:
+    """Return the positions of a longest non-decreasing subsequence, by patience sorting."""
+    tails: list[int] = []
+    before: list[int] = []
+    for at, number in enumerate(numbers):
+        length = bisect_right(tails, number, key=numbers.__getitem__)
+        before.append(tails[length - 1] if length else NONE)
+        tails[length : length + 1] = [at]
+    found = tails[-1:]
+    while found and before[found[-1]] != NONE:
+        found.append(before[found[-1]])
+    return found[::-1]
