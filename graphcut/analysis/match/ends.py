@@ -33,7 +33,10 @@ def by_place(
 ) -> dict[str, str]:
     """Pair the values that are not in `found` in order, if only their names seem to have changed."""
     taken = set(found.values())
-    left, right = [v for v in ours if v.name not in found], [v for v in theirs if v.name not in taken]
+    left, right = (
+        [v for v in ours if v.name not in found],
+        [v for v in theirs if v.name not in taken],
+    )
     if len(left) != len(right):
         return {}
     pairs = zip(left, right, strict=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from graphcut.analysis.match import attributes
+from graphcut.analysis.match.attributes import Attributes
 from graphcut.analysis.match.weights import constant_value, fingerprint, likeness, size_of
 from graphcut.ir import ops, walk
 from graphcut.ir.index import Index, node_label
@@ -34,8 +35,8 @@ class FlatNode:
     #: The entry of the body that it is in.
     home: int
     #: Those that are no defaults, and the defaults at the model's opset.
-    attributes: attributes.Attributes = field(default_factory=dict)
-    defaults: attributes.Attributes = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=dict)
+    defaults: Attributes = field(default_factory=dict)
     #: The entries of its bodies, by the name of the attribute.
     entries: dict[str, int] = field(default_factory=dict)
     is_entry: bool = False

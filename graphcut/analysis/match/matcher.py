@@ -71,7 +71,6 @@ class _Matcher:
         for pair in known:
             self._link(*pair)
 
-
     def run(self, from_outputs: bool) -> Matching:
         same_producer = self._operands, partial(self._producers, self._op)
         if from_outputs:
@@ -92,7 +91,7 @@ class _Matcher:
             ]
         )
         # What is left hangs on nothing that is paired, as dead nodes may.
-        self._pair_among(*map(self._unpaired, (0, 1)), self._content, in_order=True)
+        self._pair_among(self._unpaired(0), self._unpaired(1), self._content, in_order=True)
         self._grow([(self._operands, partial(self._producers, self._reads_in_order))])
         return self._result
 

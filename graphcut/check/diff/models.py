@@ -17,7 +17,6 @@ from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import show_type
-from graphcut.units import count, show_size
 
 _ONNX = "ai.onnx"
 
@@ -103,7 +102,9 @@ def _default_changes(
     for name, new_name in inputs.items():
         had, has = ours.ids[name] in ours.weights, theirs.ids[new_name] in theirs.weights
         if had != has:
-            yield Change("input", name, "has a default now" if has else "has no default now", new_name)
+            yield Change(
+                "input", name, "has a default now" if has else "has no default now", new_name
+            )
 
 
 def _opsets(ours: FlatGraph, theirs: FlatGraph, changes: Changes) -> Iterator[str]:
@@ -124,11 +125,15 @@ def _opsets(ours: FlatGraph, theirs: FlatGraph, changes: Changes) -> Iterator[st
         yield f"opsets that no node uses: {some(unused, 3)}"
 
 
-def _other_changes(ours: FlatGraph, theirs: FlatGraph, twins: Mapping[int, int]) -> Iterator[Change]:
+def _other_changes(
+    ours: FlatGraph, theirs: FlatGraph, twins: Mapping[int, int]
+) -> Iterator[Change]:
     pins = [twins.get(ours.ids[name]) for name in ours.model.pins]
     if pins != [theirs.ids[name] for name in theirs.model.pins]:
         before, after = len(pins), len(theirs.model.pins)
-        yield Change("model", "pins", f"{before} -> {after}" if before != after else "another order")
+        yield Change(
+            "model", "pins", f"{before} -> {after}" if before != after else "another order"
+        )
     training = [_training(graph.model) for graph in (ours, theirs)]
     if training[0] != training[1]:
         yield Change("model", "training_info", "differs, if only in its names")
@@ -138,7 +143,9 @@ def _training(model: Model) -> list[object]:
     found: list[object] = []
     for info in model.proto.training_info:
         holder = pb.NodeProto()
-        holder.attribute.add(type=pb.AttributeProto.GRAPHS, graphs=[info.initialization, info.algorithm])
+        holder.attribute.add(
+            type=pb.AttributeProto.GRAPHS, graphs=[info.initialization, info.algorithm]
+        )
         found += [Contents().of_node(holder), *info.initialization_binding, *info.update_binding]
     return found
 

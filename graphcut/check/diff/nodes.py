@@ -7,7 +7,7 @@ more differences than it had to, and never none where there is one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from graphcut import progress
@@ -34,7 +34,9 @@ class GraphDiff:
         #: Their value for each of ours that is an input, or a result of a paired node.
         self.twins = {ours.ids[one]: theirs.ids[other] for one, other in ends.inputs.items()}
         for one, other in self._pairs[0].items():
-            self.twins.update(zip(ours.nodes[one].outputs, theirs.nodes[other].outputs, strict=False))
+            self.twins.update(
+                zip(ours.nodes[one].outputs, theirs.nodes[other].outputs, strict=False)
+            )
         self.twins = {one: other for one, other in self.twins.items() if NONE not in (one, other)}
         self._our_twins = {other: one for one, other in self.twins.items()}
         #: The weights that are constant: unlike an input's default, these are known by value alone.
@@ -53,7 +55,9 @@ class GraphDiff:
             self._compare_nodes(one, other)
         for name, new_name in self._ends.outputs.items():
             if detail := self._rewired(ours.ids[name], theirs.ids[new_name], NONE):
-                self._changes.changed.append(Change("output", name, f"its source: {detail}", new_name))
+                self._changes.changed.append(
+                    Change("output", name, f"its source: {detail}", new_name)
+                )
         for name, new_name in self._ends.inputs.items():
             default, new_default = ours.ids[name], theirs.ids[new_name]
             if default in ours.weights and new_default in theirs.weights:
@@ -74,6 +78,8 @@ class GraphDiff:
         attributes = attribute_changes(ours, theirs) if same_op else {}
         words = [] if same_op else [f"op: {ours.op} -> {theirs.op}"]
         words += [show_attribute(name, *values) for name, values in attributes.items()]
+        if list(ours.entries) != list(theirs.entries):
+            words.append(f"bodies: {list(ours.entries)} -> {list(theirs.entries)}")
         words += self._input_changes(one, ours, theirs)
         written = [[value != NONE for value in node.outputs] for node in (ours, theirs)]
         if written[0] != written[1]:
@@ -84,7 +90,9 @@ class GraphDiff:
         if home != theirs.home and not ours.is_entry:
             words.append(f"moved from {self._place(0, ours)} to {self._place(1, theirs)}")
         if words:
-            about = replace(self._about(0, one), op=ours.proto.op_type if ours.is_entry else ours.op)
+            about = replace(
+                self._about(0, one), op=ours.proto.op_type if ours.is_entry else ours.op
+            )
             self._changes.changed.append(
                 replace(about, detail="; ".join(words), new_name=theirs.name, attributes=attributes)
             )
@@ -109,7 +117,9 @@ class GraphDiff:
                 for own, values in zip(keys, (before, after), strict=True)
             )
         for place in range(max(len(before), len(after))):
-            one, other = (values[place] if place < len(values) else NONE for values in (before, after))
+            one, other = (
+                values[place] if place < len(values) else NONE for values in (before, after)
+            )
             if detail := self._rewired(one, other, number):
                 yield f"{self._operand(ours, place)}: {detail}"
 
@@ -213,7 +223,9 @@ class GraphDiff:
                 for value in values
                 if value in weights and size_of(graph.weights[value]) >= DISTINCTIVE
             }
-            for graph, weights, end, group in zip(self._graphs, self._weights, gap, groups, strict=True)
+            for graph, weights, end, group in zip(
+                self._graphs, self._weights, gap, groups, strict=True
+            )
         )
         for key in (fingerprint, likeness, size_of) if ours and theirs else ():
             waiting = defaultdict(list)

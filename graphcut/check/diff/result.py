@@ -62,7 +62,10 @@ class DiffResult(Report):
         return f"The models differ: {', '.join(parts)}."
 
     def sections(self) -> Iterator[Section]:
-        ends = (_Row(c.name, (f"{c.kind} {verb}", c.detail), c) for verb, c in self._of("input", "output"))
+        ends = (
+            _Row(c.name, (f"{c.kind} {verb}", c.detail), c)
+            for verb, c in self._of("input", "output")
+        )
         rows = [[what[0], place, what[1]] for place, what, _ in _folded(ends)]
         rows += [[f"{c.kind} {verb}", c.name, c.detail] for verb, c in self._of("opset", "model")]
         yield _section("Signature and opsets", ["signature", "name", "difference"], rows)
@@ -103,7 +106,9 @@ def _node_rows(listed: Sequence[tuple[str, Change]]) -> Iterator[_Row]:
             groups[key][verb == "added"].append(change)
     for removed, added in groups.values():
         last = (removed or added)[-1]
-        verb = f"replaced by {_ops(added)}" if removed and added else "added" if added else "removed"
+        verb = (
+            f"replaced by {_ops(added)}" if removed and added else "added" if added else "removed"
+        )
         yield _Row(_place(last), (_ops(removed or added), verb), last)
 
 
