@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from graphcut.api.bisect import bisect
+    from graphcut.api.convert import convert
+    from graphcut.api.diff import DiffResult, diff
+    from graphcut.api.edit import edit
     from graphcut.api.extract import extract
     from graphcut.api.fit import fit
     from graphcut.api.inspect import InspectResult, inspect
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BisectResult",
     "CheckError",
+    "DiffResult",
     "GraphcutError",
     "InputError",
     "InspectResult",
@@ -45,6 +49,9 @@ __all__ = [
     "SplitResult",
     "Validation",
     "bisect",
+    "convert",
+    "diff",
+    "edit",
     "extract",
     "fit",
     "inspect",
@@ -62,6 +69,7 @@ __all__ = [
 
 _HOMES = {
     "write_page": "report.html",
+    "DiffResult": "api.diff",
     "InspectResult": "api.inspect",
     "ProvidersResult": "api.providers",
     "RunResult": "api.run",

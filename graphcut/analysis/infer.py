@@ -32,6 +32,7 @@ from graphcut.ir.inline import bind_attributes
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
+from graphcut.ir.stale import outdates
 from graphcut.ir.values import UNKNOWN, Dim, ValueFacts, axis_name, facts_of
 
 #: Calls stop being followed after this many nodes, as nested calls can multiply without end.
@@ -64,6 +65,8 @@ class _Inference:
         self._input_dims: set[str] = set()
         #: Whether onnx found shapes that cannot go together, and whether a new value has no shape.
         self._conflict = self._open = False
+        #: Whether an inherited fact has proved wrong.
+        self._outdated = False
 
     def run(self, model: Model, inputs: Mapping[str, ValueFacts], old: Facts | None) -> Facts:
         facts: dict[str, ValueFacts] = {}
@@ -85,15 +88,18 @@ class _Inference:
                 facts[value.name] = declared._replace(dims=declared.dims and tuple(dims))
         self._input_dims = taken.difference(ANONYMOUS)
         found = self._walk(model.index, facts, opsets_of(model.proto.opset_import), old, top=True)
+        if self._outdated:
+            return _Inference(model, self._concrete).run(model, inputs, None)
         traced = bool(old and old.traced and not self._open)
         return replace(found, conflict=self._conflict, traced=traced)
 
-    @staticmethod
     def _weights(
-        graph: pb.GraphProto, facts: MutableMapping[str, ValueFacts], old: Facts | None
+        self, graph: pb.GraphProto, facts: MutableMapping[str, ValueFacts], old: Facts | None
     ) -> None:
         for tensor in graph.initializer:
-            facts[tensor.name] = (old and old.get(tensor.name)) or tensor_facts(tensor)
+            facts[tensor.name] = fact = (old and old.get(tensor.name)) or tensor_facts(tensor)
+            if old and tensor.name in old.rewritten:
+                self._outdated |= outdates(tensor_facts(tensor), fact)
         for sparse in graph.sparse_initializer:
             facts[sparse.values.name] = ValueFacts(sparse.values.data_type, tuple(sparse.dims))
 
@@ -108,6 +114,7 @@ class _Inference:
     ) -> Facts:
         """Add the facts of the graph's nodes to `facts`; those in `old` still hold."""
         owner, inherited = index.owner, old.by_name if old else {}
+        rewritten = old.rewritten if old else frozenset()
         declared = {value.name: value for value in owner.value_info}
         if isinstance(owner, pb.GraphProto):
             declared |= {value.name: value for value in owner.output}
@@ -120,7 +127,7 @@ class _Inference:
             outputs = node.output[:]
             if old and not function and number not in index.bodies:
                 kept = {name: inherited[name] for name in outputs if name in inherited}
-                if len(kept) == len(index.dag.writes[number]):
+                if len(kept) == len(index.dag.writes[number]) and rewritten.isdisjoint(kept):
                     facts |= kept
                     continue
             node = node if bound is None else _bind(node, bound)
@@ -145,6 +152,7 @@ class _Inference:
                     else:
                         fact = self._with_declared(fact, stated)
                 if name in inherited:
+                    self._outdated |= name in rewritten and outdates(fact, inherited[name])
                     facts[name] = inherited[name]
                 elif name:
                     facts[name] = _named(fact)

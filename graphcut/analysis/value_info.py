@@ -54,7 +54,8 @@ def proved_value_info(model: Model, facts: Facts) -> tuple[Model, dict[str, Dim]
         for number, bodies in graph.bodies.items():
             pairs = zip(bodies, known.inside(graph.nodes[number]), strict=False)
             queue += [(body, inner) for body, inner in pairs if inner is not None]
-        for value in _declarations(model, graph):
-            if value.name in known and (proved := _proved(value, known[value.name].dims, meanings)):
-                edit.redeclare(proved, graph)
+        stated = (value for value in _declarations(model, graph) if value.name in known)
+        cleared = (_proved(value, known[value.name].dims, meanings) for value in stated)
+        if proved := [value for value in cleared if value is not None]:
+            edit.declare(proved, graph)
     return edit.finish(), dict.fromkeys(_dim_names([*model.graph.output])) | meanings

@@ -22,6 +22,7 @@ from graphcut.ir.node_names import with_unique_node_names
 from graphcut.ort.worker import Worker
 from graphcut.passes.pipeline import PassContext
 from graphcut.storage.read import read_model
+from graphcut.storage.weight_file import WeightFile
 from graphcut.units import count
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class CommandContext:
         self.before_renaming: Model | None = None
         #: The child process for graphcut's own onnxruntime.
         self.worker = Worker()
+        self.weights = WeightFile()
 
     @property
     def name(self) -> str:
@@ -150,7 +152,7 @@ class CommandContext:
 
     @property
     def for_passes(self) -> PassContext:
-        return PassContext(lambda: self.probe, self.warn)
+        return PassContext(lambda: self.probe, self.warn, self.weights)
 
     @property
     def tolerance(self) -> Tolerance:
@@ -201,6 +203,7 @@ def open_context(
             context.worker.close()
             if context.used("runtime"):
                 context.runtime.close()
+            context.weights.close()
 
 
 def as_list(given: str | Sequence[str] | None) -> list[str]:

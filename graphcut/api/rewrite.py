@@ -57,6 +57,9 @@ class RewriteResult:
     fit: MemoryReport | None = None
     specialized: Specialized | None = None
     merged: Merged | None = None
+    converted: Report | None = None
+    precision: Report | None = None
+    edited: Report | None = None
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
     _model: HeldModel | None = field(default=None, repr=False, compare=False)
 

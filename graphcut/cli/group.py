@@ -10,6 +10,9 @@ import click
 
 from graphcut.cli import (
     bisect,
+    convert,
+    diff,
+    edit,
     extract,
     fit,
     inspect,
@@ -43,6 +46,9 @@ _PRINTING_FLAGS = frozenset({"--dry-run", "--help", "-h", "--version"})
             merge,
             extract,
             specialize,
+            convert,
+            edit,
+            diff,
             fit,
             topo,
             prune,

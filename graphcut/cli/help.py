@@ -27,10 +27,11 @@ _OWN = {
 #: A command that is not listed here comes last.
 _COMMANDS = {
     "Look": "inspect providers",
-    "Cut and join": "split extract merge run",
     "Use less memory": "fit topo recompute",
-    "Simplify": "specialize prune",
-    "Compare": "validate bisect",
+    "Make it load on a target": "convert specialize prune",
+    "Change inputs and outputs": "edit extract",
+    "Cut and join": "split merge run",
+    "Compare": "validate bisect diff",
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphcut.ir import walk
 from graphcut.ir.arrays import dtype_of, tensor_of
+from graphcut.ir.index import Index
 from graphcut.ir.proto import pb
 
 #: A slice that ends here runs to the end of its axis.
@@ -23,20 +24,35 @@ def opset_of(owner: pb.ModelProto | pb.FunctionProto) -> int:
 
 
 def _attribute(name: str, value: Any) -> pb.AttributeProto:
-    """`value` is a number, a string, a list of integers, a tensor or a graph."""
+    """`value` is a number, a string, a list of either, a tensor, a graph or another attribute."""
     kind = pb.AttributeProto
     match value:
+        case pb.AttributeProto():
+            named = walk.copied(value)
+            named.name = name
+            return named
         case pb.TensorProto():
             return kind(name=name, type=kind.TENSOR, t=value)
         case pb.GraphProto():
             return kind(name=name, type=kind.GRAPH, g=value)
         case str():
             return kind(name=name, type=kind.STRING, s=value.encode())
-        case float():
-            return kind(name=name, type=kind.FLOAT, f=value)
-        case int():
-            return kind(name=name, type=kind.INT, i=value)
+        case float() | np.floating():
+            return kind(name=name, type=kind.FLOAT, f=float(value))
+        case int() | np.integer():
+            return kind(name=name, type=kind.INT, i=int(value))
+        case [float(), *_]:
+            return kind(name=name, type=kind.FLOATS, floats=value)
+        case [str(), *_]:
+            return kind(name=name, type=kind.STRINGS, strings=[text.encode() for text in value])
     return kind(name=name, type=kind.INTS, ints=value)
+
+
+def set_attributes(node: pb.NodeProto, **attributes: Any) -> None:
+    """Set attributes of a node that is being built or changed. None removes one."""
+    walk.drop(node.attribute, lambda attribute: attribute.name in attributes)
+    given = sorted(key for key, value in attributes.items() if value is not None)
+    node.attribute.extend(_attribute(key, attributes[key]) for key in given)
 
 
 class Builder:
@@ -45,8 +61,12 @@ class Builder:
     Constants are Constant nodes, which are valid in bodies, in functions and at any IR version.
     """
 
-    def __init__(self, fresh: Callable[[str], str], opset: int, prefix: str = "") -> None:
+    def __init__(
+        self, fresh: Callable[[str], str], opset: int, prefix: str = "", target: Index | None = None
+    ) -> None:
         self.fresh, self.opset = fresh, opset
+        #: The graph that a `Rewriter` will put the nodes in.
+        self.target = target
         #: The start of each new name. It places the nodes in a scope.
         self.prefix = prefix
         self.nodes: list[pb.NodeProto] = []
@@ -58,11 +78,33 @@ class Builder:
 
     def add(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         """Add a node with one output, and return the name of that."""
+        return self.node(op_type, inputs, [output or None], **attributes).output[0]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str | None],
+        domain: str = "",
+        **attributes: Any,
+    ) -> pb.NodeProto:
+        """Add a node. An output of None gets a new name, and an attribute of None is left out."""
         name = self.fresh(f"{self.prefix}{op_type}")
-        node = pb.NodeProto(op_type=op_type, name=name, input=inputs, output=[output or name])
-        node.attribute.extend(_attribute(key, attributes[key]) for key in sorted(attributes))
+        names = (
+            given if given is not None else self.fresh(f"{name}_{at}") if at else name
+            for at, given in enumerate(outputs)
+        )
+        node = pb.NodeProto(
+            op_type=op_type, name=name, input=inputs, output=names, domain=domain or None
+        )
+        set_attributes(node, **attributes)
         self.nodes.append(node)
-        return output or name
+        return node
+
+    def copy(self, node: pb.NodeProto) -> pb.NodeProto:
+        """Add a copy of a node, and return it to be edited."""
+        self.nodes.append(walk.copied(node))
+        return self.nodes[-1]
 
     def constant(self, value: Any, element: int = pb.TensorProto.INT64, output: str = "") -> str:
         array = np.asarray(value, dtype_of(element))

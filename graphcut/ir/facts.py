@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
@@ -22,6 +22,8 @@ class Facts(Mapping[str, ValueFacts]):
     conflict: bool = False
     #: Whether a run has been asked about all that is still unknown.
     traced: bool = False
+    #: Among inherited facts, those of values that are computed in another way now.
+    rewritten: Set[str] = frozenset()
 
     def __getitem__(self, name: str) -> ValueFacts:
         return self.by_name[name]
@@ -35,6 +37,18 @@ class Facts(Mapping[str, ValueFacts]):
     def __len__(self) -> int:
         return len(self.by_name)
 
+    def without(self, stale: Set[str], rewritten: Set[str]) -> Facts:
+        """Return the facts that an edited model inherits."""
+        kept = self.by_name
+        if not stale.isdisjoint(kept):
+            kept = {name: fact for name, fact in kept.items() if name not in stale}
+        inner = {
+            name: [facts and facts.without(stale, rewritten) for facts in bodies]
+            for name, bodies in self.inner.items()
+            if name not in stale
+        }
+        return replace(self, by_name=kept, inner=inner, rewritten=rewritten)
+
     def inside(self, node: pb.NodeProto) -> Sequence[Facts | None]:
         return self.inner.get(walk.first_output(node), ())
 
@@ -43,13 +57,19 @@ class Facts(Mapping[str, ValueFacts]):
 class FactStore:
     """The facts found so far for one model, by the inputs that they hold for."""
 
-    #: The store of the model that this one was rewritten from. A name that both models have
-    #: stands for the same value, so only new names need inference.
+    #: The store of the model that this one was rewritten from.
     source: FactStore | None = None
     own: dict[Hashable, Facts] = field(default_factory=dict)
+    #: The names whose facts in `source` do not hold here, and those whose facts need a check.
+    stale: set[str] = field(default_factory=set)
+    rewritten: set[str] = field(default_factory=set)
 
     def inherited(self, inputs: Hashable) -> Facts | None:
-        store = self.source
-        while store and inputs not in store.own:
-            store = store.source
-        return store.own[inputs] if store else None
+        stores = [self]
+        while stores[-1].source and inputs not in stores[-1].source.own:
+            stores.append(stores[-1].source)
+        if not (source := stores[-1].source):
+            return None
+        stale = set[str]().union(*(store.stale for store in stores))
+        rewritten = set[str]().union(*(store.rewritten for store in stores))
+        return source.own[inputs].without(stale, rewritten)

@@ -6,8 +6,10 @@ computed at run time to a Reshape's target leaves it nothing to prove that with.
 
 from __future__ import annotations
 
+from collections import ChainMap
+
 from graphcut.ir import walk
-from graphcut.ir.builder import Builder, opset_of
+from graphcut.ir.builder import opset_of
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
@@ -35,9 +37,8 @@ def can_hide(model: Model) -> bool:
 
 def with_hidden_shapes(model: Model) -> Model:
     """Return the model with the shapes of its main graph hidden."""
-    opset, inputs = opset_of(model.proto), _tensor_inputs(model)
-    edit = Rewriter(model)
-    graph, builder = edit.graph, Builder(edit.fresh, opset, _PREFIX)
+    edit, inputs = Rewriter(model), _tensor_inputs(model)
+    builder = edit.prepend(_PREFIX)
     # onnxruntime folds the Shape of a static tensor, but not its Size.
     size = builder.add(
         "Size", min(inputs, key=lambda v: _SIZED.index(v.type.tensor_type.elem_type)).name
@@ -51,19 +52,18 @@ def with_hidden_shapes(model: Model) -> Model:
         for value in inputs
         if value.name not in model.output_names
     }
-    walk.rename_reads((node for node in graph.node if not walk.is_op(node, "Shape", "Size")), views)
     targets: dict[str, str] = {}
-    for node in graph.node:
+    for node in model.index.nodes:
+        if walk.is_op(node, "Reshape") and (target := node.input[1]) not in targets:
+            just_before = edit.before(node, _PREFIX)
+            targets[target] = just_before.add("Add", views.get(target, target), zero)
         if walk.is_op(node, "Reshape"):
-            if node.input[1] not in targets:
-                targets[node.input[1]] = builder.add("Add", node.input[1], zero)
-            node.input[1] = targets[node.input[1]]
-        builder.nodes.append(node)
-    nodes = list(map(walk.copied, builder.nodes))
-    graph.ClearField("node")
-    graph.node.extend(nodes)
-    for value in graph.value_info:
-        if value.type.HasField("tensor_type"):
-            for dim in value.type.tensor_type.shape.dim:
-                dim.Clear()
+            edit.redirect(node, ChainMap({target: targets[target]}, views))
+        elif not walk.is_op(node, "Shape", "Size"):
+            edit.redirect(node, views)
+    declared = list(map(walk.copied, model.graph.value_info))
+    for value in declared:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    edit.declare(value for value in declared if value.name not in model.output_names)
     return edit.finish()

@@ -8,11 +8,13 @@ from functools import cached_property
 
 from graphcut.errors import InputError
 from graphcut.ir import walk
+from graphcut.ir.draft import defined
+from graphcut.ir.draft import end_nodes as end_nodes
 from graphcut.ir.index import Index, node_label
 from graphcut.ir.model import Model
 from graphcut.ir.pins import take_pins
 from graphcut.ir.proto import pb
-from graphcut.ir.rewriter import Graph, Rewriter
+from graphcut.ir.rewriter import Rewriter
 
 #: A node: the `id` of its graph's index, and its number there.
 Site = tuple[int, int]
@@ -51,8 +53,9 @@ def flattened(model: Model) -> Model:
     edit = Rewriter(model)
     local = {function.domain for function in model.proto.functions}
     local -= {*walk.ONNX_DOMAINS, *(node.domain for node in walk.nested(model.graph.node))}
-    edit.proto.ClearField("functions")
-    walk.drop(edit.proto.opset_import, lambda opset: opset.domain in local)
+    edit.remove_functions(model.callees)
+    for domain in local:
+        edit.set_opset(None, domain)
     return edit.finish()
 
 
@@ -69,13 +72,6 @@ def _check_growth(model: Model) -> None:
         raise InputError(f"inlining would make {total:,} nodes, and the limit is {MOST_NODES:,}")
 
 
-def defined(graph: Graph) -> list[str]:
-    """Return the names that a graph itself defines."""
-    inputs = [value if isinstance(value, str) else value.name for value in graph.input]
-    written = (name for node in graph.node for name in node.output if name)
-    return list(dict.fromkeys([*inputs, *walk.weight_names(graph), *written]))
-
-
 def bind_attributes(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> None:
     """Give a copy of a function's node the attributes that a call passes."""
     walk.drop(node.attribute, lambda a: a.ref_attr_name and a.ref_attr_name not in bound)
@@ -86,22 +82,9 @@ def bind_attributes(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) 
             attribute.name = name
 
 
-def constant_node(weight: walk.Weight) -> pb.NodeProto:
-    node = pb.NodeProto(op_type="Constant")
-    if isinstance(weight, pb.TensorProto):
-        node.output.append(weight.name)
-        node.attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=weight)
-    else:
-        node.output.append(weight.values.name)
-        kind = pb.AttributeProto.SPARSE_TENSOR
-        node.attribute.add(name="sparse_value", type=kind, sparse_tensor=weight)
-    return node
-
-
 class _Inliner:
     def __init__(self, model: Model, chosen: Mapping[Site, Index]) -> None:
         self._model, self._chosen, self._edit = model, chosen, Rewriter(model)
-        self._edges = model.control_edges
         #: How many of the graphs that remain define each name.
         self._definitions = Counter[str]()
 
@@ -110,9 +93,9 @@ class _Inliner:
         return Counter(map(walk.callee, walk.all_nodes(self._model.proto)))
 
     def finish(self) -> Model:
-        edit = self._edit
-        edit.set_control_edges(self._edges)
-        return edit.finish([*self._model.pins, *take_pins(edit.proto)], same_values=False)
+        proto = (model := self._edit.finish()).proto
+        # The pins of a branch become those of the main graph. No fact of a body is inherited.
+        return Model(proto, (*model.pins, *take_pins(proto)))
 
     def inline_within(self, top: Index) -> None:
         graphs = [top]
@@ -122,41 +105,20 @@ class _Inliner:
                 graphs += [body for body in bodies if body is choice] or bodies
         self._definitions = Counter(name for graph in graphs for name in defined(graph.owner))
         for graph in reversed(graphs):  # a branch is complete before it is copied
-            sites = [n for n in range(len(graph.nodes)) if (id(graph), n) in self._chosen]
-            if sites:
-                self._replace(top, graph, sites)
+            for number, node in enumerate(graph.nodes):
+                if inner := self._chosen.get((id(graph), number)):
+                    self._replace(graph, node, inner)
 
-    def _replace(self, top: Index, graph: Index, sites: Sequence[int]) -> None:
-        host = self._edit.twin(graph)
-        places: list[Sequence[int]] = [[number] for number in range(len(graph.nodes))]
-        node_names = {node.name for node in host.node}
-        described = {value.name for value in host.value_info}
-        if isinstance(host, pb.GraphProto):
-            described.update(value.name for value in host.output)
-        for number in sites:
-            node, inner = walk.copied(host.node[number]), self._chosen[id(graph), number]
-            if isinstance(inner.owner, pb.FunctionProto):
-                self._import_opsets(inner.owner, top)
-                body = self._call(node, inner.owner)
-            else:
-                body = self._branch(node, inner)
-            self._move_weights(body, host)
-            for made in body.node:
-                if made.name in node_names and made.name:
-                    made.name = self._edit.fresh(walk.text(made.name))
-                node_names.add(made.name)
-                own = {entry.key for entry in made.metadata_props}
-                made.metadata_props.extend(e for e in node.metadata_props if e.key not in own)
-            if graph is self._model.index:
-                self._move_edges(node.name, body)
-            written = set(defined(body)) - described
-            host.value_info.extend(value for value in body.value_info if value.name in written)
-            places[number] = range(len(host.node), len(host.node) + len(body.node))
-            host.node.extend(body.node)
-        self._edit.keep_nodes(graph, [at for place in places for at in place])
+    def _replace(self, graph: Index, node: pb.NodeProto, inner: Index) -> None:
+        if isinstance(inner.owner, pb.FunctionProto):
+            self._import_opsets(inner.owner, graph)
+            body = self._call(node, inner.owner)
+        else:
+            body = self._branch(node, inner)
+        self._edit.graft(self._edit.replace(node), body)
 
     def _branch(self, node: pb.NodeProto, branch: Index) -> pb.GraphProto:
-        body = walk.copied(self._edit.twin(branch))
+        body = self._edit.edited(branch)
         assert isinstance(body, pb.GraphProto)
         own = defined(body)
         self._definitions.subtract(own)
@@ -217,69 +179,25 @@ class _Inliner:
                 body.node.add(op_type="Identity", name=label, input=[value.name], output=[name])
         return body
 
-    def _move_weights(self, body: pb.GraphProto, host: Graph) -> None:
-        """A function has no weights, and before IR 4 each would have to be an input."""
-        if isinstance(host, pb.GraphProto):
-            host.quantization_annotation.extend(body.quantization_annotation)
-        if isinstance(host, pb.GraphProto) and self._model.proto.ir_version >= 4:
-            host.initializer.extend(body.initializer)
-            host.sparse_initializer.extend(body.sparse_initializer)
-            return
-        for position, weight in enumerate(walk.weights(body).values()):
-            body.node.insert(position, constant_node(weight))
-
-    def _import_opsets(self, function: pb.FunctionProto, top: Index) -> None:
-        twin = self._edit.twin(top)
-        imports = (twin if isinstance(twin, pb.FunctionProto) else self._edit.proto).opset_import
-        have = {walk.domain(opset.domain): opset.version for opset in imports}
-        for opset in function.opset_import:
-            version = have.get(walk.domain(opset.domain))
-            if version is None:
-                imports.append(opset)
-            elif version != opset.version and (op := next(_changed(function, opset, version), "")):
+    def _import_opsets(self, function: pb.FunctionProto, graph: Index) -> None:
+        for domain, versions in self._edit.import_opsets(function.opset_import, graph).items():
+            if op := next(_changed(function, domain, versions), ""):
                 raise InputError(
-                    f"the function {function.name} cannot be inlined: it has opset {opset.version}, "
-                    f"its caller has {version}, and {op} differs between them"
+                    f"the function {function.name} cannot be inlined: it has opset {versions[1]}, "
+                    f"its caller has {versions[0]}, and {op} differs between them"
                 )
 
-    def _move_edges(self, name: str, body: pb.GraphProto) -> None:
-        """Make the body's first nodes wait where its node did, and let others wait for its last."""
-        if not any(name in edge for edge in self._edges):
-            return
-        nodes = [node for node in body.node if not walk.is_op(node, "Constant")] or list(body.node)
-        first, last = end_nodes(nodes)
-        for node in (*first, *last):
-            node.name = node.name or self._edit.fresh(f"{name}/{node.op_type}")
-        self._edges = [
-            (a, b)
-            for before, after in self._edges
-            for a in ([node.name for node in last] if before == name else [before])
-            for b in ([node.name for node in first] if after == name else [after])
-        ]
 
-
-def end_nodes(nodes: Sequence[pb.NodeProto]) -> tuple[list[pb.NodeProto], list[pb.NodeProto]]:
-    """Return the nodes that read none of the others, and those that none of the others read."""
-    reads = [{name for inner in walk.nested([node]) for name in inner.input} for node in nodes]
-    written = {name for node in nodes for name in node.output if name}
-    read = set[str]().union(*reads) - {""}
-    first = [node for node, names in zip(nodes, reads, strict=True) if written.isdisjoint(names)]
-    return first, [node for node in nodes if read.isdisjoint(node.output)]
-
-
-def _changed(
-    function: pb.FunctionProto, opset: pb.OperatorSetIdProto, version: int
-) -> Iterator[str]:
-    """Yield the function's ops whose definition is another in `version` of `opset`."""
+def _changed(function: pb.FunctionProto, domain: str, versions: Sequence[int]) -> Iterator[str]:
+    """Yield the function's ops whose definition differs between `versions` of a domain."""
     from onnx import defs
 
-    domain = walk.domain(opset.domain)
     for node in walk.function_nodes(function):
         if walk.domain(node.domain) == domain and defs.has(node.op_type, domain):
             since = {
                 defs.has(node.op_type, v, domain)
                 and defs.get_schema(node.op_type, v, domain).since_version
-                for v in (opset.version, version)
+                for v in versions
             }
             if len(since) > 1:
                 yield node.op_type

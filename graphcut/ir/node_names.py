@@ -15,11 +15,11 @@ def with_unique_node_names(model: Model, keep: Collection[str]) -> tuple[Model, 
     edit, renamed = Rewriter(model), []
     for graph in model.index.graphs():
         uses = Counter[str]()
-        for number, node in enumerate(graph.nodes):
+        for node in graph.nodes:
             # onnxruntime makes a weight of a Constant before it looks at names.
             if (name := node.name) and not walk.is_op(node, "Constant"):
                 uses[name] = count = uses.get(name, 0) + 1
                 if count > 1 and name not in keep:
                     renamed.append(edit.fresh(f"{walk.text(name)}_{count}"))
-                    edit.twin(graph).node[number].name = renamed[-1]
+                    edit.rename_node(node, renamed[-1])
     return edit.finish(), renamed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -197,6 +197,10 @@ def constant_tensor(node: pb.NodeProto) -> pb.TensorProto | None:
     return node.attribute[0].t if holds else None
 
 
+def weight_name(weight: Weight) -> str:
+    return weight.name if isinstance(weight, pb.TensorProto) else weight.values.name
+
+
 def weight_names(graph: pb.GraphProto | pb.FunctionProto) -> list[str]:
     if isinstance(graph, pb.FunctionProto):
         return []
@@ -227,6 +231,16 @@ def drop(field: Any, unwanted: Callable[[Any], bool]) -> int:
     return len(gone)
 
 
+def keep(field: Any, order: Sequence[int]) -> None:
+    """Leave only the items in `order` in a repeated field, in that order, without copying them."""
+    rank = [len(order)] * len(field)
+    for position, item in enumerate(order):
+        rank[item] = position
+    keys = iter(rank)  # a sort asks for each key once, in the list's order
+    field.sort(key=lambda _: next(keys))
+    del field[len(order) :]
+
+
 def metadata(message: pb.NodeProto | pb.ModelProto) -> dict[str, str]:
     return {text(entry.key): text(entry.value) for entry in message.metadata_props}
 
@@ -249,11 +263,22 @@ def rename_reads(nodes: Iterable[pb.NodeProto], new_names: Mapping[str, str]) ->
 
 def rename_values(graph: pb.GraphProto, new_names: Mapping[str, str]) -> None:
     """Rename values wherever the graph defines, reads or describes them."""
-    rename_reads(graph.node, new_names)
-    for node in graph.node:
+    rename_in_nodes(graph.node, new_names)
+    rename_in_notes(graph, new_names, (*graph.input, *graph.output, *graph.value_info))
+
+
+def rename_in_nodes(nodes: Sequence[pb.NodeProto], new_names: Mapping[str, str]) -> None:
+    rename_reads(nodes, new_names)
+    for node in nodes:
         if not new_names.keys().isdisjoint(node.output):
             node.output[:] = [new_names.get(name, name) for name in node.output]
-    for value in (*graph.input, *graph.output, *graph.value_info):
+
+
+def rename_in_notes(
+    graph: pb.GraphProto, new_names: Mapping[str, str], declared: Iterable[pb.ValueInfoProto]
+) -> None:
+    """Rename a graph's weights, its quantisation notes, and the `declared` values."""
+    for value in declared:
         value.name = new_names.get(value.name, value.name)
     for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
         tensor.name = new_names.get(tensor.name, tensor.name)

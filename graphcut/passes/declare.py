@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from graphcut.errors import InputError, nearest
-from graphcut.ir import walk
+from graphcut.ir.facts import FactStore
 from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.selection import select_tensors
 from graphcut.ir.values import ELEMENT_TYPES, Dim, ValueFacts, show_type
@@ -44,11 +45,10 @@ class Declare:
                     )
                 stated[name] = _merged(name, fact, facts[name])
         edit = Rewriter(model)
-        walk.drop(edit.graph.value_info, lambda value: value.name in stated)
-        for name, fact in stated.items():
-            if name not in own:
-                edit.graph.value_info.add(name=name, type=fact.type_proto())
-        declared = edit.finish(same_values=False)
+        edit.undeclare(stated)
+        inner = (name for name in stated if name not in own)
+        edit.declare(pb.ValueInfoProto(name=n, type=stated[n].type_proto()) for n in inner)
+        declared = replace(edit.finish(), facts=FactStore())  # sizes for planning may follow too
         inputs = {value.name for value in graph.input}
         assume(declared, {name: fact for name, fact in stated.items() if name not in inputs})
         return Outcome(declared, None)

@@ -16,6 +16,7 @@ from graphcut.ir.model import Model
 from graphcut.shown import Report
 from graphcut.storage.guard import check_output
 from graphcut.storage.staging import put_model, write_text
+from graphcut.storage.weight_file import WeightFile
 
 if TYPE_CHECKING:
     from graphcut.measure.probe import Probe
@@ -31,6 +32,8 @@ class PassContext:
     #: Called at the first question, as sorting and pruning need neither onnx nor onnxruntime.
     get_probe: Callable[[], Probe]
     warn: Callable[[str], None]
+    #: Takes new large weights.
+    weights: WeightFile = field(default_factory=WeightFile)
 
     @property
     def probe(self) -> Probe:

@@ -74,8 +74,7 @@ def _with_outputs(model: Model, names: list[str], context: PassContext) -> Model
     if inner := [name for name in names if name not in known]:
         known = context.probe.types.interface(model, (), inner)[1] | known
     edit = Rewriter(model)
-    del edit.graph.output[:]
-    edit.graph.output.extend(known[name] for name in names)
+    edit.set_outputs(known[name] for name in names)
     return edit.finish()
 
 
@@ -86,13 +85,6 @@ def _remove_dead(model: Model, pruned: Pruned) -> tuple[Model, bool]:
     known = walk.functions(model.proto)
     training = _training_names(model.proto)
     live = index.dag.live(index.ids[name] for name in training if name in index.ids)
-    edges = [
-        names
-        for names, (_, b) in zip(model.control_edges, index.dag.control, strict=True)
-        if b in live
-    ]
-    pins = [name for name in model.pins if index.dag.producer[index.ids[name]] in live]
-
     trainers = (g.node for t in model.proto.training_info for g in (t.initialization, t.algorithm))
     callers = [*(index.nodes[node] for node in live), *(n for nodes in trainers for n in nodes)]
     used = walk.called(callers, known)
@@ -116,9 +108,8 @@ def _remove_dead(model: Model, pruned: Pruned) -> tuple[Model, bool]:
     ]
     if not changed and not unused:
         return model, False
-    walk.drop(edit.proto.functions, lambda function: walk.function_key(function) not in used)
-    edit.set_control_edges(edges)
-    return edit.finish(pins), nested
+    edit.remove_functions(set(unused))
+    return edit.finish(), nested
 
 
 def _live_in_body(body: Index) -> set[int]:
@@ -163,14 +154,9 @@ def _clear(
                 pruned.weight_bytes += weight_bytes(weight)
     if not gone and not dead:
         return False
-    twin = edit.twin(graph)
-    if isinstance(twin, pb.GraphProto):
-        walk.drop(twin.quantization_annotation, lambda note: note.tensor_name in gone)
-        walk.drop(twin.initializer, lambda tensor: tensor.name in gone)
-        walk.drop(twin.sparse_initializer, lambda sparse: sparse.values.name in gone)
+    edit.remove_weights(gone, graph)
     pruned.value_info += [value.name for value in owner.value_info if value.name in gone]
-    walk.drop(twin.value_info, lambda value: value.name in gone)
     # Sorting now spares `Sort` a second copy. With bodies, it must first rename what they shadow.
     flat = graph is edit.source.index and not graph.bodies
-    edit.keep_nodes(graph, [node for node in graph.order if node in live] if flat else sorted(live))
+    edit.arrange([node for node in graph.order if node in live] if flat else sorted(live), graph)
     return True

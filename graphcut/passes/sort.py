@@ -19,5 +19,5 @@ class Sort:
         if unsorted := [g for g in model.graphs() if g.order != list(range(len(g.nodes)))]:
             edit.unshadow()
             for graph in unsorted:
-                edit.keep_nodes(graph, graph.order)
+                edit.arrange(graph.order, graph)
         return Outcome(edit.finish(), None)

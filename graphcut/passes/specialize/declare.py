@@ -42,28 +42,30 @@ class DeclareShapes:
             if walk.is_op(graph.index.nodes[node], "If")
         }
         for graph in graphs:
-            index, twin = graph.index, edit.twin(graph.index)
-            is_main = index is model.index
-            old = {value.name: value for value in twin.value_info}
-            for name in old.keys() & index.ids.keys():
-                _restate(old[name], graph[name], names, keep=False)
+            index, owner = graph.index, graph.index.owner
+            is_main, is_graph = index is model.index, isinstance(owner, pb.GraphProto)
+            stated = {
+                value.name: _restated(value, graph[value.name], names, keep=False)
+                for value in owner.value_info
+                if value.name in index.ids
+            }
             returned = set(index.dag.outputs)
+            may_add = is_graph or model.proto.ir_version >= FUNCTION_INFO_IR
             for name in _computed(graph):
                 fact = graph[name]
                 if fact.element and fact.shape is not None:
                     static += 1
-                    may = (
-                        isinstance(twin, pb.GraphProto)
-                        or model.proto.ir_version >= FUNCTION_INFO_IR
-                    )
-                    if may and name not in old and index.ids[name] not in returned:
-                        twin.value_info.add(name=name, type=fact.type_proto())
+                    if may_add and name not in stated and index.ids[name] not in returned:
+                        stated[name] = pb.ValueInfoProto(name=name, type=fact.type_proto())
                 elif not fact.other:
                     dynamic.append(name)
-            # A Loop that makes no trip takes the shapes of its results from its body's outputs.
-            if isinstance(twin, pb.GraphProto) and (is_main or id(index) in branches):
-                for value in twin.output:
-                    _restate(value, graph[value.name], names, keep=is_main)
+            edit.declare(stated.values(), index)
+            if isinstance(owner, pb.GraphProto):
+                outputs = list(owner.output)
+                # A Loop that makes no trip takes the shapes of its results from its body's outputs.
+                if is_main or id(index) in branches:
+                    outputs = [_restated(v, graph[v.name], names, keep=is_main) for v in outputs]
+                edit.set_outputs(outputs, index)
         return Outcome(edit.finish(), Declared(static, dynamic))
 
 
@@ -73,18 +75,19 @@ def _computed(graph: Reached) -> list[str]:
     return [name for node in nodes if not op_of(node).constant for name in node.output if name]
 
 
-def _restate(
+def _restated(
     value: pb.ValueInfoProto, fact: ValueFacts, names: Collection[str], keep: bool
-) -> None:
-    """Make a declaration say what is proved. With `keep`, the rest of what it says stays."""
+) -> pb.ValueInfoProto:
+    """Return a declaration of what is proved. With `keep`, the rest of what it says stays."""
     if not fact.element or value.type.WhichOneof("value") not in (None, "tensor_type"):
-        return
+        return value
+    value = walk.copied(value)
     tensor = value.type.tensor_type
     tensor.elem_type = fact.element
     if fact.dims is None:
         if not keep:
             tensor.ClearField("shape")
-        return
+        return value
     tensor.shape.SetInParent()
     if len(tensor.shape.dim) != len(fact.dims):
         del tensor.shape.dim[:]
@@ -96,3 +99,4 @@ def _restate(
             dim.dim_param = proved
         elif not keep:
             dim.ClearField("value")
+    return value

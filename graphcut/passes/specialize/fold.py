@@ -12,7 +12,7 @@ from graphcut.analysis import shape_math
 from graphcut.analysis.reachable import Reached
 from graphcut.ir import walk
 from graphcut.ir.arrays import tensor_of
-from graphcut.ir.inline import constant_node
+from graphcut.ir.draft import constant_node
 from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.proto import pb
@@ -50,41 +50,26 @@ class ConstantFolder:
         """Replace the nodes whose results are constant, and remove those that then go unread."""
         edit, self.evaluated = Rewriter(model), False
         visible: dict[int, Constants] = {}
-        gone: set[str] = set()
         for graph in graphs:
             outer = visible[id(graph.outer)] if graph.outer else ChainMap()
             visible[id(graph)] = constants = outer.new_child(_own_constants(model, graph))
-            removed = self._fold_graph(edit, graph, constants)
-            gone |= removed if graph.index is model.index else set()
-        pins = [name for name in model.pins if name not in gone]
-        return edit.finish(pins if gone else None, same_values=not self.evaluated)
+            self._fold_graph(edit, graph, constants)
+        return edit.finish()
 
-    def _fold_graph(self, edit: Rewriter, graph: Reached, constants: Constants) -> set[str]:
-        """Return the values that no node writes any more."""
-        index, model = graph.index, edit.source
-        dag, names = index.dag, index.names
-        replaced, tensors = self._constants(model, graph, constants)
+    def _fold_graph(self, edit: Rewriter, graph: Reached, constants: Constants) -> None:
+        index = graph.index
+        replaced, tensors = self._constants(edit.source, graph, constants)
         if not replaced:
-            return set()
-        # Before IR 4 each weight must be an input. An output stays the result of a node.
-        weights_allowed = model.proto.ir_version >= 4
-        returned = {names[value] for value in dag.outputs}
-        twin, order = edit.twin(index), []
-        for node in index.order:
-            order += [] if node in replaced else [node]
-            for name in replaced.get(node, ()):
-                if isinstance(twin, pb.GraphProto) and weights_allowed and name not in returned:
-                    twin.initializer.append(tensors[name])
+            return
+        live, returned = _live(graph, replaced), {index.names[v] for v in index.dag.outputs}
+        edit.arrange([node for node in index.order if node in live or node in replaced], index)
+        for node in sorted(replaced):
+            in_its_place = edit.replace(index.nodes[node])
+            for name in replaced[node]:
+                if name in returned:  # an output stays the result of a node
+                    in_its_place.nodes.append(constant_node(tensors[name]))
                 else:
-                    order.append(len(twin.node))
-                    twin.node.append(constant_node(tensors[name]))
-        live = _live(graph, replaced)
-        edit.keep_nodes(index, [node for node in order if node >= len(dag) or node in live])
-        gone = {
-            names[v] for n in index.order if n in replaced or n not in live for v in dag.writes[n]
-        }
-        walk.drop(twin.value_info, lambda value: value.name in gone)
-        return gone
+                    edit.add_weight(tensors[name], index)
 
     def _constants(
         self, model: Model, graph: Reached, constants: Constants

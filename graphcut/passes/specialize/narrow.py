@@ -106,27 +106,26 @@ class Narrow:
 
     def apply(self, model: Model, context: PassContext) -> Outcome[None]:
         edit, required = Rewriter(model), {value.name for value in model.inputs}
-        graph = edit.graph
-        walk.drop(graph.initializer, lambda tensor: tensor.name in self.values)
-        walk.drop(graph.sparse_initializer, lambda sparse: sparse.values.name in self.values)
-        for value in graph.input:
+        graph, inputs = model.graph, []
+        edit.remove_weights(self.values.keys())
+        for value in map(walk.copied, graph.input):
             if value.name in self.values:
                 dtype = dtype_of(value.type.tensor_type.elem_type)
-                array = self.values[value.name].astype(dtype)
-                graph.initializer.append(tensor_of(array, value.name))
-                set_sizes(value.type, array.shape)
-            elif value.name in self.shapes or value.name in required:
+                edit.add_weight(tensor_of(self.values[value.name].astype(dtype), value.name))
+                continue
+            if value.name in self.shapes or value.name in required:
                 set_sizes(value.type, self.shape_of(value))
+            inputs.append(value)
+        edit.set_inputs(inputs)
         # The declarations are all that is known of a custom op's outputs, so they follow suit.
         custom = (n for n in graph.node if walk.domain(n.domain) not in ("", *CONTRIB))
         written = {name for node in custom for name in node.output}
-        for value in (*graph.value_info, *graph.output) if written else ():
-            for dim in value.type.tensor_type.shape.dim if value.name in written else ():
-                if dim.dim_param in self.dims and dim.dim_param not in ANONYMOUS:
-                    dim.dim_value = self.dims[dim.dim_param]
-        if model.proto.ir_version >= 4:  # before, every weight is listed as an input
-            walk.drop(graph.input, lambda value: value.name in self.values)
-        return Outcome(edit.finish(same_values=False), None)
+        declared = [walk.copied(v) for v in (*graph.value_info, *graph.output) if v.name in written]
+        for dim in (dim for value in declared for dim in value.type.tensor_type.shape.dim):
+            if dim.dim_param in self.dims and dim.dim_param not in ANONYMOUS:
+                dim.dim_value = self.dims[dim.dim_param]
+        edit.declare(declared)
+        return Outcome(edit.finish(), None)
 
 
 def set_sizes(proto: pb.TypeProto, dims: Sequence[Dim]) -> None:

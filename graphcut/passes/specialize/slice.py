@@ -239,31 +239,21 @@ class _Slicer:
         #: The name of each slice that has been made; None stands for the value as it is computed.
         self._names: dict[tuple[str, Cut | None], str] = {}
         self._computed: dict[str, Cut] = {}
-        order: list[int] = []
-        changed = set(self._wanted)
-
-        def place(builder: Builder) -> None:
-            order.extend(range(len(edit.graph.node), len(edit.graph.node) + len(builder.nodes)))
-            edit.graph.node.extend(builder.nodes)
-
+        touched = self._wanted.keys()
         for number in index.order:
-            node, step = edit.graph.node[number], self.steps.get(number)
-            prefix = f"{walk.text(node.name) or node.op_type}_"
-            before, after = (Builder(edit.fresh, self._opset, prefix) for _ in range(2))
-            self._read(node, step, before)
-            changed.update(node.output if step else ())
-            self._write(node, step, after)
-            place(before)
-            order.append(number)
-            place(after)
-        edit.keep_nodes(index, order)
-        for value in edit.graph.value_info:
-            if value.name in changed:
-                value.type.tensor_type.ClearField("shape")
-        for value in edit.graph.output:
+            node, step = index.nodes[number], self.steps.get(number)
+            values = (*index.dag.reads[number], *index.dag.writes[number])
+            if step or any(index.names[value] in touched for value in values):
+                copy = edit.change(node)
+                self._read(copy, step, edit.before(node))
+                self._write(copy, step, edit.after(node))
+        edit.arrange(index.order)
+        outputs = list(map(walk.copied, model.graph.output))
+        for value in outputs:
             if (cut := self._wanted.get(value.name)) and value.type.tensor_type.shape.dim:
                 value.type.tensor_type.shape.dim[cut.axis].ClearField("value")
-        return edit.finish(same_values=False)
+        edit.set_outputs(outputs)
+        return edit.finish()
 
     def _read(self, node: pb.NodeProto, step: _Step | None, builder: Builder) -> None:
         given = list(node.input)
@@ -336,18 +326,12 @@ def _add_slice(builder: Builder, data: str, cut: Cut, output: str = "") -> str:
 
 def _squeezed(model: Model, indexed: Mapping[str, Sequence[int]]) -> Model:
     """Remove the axes that were given a plain index. Each has one element by now."""
-    edit = Rewriter(model)
-    graph, kept = edit.graph, {name: edit.fresh(f"{name}_kept") for name in indexed}
-    walk.rename_reads(graph.node, kept)
-    for node in graph.node:
-        node.output[:] = [kept.get(name, name) for name in node.output]
-    walk.drop(graph.value_info, lambda value: value.name in kept)
+    edit, outputs = Rewriter(model), list(map(walk.copied, model.graph.output))
     for name, axes in indexed.items():
-        builder = Builder(edit.fresh, opset_of(model.proto), f"{name}_")
-        builder.with_axes("Squeeze", kept[name], axes, name)
-        graph.node.extend(builder.nodes)
-    for value in graph.output:
+        edit.append(f"{name}_").with_axes("Squeeze", edit.detach(name, "_kept"), axes, name)
+    for value in outputs:
         dims = value.type.tensor_type.shape.dim
         for axis in reversed(indexed.get(value.name, ()) if dims else ()):
             del dims[axis]
-    return edit.finish(same_values=False)
+    edit.set_outputs(outputs)
+    return edit.finish()
