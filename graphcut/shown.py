@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from graphcut.errors import some
 
@@ -47,6 +48,30 @@ class Report:
 
     def sections(self) -> Iterator[Section]:
         raise NotImplementedError
+
+
+class Result:
+    """What a command returns to Python. Its `repr` is one line, and a notebook shows a summary."""
+
+    #: The module of `graphcut.report` that has its `headline` and its `show`.
+    _shown_by: ClassVar[str]
+
+    def __init_subclass__(cls, shown_by: str = "") -> None:
+        if shown_by:
+            cls._shown_by = shown_by
+        # `dataclass` writes a `repr` of all fields unless the class itself has one.
+        cls.__repr__ = Result.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        return str(_notebook().short_repr(self))
+
+    def _repr_html_(self) -> str:
+        return str(_notebook().summary_html(self))
+
+
+def _notebook() -> Any:
+    """Python calls a result's hooks from above all layers, so they alone may reach `report`."""
+    return importlib.import_module("graphcut.report.notebook")
 
 
 def capital(text: str) -> str:

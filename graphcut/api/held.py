@@ -72,15 +72,23 @@ def release(files: Iterable[Path]) -> None:
             held.move_aside()
 
 
-def model_of(held: HeldModel | None) -> pb.ModelProto:
+def built(held: HeldModel | None) -> HeldModel:
     if held is None:
         raise InputError("this result has no model: nothing was built")
-    return held.proto
+    return held
+
+
+def model_of(held: HeldModel | None) -> pb.ModelProto:
+    return built(held).proto
 
 
 def in_memory(file: Path) -> HeldModel:
-    """Hold a model whose file will not last."""
-    return HeldModel(HeldModel(file).proto)
+    """Hold a model whose file will not last. Weights in a data file stay on disk, in a copy."""
+    held = HeldModel(file)
+    if not data_files(file):
+        return HeldModel(held.proto)
+    held.move_aside()
+    return held
 
 
 def _checksum(proto: pb.ModelProto) -> int:

@@ -29,6 +29,8 @@ from graphcut.ir.values import show_type
 from graphcut.measure.advisor import Advisor
 from graphcut.measure.taken import opened
 from graphcut.measure.timeline import measure_in_turn
+from graphcut.shown import Result
+from graphcut.storage.guard import same_file
 from graphcut.storage.split_folder import read_split
 
 #: How many tensors at the peak, and how many points of the timeline, a result lists.
@@ -59,7 +61,7 @@ class MeasuredRun:
 
 
 @dataclass(frozen=True)
-class InspectResult:
+class InspectResult(Result, shown_by="inspect"):
     """A model or, if `parts` is not empty, a split folder taken as one model."""
 
     #: None for a model in memory.
@@ -117,7 +119,8 @@ def inspect(
         found = stack.enter_context(on_disk(path))
         folder = Folder(found) if found.is_dir() else None
         context = stack.enter_context(open_context(found, options, InputOptions, folder, run))
-        context.in_memory = not is_path(path)
+        written = getattr(path, "output", None)  # a result is known by its file, while that is it
+        context.in_memory = not is_path(path) and not (written and same_file(written, found))
         if folder and (split := read_split(found, context.warn)).edited:
             stale = f", so {folder.manifest.parent} is stale" * bool(split.parent)
             context.warn(

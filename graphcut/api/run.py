@@ -13,7 +13,7 @@ import numpy as np
 
 from graphcut.api.options import Feed, PathLike, RuntimeOptions, Settings
 from graphcut.api.setup import setup_of
-from graphcut.api.sources import FolderSource, on_disk
+from graphcut.api.sources import ModelSource, SplitSource, on_disk
 from graphcut.errors import InputError
 from graphcut.execute.cluster import LOCAL, Cluster
 from graphcut.execute.folder import Folder, LocalParts
@@ -22,6 +22,7 @@ from graphcut.execute.placing import Placing
 from graphcut.inputs.feeds import save_npz
 from graphcut.ort.finder import Finder
 from graphcut.ort.providers import parse_name
+from graphcut.shown import Result
 from graphcut.storage.guard import check_output
 from graphcut.storage.temporary import temporary_folder
 
@@ -31,7 +32,7 @@ _KEPT_FEED_BYTES = 256 << 20
 
 
 class Runner:
-    """The parts of a split folder, loaded once and run many times. Close it, or use `with`.
+    """A model, or the parts of a split folder, loaded once and run many times. Close it, or use `with`.
 
     `on` gives a provider for a part or for all parts of a device, and `provider` for the rest;
     the host's parts default to the CPU.
@@ -41,7 +42,7 @@ class Runner:
 
     def __init__(
         self,
-        folder: FolderSource,
+        folder: ModelSource,
         *,
         on: Mapping[str, str] | None = None,
         provider: str = "auto",
@@ -109,7 +110,7 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class RunResult:
+class RunResult(Result, shown_by="run"):
     #: One .npz for each set of inputs.
     files: list[Path]
     #: The type and shape of each array in the first.
@@ -124,7 +125,7 @@ class RunResult:
 
 
 def run(
-    folder: FolderSource,
+    folder: ModelSource,
     feeds: Feed | Sequence[Feed],
     output: PathLike | None = None,
     *,
@@ -134,9 +135,9 @@ def run(
     ray: bool | str = False,
     **options: Unpack[RuntimeOptions],
 ) -> RunResult:
-    """Run a split folder and write its outputs: OUT.npz, or OUT.0.npz and so on for several."""
+    """Run a model or a split folder, and write OUT.npz, or OUT.0.npz and so on for several feeds."""
     if not isinstance(folder, str | os.PathLike):
-        with on_disk(folder, "split") as path:
+        with on_disk(folder, "split" if isinstance(folder, SplitSource) else "model") as path:
             return run(path, feeds, output, on=on, provider=provider, seed=seed, ray=ray, **options)
     sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds)
     opened = Folder(Path(folder))
@@ -152,7 +153,8 @@ def run(
             for _, array in _arrays(name, value)
         )
         checked += samples if size <= _KEPT_FEED_BYTES else [source]
-    target = Path(f"{Path(folder).resolve().name}.out.npz" if output is None else output)
+    name = opened.path.resolve().name if opened.path.is_dir() else opened.path.stem
+    target = Path(f"{name}.out.npz" if output is None else output)
     files = (
         [target] if count == 1 else [target.with_stem(f"{target.stem}.{n}") for n in range(count)]
     )

@@ -12,7 +12,7 @@ from graphcut.cli import common
 @common.command(
     "run", epilog=common.example("run model_split/ --feeds in.npz -o out.npz --on decoder=cuda:1")
 )
-@click.argument("folder", type=common.PATH, required=False, metavar="DIR")
+@click.argument("folder", type=common.PATH, required=False, metavar="MODEL")
 @click.option(
     "--feeds",
     type=common.PATH,
@@ -21,7 +21,7 @@ from graphcut.cli import common
     metavar="FILE",
     help="Inputs: an .npz or a test_data_set folder. Repeatable.",
 )
-@common.output_option("DIR.out.npz")
+@common.output_option("MODEL.out.npz")
 @click.option(
     "--on",
     multiple=True,
@@ -39,11 +39,11 @@ from graphcut.cli import common
 )
 @common.json_option
 def command(folder: str | None, ray: str | None, on: tuple[str, ...], **options: Any) -> int:
-    """Run the parts of a split folder, one after another."""
+    """Run a model, or the parts of a split folder one after another."""
     if folder is None and ray not in (None, "local"):  # --ray has taken the folder's name
         folder, ray = ray, "local"
     if folder is None:
-        raise click.UsageError("Missing argument 'DIR'.")
+        raise click.UsageError("Missing argument 'MODEL'.")
     from graphcut.api.run import run
     from graphcut.report.run import show
 

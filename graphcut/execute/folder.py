@@ -1,4 +1,4 @@
-"""A split folder, opened to be run."""
+"""A split folder, or a single model as its one part, opened to be run."""
 
 from __future__ import annotations
 
@@ -19,15 +19,25 @@ from graphcut.ort.providers import Provider, Use
 from graphcut.ort.sessions import Values
 from graphcut.ort.worker import RunError, Worker
 from graphcut.storage.guard import writing
-from graphcut.storage.manifest import read_runnable_manifest
+from graphcut.storage.manifest import Manifest, read_runnable_manifest
 from graphcut.storage.read import read_model
+from graphcut.storage.split_folder import entry_of
 from graphcut.storage.write import write_view
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, read_runnable_manifest(path)
-        self.models = [read_model(path / part.file) for part in self.manifest.parts]
+        self.path = path
+        if path.is_dir():
+            self._home, self.manifest = path, read_runnable_manifest(path)
+            self.models = [read_model(path / part.file) for part in self.manifest.parts]
+        else:
+            self._home, self.models = path.parent, [model := read_model(path)]
+            inputs, part = (
+                [value.name for value in model.inputs],
+                entry_of(path.stem, path.name, model),
+            )
+            self.manifest = Manifest(inputs, model.output_names, None, [part])
         declared = {value.name: value for model in self.models for value in model.feedable}
         optional = [name for part in self.manifest.parts for name in part.optional_inputs]
         self._required = [
@@ -53,7 +63,7 @@ class Folder:
                 value.type.tensor_type.elem_type for value in (*model.feedable, *model.graph.output)
             ]
             narrow = [v.name for v in model.graph.output if v.type.tensor_type.elem_type in NARROW]
-            path, data = self.path / part.file, ""
+            path, data = self._home / part.file, ""
             if proto := adapted(model, None if seed is None else Seeds(seed), widen=narrow):
                 with writing(path := scratch / f"{number}.onnx"):
                     data = write_view(proto, path)

@@ -71,6 +71,13 @@ def reproducing_command(result: BisectResult) -> str | None:
     return f"{shlex.join(command)} --rtol 0 --atol 0"
 
 
+def headline(result: BisectResult) -> str:
+    worst = result.culprits if result.search else worst_first(result)
+    found = count(len(worst), "culprit") if worst else "no culprit"
+    found += f", led by {worst[0].node}" if worst else ""
+    return f"{found} ({sides(result)})"
+
+
 def show(result: BisectResult) -> None:
     if result.search:
         ranking.show(result, result.search, sides(result))

@@ -191,9 +191,16 @@ def contents(result: InspectResult) -> str:
     return f"{parts}{nodes}, {show_size(result.weight_bytes)} of weights"
 
 
+def headline(result: InspectResult) -> str:
+    peak = result.peak_bytes
+    size = show_size(peak.estimated if peak.measured is None else peak.measured)
+    how = "estimated" if peak.measured is None else "measured"
+    return f"{result.path or 'a model'}: {contents(result)}, {how} peak {size}"
+
+
 def show(result: InspectResult) -> None:
     at = f"; sizes at {show_dims(result.dims, result.assumed_dims)}" if result.dims else ""
-    line(f"{result.path}: {contents(result)}{at}")
+    line(f"{result.path or 'a model'}: {contents(result)}{at}")
     _signature(result)
     show_branches(result)
     line()

@@ -6,6 +6,11 @@ from graphcut.api.providers import ProvidersResult
 from graphcut.report.terminal import line, table
 
 
+def headline(result: ProvidersResult) -> str:
+    working = ", ".join(found.name for found in result.providers if found.works)
+    return f"onnxruntime {result.onnxruntime} runs on {working}; auto takes {result.auto}"
+
+
 def show(result: ProvidersResult) -> None:
     rows = [
         [

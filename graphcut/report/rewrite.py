@@ -8,6 +8,10 @@ from graphcut.report.terminal import line, show_sections
 from graphcut.units import count
 
 
+def headline(result: RewriteResult) -> str:
+    return f"{written(result)}; {validation.verdict(result.validation)}"
+
+
 def show(result: RewriteResult) -> None:
     for report in result._reports:
         show_sections(report.sections())
@@ -20,4 +24,5 @@ def written(result: RewriteResult) -> str:
     if result.nodes_after != result.nodes_before:
         nodes += f" (from {result.nodes_before:,})"
     pins = f", {count(result.pins, 'pin')}" if result.pins else ""
-    return f"wrote {result.output}: {nodes}{pins}"
+    where = f"wrote {result.output}" if result.output else "in memory"
+    return f"{where}: {nodes}{pins}"

@@ -8,12 +8,19 @@ from graphcut.report.terminal import line, show_cpu_nodes, show_device, table
 from graphcut.units import count
 
 
+def headline(result: RunResult) -> str:
+    return f"wrote {some(result.files, 2)}: {some(result.outputs, 4)}"
+
+
 def show(result: RunResult) -> None:
     table(["output", "type"], result.outputs.items())
     for provider in dict.fromkeys(result.providers.values()):
         parts = [part for part, name in result.providers.items() if name == provider]
         where = show_device(provider, result.devices[parts[0]])
-        line(f"ran {count(len(parts), 'part')} on {where}: {some(parts)}")
+        if len(result.providers) == 1:
+            line(f"ran on {where}")
+        else:
+            line(f"ran {count(len(parts), 'part')} on {where}: {some(parts)}")
     if set(result.providers.values()) != {"cpu"}:
         line(show_cpu_nodes([node for nodes in result.cpu_nodes.values() for node in nodes]))
     if kept := result.kept_on_device:

@@ -84,6 +84,11 @@ def budget_verdict(parts: list[Part], max_memory: int) -> str:
     return f"the parts are estimated to fit in {budget}; that was not measured for all"
 
 
+def headline(result: SplitResult) -> str:
+    where = f" in {result.output}" if result.output else ""
+    return f"{count(len(result.parts), 'part')}{where}; {validation.verdict(result.validation)}"
+
+
 def show(result: SplitResult) -> None:
     if result.pruned:
         show_sections(result.pruned.sections())
@@ -99,4 +104,5 @@ def show(result: SplitResult) -> None:
     if result.output:
         parent = f", {result.parent}" if result.parent else ""
         line(f"wrote {result.output}: {count(len(result.parts), 'part')}{parent} and manifest.json")
+    if result.output or result.validation.status != "skipped":
         validation.show_check(result.validation)

@@ -213,6 +213,9 @@ def _coverage(result: Validation) -> list[str]:
     return lines
 
 
+headline = verdict
+
+
 def show(result: Validation) -> None:
     if not verbose.get() and (sizes := size_ranges(result.dims)):
         line(f"sizes tried: {sizes}")

@@ -15,7 +15,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import stored
 from graphcut.storage.edits import edited_parts
-from graphcut.storage.manifest import MANIFEST, Manifest, read_runnable_manifest
+from graphcut.storage.manifest import MANIFEST, Manifest, PartEntry, read_runnable_manifest
 from graphcut.storage.read import read_model
 
 
@@ -44,6 +44,12 @@ def read_split(folder: Path, warn: Callable[[str], None]) -> SplitFolder:
             raise InputError(f"{folder / MANIFEST}: 'signature' is damaged") from None
     edited = edited_parts(folder, manifest, parts, parent)
     return SplitFolder(manifest, parts, parent, signature, edited)
+
+
+def entry_of(name: str, file: str, model: Model) -> PartEntry:
+    inputs, required = [value.name for value in model.feedable], {v.name for v in model.inputs}
+    optional = [name for name in inputs if name not in required]
+    return PartEntry(name, file, inputs, model.output_names, [], optional)
 
 
 def signature_of(whole: Model, crossing: Collection[str], unread: Collection[str]) -> str:
