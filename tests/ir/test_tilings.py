@@ -4,8 +4,8 @@ import re
 
 import onnx
 import pytest
-from helpers import parse
-from slicing import assert_computes_the_same, dataflow, regions, sliced
+from helpers import parse, run
+from slicing import assert_computes_the_same, dataflow, feeds_for, regions, sliced
 
 from graphcut.ir.ops.table import TABLE
 
@@ -27,7 +27,7 @@ CASES = []
 
 
 def case(inputs, body, axes, constants="", opset=21):
-    CASES.append(pytest.param(inputs, constants, body, axes, opset, id=f"{opset}-{body}"))
+    CASES.append(pytest.param(inputs, constants, body, axes, opset, id=f"{opset}-{body}"[:120]))
 
 
 for op in """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Dropout Elu Erf Exp Floor
@@ -197,10 +197,80 @@ ROTARY = "float[B,2,H,8] x, float[99,4] c, float[99,4] s, int64[B,H] p"
 case(ROTARY, "y = RotaryEmbedding(x, c, s, p)", 2, opset=23)
 case(ROTARY, "y = com.microsoft.RotaryEmbedding(x, p, c, s)", 2)
 
+for axis in (0, 1, -1):
+    case(
+        "int64[B,H] x",
+        f"y = OneHot<axis={axis}>(x, n, v)",
+        2,
+        "<int64 n = {2}, float[2] v = {3, 5}>",
+    )
+for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
+    for count, way in ((1, "forward"), (1, "reverse"), (2, "bidirectional")):
+        weights = f"float[{count},{2 * gates},3] w, float[{count},{2 * gates},2] r"
+        case(
+            f"float[W,H,3] x, {weights}, int32[H] n, float[{count},H,2] s",
+            f'y, t = {op}<hidden_size=2, direction="{way}">(x, w, r, "", n, s)',
+            1,
+        )
+case(
+    "float[W,H,3] x, float[1,8,3] w, float[1,8,2] r, float[1,H,2] s, float[1,6] p",
+    'y, t, c = LSTM<hidden_size=2>(x, w, r, "", "", s, s, p)',
+    1,
+)
+
+TREE = """nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], nodes_featureids=[1,0,0],
+    nodes_modes=["BRANCH_LEQ","LEAF","LEAF"], nodes_values=[1.0,0.0,0.0], nodes_truenodeids=[1,0,0],
+    nodes_falsenodeids=[2,0,0], {0}_treeids=[0,0], {0}_nodeids=[1,2], {0}_ids=[0,1],
+    {0}_weights=[0.25,0.75]"""
+SVM = """kernel_type="RBF", kernel_params=[0.5,0.0,3.0], support_vectors=[0.0,1.0,2.0,1.0],
+    coefficients=[1.0,-1.0], rho=[0.125]"""
+LINEAR = "coefficients=[1.0,-2.0,0.5,3.0], intercepts=[0.5,-1.0]"
+for outputs, op in (
+    ("y", "Scaler<offset=[1.0,2.0], scale=[3.0,4.0]>"),
+    ("y", 'Normalizer<norm="L2">'),
+    ("y", "Imputer<imputed_value_floats=[1.0,2.0]>"),
+    ("y", f"LinearRegressor<{LINEAR}, targets=2>"),
+    ("y, p", f'LinearClassifier<{LINEAR}, classlabels_ints=[4,7], post_transform="SOFTMAX">'),
+    ("y", f"SVMRegressor<{SVM}, n_supports=2>"),
+    ("y, p", f"SVMClassifier<{SVM}, vectors_per_class=[1,1], classlabels_ints=[4,7]>"),
+    ("y", f"TreeEnsembleRegressor<{TREE.format('target')}, n_targets=2>"),
+    ("y, p", f"TreeEnsembleClassifier<{TREE.format('class')}, classlabels_int64s=[4,7,9]>"),
+):
+    case("float[H,2] x", f"{outputs} = ai.onnx.ml.{op}(x)", 1)
+for more in ("", f", prob_a={[1.0] * 6}, prob_b={[0.5] * 6}"):
+    machine = f"""support_vectors={[0.0, 1.0, 2.0, 3.0] * 2}, coefficients={[1.0, -1.0, 0.5] * 4},
+        rho={[0.25] * 6}, vectors_per_class=[1,1,1,1], classlabels_ints=[1,2,3,4]{more},
+        kernel_params=[0.5,0.0,3.0]"""
+    case("float[H,2] x", f"y, p = ai.onnx.ml.SVMClassifier<{machine}>(x)", 1)
+case(
+    "float[H,2] x",
+    """y = ai.onnx.ml.TreeEnsemble<n_targets=2, tree_roots=[0], nodes_featureids=[1],
+    nodes_modes=uint8[1] {0}, nodes_splits=float[1] {1.0}, nodes_truenodeids=[0], nodes_trueleafs=[1],
+    nodes_falsenodeids=[1], nodes_falseleafs=[1], leaf_targetids=[0,1],
+    leaf_weights=float[2] {0.25,0.75}>(x)""",
+    1,
+    opset=22,
+)
+case("float[H,W] x", "y = ai.onnx.ml.Binarizer<threshold=1.0>(x)", 2)
+case("int64[H,W] x", "y = ai.onnx.ml.OneHotEncoder<cats_int64s=[2,0]>(x)", 2)
+case("int64[H,W] x", "y = ai.onnx.ml.LabelEncoder<keys_int64s=[2], values_floats=[5.0]>(x)", 2)
+case(
+    "int64[H] x",
+    """t = ai.onnx.ml.CategoryMapper<cats_int64s=[1,2], cats_strings=["a","b"]>(x)
+    y = ai.onnx.ml.CategoryMapper<cats_int64s=[8,9], cats_strings=["b","a"]>(t)""",
+    1,
+)
+case("float[H,3] x, int64[2] i", "y = ai.onnx.ml.ArrayFeatureExtractor(x, i)", 1)
+case(
+    "float[H,3] x, float[H,2] t", "y = ai.onnx.ml.FeatureVectorizer<inputdimensions=[3,2]>(x, t)", 1
+)
+
 
 def build(inputs, constants, body, opset):
     text = f"g ({inputs}) => (y) {constants} {{ {body} }}"
-    proto = parse(text, f'"" : {opset}, "com.microsoft" : 1')
+    proto = parse(
+        text, f'"" : {opset}, "com.microsoft" : 1, "ai.onnx.ml" : {5 if opset > 21 else 3}'
+    )
     last = proto.graph.node[-1]
     proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in last.output if n != "y")
     for value in proto.graph.output:
@@ -220,6 +290,14 @@ def test_slices_equal_the_whole(inputs, constants, body, axes, opset):
         for forbidden in ((), ("Loop",))[: 1 + ("[H] x" not in inputs)]:
             result = sliced(model, flow, region, 3 + number, forbidden)
             assert_computes_the_same(proto, result, SIZES)
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if "ai.onnx.ml" in c.id], ids=lambda c: c.id)
+def test_the_shapes_of_classical_ops_are_those_that_run(case):
+    proto = build(*case.values[:3], case.values[4])
+    _, flow = dataflow(proto, PLANNED)
+    for name, value in run(proto, feeds_for(proto, PLANNED)).items():
+        assert flow.sized[name].shape == value.shape
 
 
 def test_every_rule_has_a_case():

@@ -38,3 +38,22 @@ def scores(node: pb.NodeProto, shapes: Shapes) -> int:
     keys = shapes[1][-2] if len(shapes[1]) > 2 else query[-2]
     heads = walk.attribute(node, "num_heads") or walk.attribute(node, "q_num_heads", 1)
     return math.prod(query[:-1]) * keys * (1 if len(query) == 4 else int(heads))
+
+
+def recurrence(node: pb.NodeProto, shapes: Shapes) -> int:
+    """Each gate multiplies the input, and the state of the step before."""
+    count = {"RNN": 1, "GRU": 3, "LSTM": 4}[node.op_type]
+    return count * sum(weights[-1] for weights in shapes[1:3] if weights)
+
+
+def gates(_: pb.NodeProto, shapes: Shapes) -> int:
+    """A recurrent op multiplies the inputs of all steps by its weights before the first step."""
+    return math.prod(shapes[0][:2]) * math.prod(shapes[1][1:2]) if len(shapes) > 1 else 0
+
+
+def kernel_matrix(node: pb.NodeProto, shapes: Shapes) -> int:
+    """A support vector machine holds a product for each sample and support vector."""
+    vectors = walk.attribute(node, "n_supports") or sum(
+        walk.attribute(node, "vectors_per_class", ())
+    )
+    return math.prod(shapes[0][:-1]) * int(vectors) if shapes else 0

@@ -10,6 +10,7 @@ from graphcut.ir.walk import ONNX_DOMAINS
 Rule = TypeVar("Rule")
 
 CONTRIB = ("com.microsoft",)
+ML = ("ai.onnx.ml",)
 BROADCASTING = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual
     Less LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"""
 REDUCTIONS = """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin

@@ -6,7 +6,7 @@ A node that has any other is opaque: a newer release may add one that changes wh
 from __future__ import annotations
 
 from graphcut.ir import walk
-from graphcut.ir.ops.registry import BROADCASTING, CONTRIB, REDUCTIONS
+from graphcut.ir.ops.registry import BROADCASTING, CONTRIB, ML, REDUCTIONS
 from graphcut.ir.proto import pb
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
@@ -38,11 +38,14 @@ _STANDARD = {
     "Gelu": "approximate",
     "Gemm": "3 alpha beta transA transB",
     "GlobalLpPool LpNormalization": "axis p",
+    "GRU RNN": f"6 {_RECURRENT} layout linear_before_reset",
     "GroupNormalization InstanceNormalization": "3 epsilon num_groups stash_type",
     "IsInf": "detect_negative detect_positive",
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization": "3 axis epsilon stash_type",
     "LRN": "alpha beta bias size",
+    "LSTM": f"8 {_RECURRENT} input_forget layout",
     "MaxUnpool": "3 kernel_shape pads strides",
+    "OneHot": "3 axis",
     "Pad": "4 mode pads value",
     "Range": "stash_type",
     "Reshape": "2 allowzero shape",
@@ -88,9 +91,40 @@ _CONTRIB = {
     "RotaryEmbedding": "4 interleaved is_packed_batching num_heads rotary_embedding_dim scale",
     "SkipLayerNormalization SkipSimplifiedLayerNormalization": "5 epsilon",
 }
+_LABELS = "classlabels_int64s classlabels_ints classlabels_strings post_transform"
+_KERNEL = "coefficients kernel_params kernel_type rho support_vectors"
+_TREES = """base_values base_values_as_tensor nodes_falsenodeids nodes_featureids nodes_hitrates
+    nodes_hitrates_as_tensor nodes_missing_value_tracks_true nodes_modes nodes_nodeids nodes_treeids
+    nodes_truenodeids nodes_values nodes_values_as_tensor"""
+_ML = {
+    "ArrayFeatureExtractor": "2",
+    "Binarizer": "1 threshold",
+    "CategoryMapper": "1 cats_int64s cats_strings default_int64 default_string",
+    "FeatureVectorizer": "inputdimensions",
+    "Imputer": """1 imputed_value_floats imputed_value_int64s replaced_value_float
+        replaced_value_int64""",
+    "LabelEncoder": """1 classes_strings default_float default_int64 default_string default_tensor
+        keys_floats keys_int64s keys_strings keys_tensor values_floats values_int64s values_strings
+        values_tensor""",
+    "LinearClassifier": f"1 {_LABELS} coefficients intercepts multi_class",
+    "LinearRegressor": "1 coefficients intercepts post_transform targets",
+    "Normalizer": "1 norm",
+    "OneHotEncoder": "1 cats_int64s cats_strings zeros",
+    "Scaler": "1 offset scale",
+    "SVMClassifier": f"1 {_KERNEL} {_LABELS} prob_a prob_b vectors_per_class",
+    "SVMRegressor": f"1 {_KERNEL} n_supports one_class post_transform",
+    "TreeEnsemble": """1 aggregate_function leaf_targetids leaf_weights membership_values n_targets
+        nodes_falseleafs nodes_falsenodeids nodes_featureids nodes_hitrates
+        nodes_missing_value_tracks_true nodes_modes nodes_splits nodes_trueleafs nodes_truenodeids
+        post_transform tree_roots""",
+    "TreeEnsembleClassifier": f"""1 {_TREES} {_LABELS} class_ids class_nodeids class_treeids
+        class_weights class_weights_as_tensor""",
+    "TreeEnsembleRegressor": f"""1 {_TREES} aggregate_function n_targets post_transform target_ids
+        target_nodeids target_treeids target_weights target_weights_as_tensor""",
+}
 _KNOWN = {
     (domain, name): frozenset(words.split())
-    for domains, table in ((walk.ONNX_DOMAINS, _STANDARD), (CONTRIB, _CONTRIB))
+    for domains, table in ((walk.ONNX_DOMAINS, _STANDARD), (CONTRIB, _CONTRIB), (ML, _ML))
     for domain in domains
     for names, words in table.items()
     for name in names.split()

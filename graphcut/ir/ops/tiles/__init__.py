@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphcut.ir.ops.tiles import attention, movers, standard, windows
+from graphcut.ir.ops.tiles import attention, batches, movers, standard, windows
 from graphcut.ir.ops.tiles.rule import RULES
 
-__all__ = ["RULES", "attention", "movers", "standard", "windows"]
+__all__ = ["RULES", "attention", "batches", "movers", "standard", "windows"]

@@ -138,6 +138,13 @@ def _gather_elements(site: Site) -> Tilings:
             yield Tiling({0: axis, 1: axis}, {0: axis}, may_fail=True)
 
 
+@rule("OneHot")
+def _one_hot(site: Site) -> Tilings:
+    classes = attribute(site.node, "axis", -1) % site.rank
+    kept = [axis for axis in range(site.rank) if axis != classes]
+    return (Tiling({0: source}, {0: axis}) for source, axis in enumerate(kept))
+
+
 @rule("Trilu")
 def _triangle(site: Site) -> Tilings:
     return along(site, range(site.rank - 2))
