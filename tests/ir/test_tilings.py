@@ -292,9 +292,11 @@ def test_slices_equal_the_whole(inputs, constants, body, axes, opset):
             assert_computes_the_same(proto, result, SIZES)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if "ai.onnx.ml" in c.id], ids=lambda c: c.id)
-def test_the_shapes_of_classical_ops_are_those_that_run(case):
-    proto = build(*case.values[:3], case.values[4])
+@pytest.mark.parametrize(
+    ("inputs", "constants", "body", "_axes", "opset"), [c for c in CASES if "ai.onnx.ml" in c.id]
+)
+def test_the_shapes_of_classical_ops_are_those_that_run(inputs, constants, body, _axes, opset):
+    proto = build(inputs, constants, body, opset)
     _, flow = dataflow(proto, PLANNED)
     for name, value in run(proto, feeds_for(proto, PLANNED)).items():
         assert flow.sized[name].shape == value.shape
