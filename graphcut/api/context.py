@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from graphcut.ir.node_names import with_unique_node_names
 from graphcut.ort.worker import Worker
 from graphcut.passes.pipeline import PassContext
 from graphcut.storage.read import read_model
+from graphcut.storage.temporary import temporary_folder
 from graphcut.storage.weight_file import WeightFile
 from graphcut.units import count
 
@@ -41,12 +42,18 @@ class CommandContext:
         self.folder = folder
         self._may_run = may_run
         self.warnings: list[str] = []
-        #: Whether the caller's model is in memory, and `path` is a temporary copy of it.
+        #: Whether the caller's model is in memory or a result, so that nothing is written unasked.
         self.in_memory = False
         #: The model as it is on disk, if nodes of `reference` had to be renamed.
         self.before_renaming: Model | None = None
         #: The child process for graphcut's own onnxruntime.
         self.worker = Worker()
+        self.cleanup = ExitStack()
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A temporary folder that lasts as long as the command."""
+        return self.cleanup.enter_context(temporary_folder())
         self.weights = WeightFile()
 
     @property
@@ -183,7 +190,7 @@ def open_context(
     `providers` are those that the command uses besides that of the options.
     """
     settings = Settings.parse(options, allowed)
-    with on_disk(source) as path:
+    with on_disk(source, whole=True) as path:
         context = CommandContext(path, settings, folder, may_run)
         context.in_memory = not is_path(source)
         if reference:
@@ -203,6 +210,7 @@ def open_context(
             context.worker.close()
             if context.used("runtime"):
                 context.runtime.close()
+            context.cleanup.close()
             context.weights.close()
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from graphcut.api.context import CommandContext
 from graphcut.api.held import HeldModel, in_memory, model_of, release
 from graphcut.api.options import PathLike
+from graphcut.api.sources import ModelResult
 from graphcut.check.results import Validation
 from graphcut.errors import CheckError, MismatchError
 from graphcut.ir import walk
@@ -37,7 +38,7 @@ R = TypeVar("R", "RewriteResult", "SplitResult")
 
 
 @dataclass(frozen=True)
-class RewriteResult:
+class RewriteResult(ModelResult):
     """What a command that writes one model did."""
 
     #: None if the model was given in memory, and nothing was written.
@@ -119,11 +120,11 @@ def rewrite(
 
 
 def target_of(context: CommandContext, output: PathLike | None, suffix: str) -> Path:
-    """Return where a result goes. That of a model in memory is only staged, beside its copy."""
+    """Return where a result goes. That of a model in memory is only staged."""
     if output is not None:
         return Path(output)
     if context.in_memory:
-        return context.path.with_name(f"result{suffix}")
+        return context.scratch / f"result{suffix}"
     path = context.path
     return Path(f"{path.resolve().name if path.is_dir() else path.stem}{suffix}")
 

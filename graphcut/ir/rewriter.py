@@ -384,8 +384,12 @@ class Rewriter:
         other = walk.copied(other)
         self._taken.update(names.values())
         new_names = {name: names.get(name) or self.fresh(name) for name in defined(other)}
-        for body in reversed(walk.nested_bodies(other.node)):
-            walk.rename_values(body, {name: self.fresh(name) for name in defined(body)})
+        bodies = walk.nested_bodies(other.node)
+        # Sibling bodies may share a name, and then share the new one.
+        inner = dict.fromkeys(name for body in bodies for name in defined(body))
+        free = {name: self.fresh(name) for name in inner}
+        for body in reversed(bodies):
+            walk.rename_values(body, {name: free[name] for name in defined(body)})
         walk.rename_values(other, {**names, **new_names})
         self.graft(at, other)
         return new_names

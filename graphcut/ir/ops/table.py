@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from graphcut.ir.ops import costs, shapes, tiles
 from graphcut.ir.ops.op import Op
+from graphcut.ir.ops.registry import ML
 from graphcut.ir.walk import ONNX_DOMAINS
 
 TABLE: dict[tuple[str, str], Op] = {}
@@ -92,6 +93,8 @@ _enter(
     _PRODUCT,
     _CONTRIB,
 )
+_enter("GRU LSTM RNN", Op(cost=costs.recurrence, scratch=costs.gates))
+_enter("SVMClassifier SVMRegressor", Op(scratch=costs.kernel_matrix), ML)
 _ATTENTION = Op(cost=costs.attention, scratch=costs.scores)
 _enter("Attention", _ATTENTION)
 _enter("Attention GroupQueryAttention MultiHeadAttention", _ATTENTION, _CONTRIB)
