@@ -9,7 +9,7 @@ from graphcut.check.candidate import Candidate
 from graphcut.check.results import Validation
 from graphcut.check.tolerance import Tolerance
 from graphcut.check.validate import validate
-from graphcut.inputs.samples import Samples
+from graphcut.inputs.samples import FEW, Samples
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ort.sessions import Runtime, Values
@@ -30,8 +30,8 @@ class Comparison:
         return self.samples.model
 
     def feeds(self) -> list[Values]:
-        """Return the user's samples, or else a few that the reference accepts."""
-        given = list(self.samples.given)
+        """Return a few of the user's samples, or else a few that the reference accepts."""
+        given = list(self.samples.given[:FEW])
         return given or self.samples.run(self.runtime, self.reference.output_names[:1])[0]
 
     def verdict(self, model: Model, provider: str | None) -> Validation:

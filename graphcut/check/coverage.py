@@ -18,9 +18,12 @@ _MUCH = 0.1
 _VOID = ("empty", "all NaN", "never finite")
 
 
-def coverage_of(found: Findings) -> Coverage:
-    names = [sample.name for sample in found.samples]
-    return Coverage(names, 0, found.rejected, found.overflowed, found.unaffordable, found.limit)
+def note_samples(coverage: Coverage, found: Findings) -> None:
+    coverage.samples += [sample.name for sample in found.samples]
+    coverage.rejected += found.rejected
+    coverage.overflowed += found.overflowed
+    coverage.unaffordable += found.unaffordable
+    coverage.length_limit = found.limit
 
 
 def note_branches(coverage: Coverage, reference: Branches, candidates: Sequence[Branches]) -> None:
@@ -39,8 +42,14 @@ def branch_warnings(coverage: Coverage) -> list[str]:
     return [f"no sample reached {amount}, which are unchecked: {some(missed, 3)}"] if missed else []
 
 
-def weaknesses(found: Findings, outputs: Sequence[str]) -> dict[str, str | None]:
-    return {name: weakness([s.results[name] for s in found.samples]) for name in outputs}
+def weaknesses(
+    found: Findings, outputs: Sequence[str], earlier: dict[str, str | None]
+) -> dict[str, str | None]:
+    """Return each output's weakness: the mildest of these samples' and of `earlier` batches'."""
+    weak = {name: weakness([s.results[name] for s in found.samples]) for name in outputs}
+    for name, before in earlier.items():
+        weak[name] = min(weak[name], before, key=lambda reason: (bool(reason), reason in _VOID))
+    return weak
 
 
 def nothing_to_compare(weak: dict[str, str | None]) -> str | None:

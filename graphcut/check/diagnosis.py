@@ -45,9 +45,8 @@ def overflows_at_cuts(sample: Sample, cut: Sequence[str], elements: Mapping[str,
     return []
 
 
-def figures_to_judge_by(kind: str, failed: Iterable[Sequence[Difference]]) -> Conversion | None:
-    """Return the worst cosine and top-1 agreement of a conversion, from each output's samples."""
-    totals = [reduce(Difference.merge, samples) for samples in failed if samples]
+def figures_to_judge_by(kind: str, totals: Sequence[Difference]) -> Conversion | None:
+    """Return the worst cosine and top-1 agreement of a conversion, from each output's total."""
     if any(total.problem or math.isinf(total.max_abs) for total in totals):
         return None  # no tolerance would pass it
     cosine = min((t.cosine for t in totals if t.cosine is not None), default=None)

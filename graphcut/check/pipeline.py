@@ -31,8 +31,11 @@ class PipelineRunner:
     problems: list[str] = field(default_factory=list)
     refused: list[int] = field(default_factory=list)
     #: From unoptimised sessions: the branches that ran, and what the provider took, by subject.
-    branches: list[Branches] = field(default_factory=list)
+    branches: dict[str, Branches] = field(default_factory=dict)
     assignments: dict[str, Assignment] = field(default_factory=dict)
+    #: For the progress of a data set: the samples of earlier batches, and of all.
+    done: int = 0
+    total: int = 0
 
     def provider_of(self, stage: Stage) -> Provider:
         return self.runtime.host if stage.on_host else self.provider
@@ -59,12 +62,14 @@ class PipelineRunner:
             try:
                 with session:
                     if level == "off":
-                        self.branches.append(session.branches)
+                        tracked = self.branches.setdefault(stage.subject, session.branches)
+                        session.branches.seen = tracked.seen
                         if assignment := session.sessions[0].assignment:
                             self.assignments[stage.subject] = assignment
                     for done, running in enumerate(samples):
                         optimised = ", optimised" * (level != "off")
-                        progress.step(f"running {what}{optimised}", done, len(samples))
+                        total = max(self.total, self.done + len(samples))
+                        progress.step(f"running {what}{optimised}", self.done + done, total)
                         results, reached = session.run(fed(model, values[running]))
                         session.branches.seen |= reached
                         for name in results:

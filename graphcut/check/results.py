@@ -92,6 +92,8 @@ class FailingSample:
     #: The `.npz` that it was saved to, if that was asked for.
     file: Path | None = None
     _feeds: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    #: Whether it is one of the user's own.
+    given: bool = False
 
     @property
     def feeds(self) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple
 
 from graphcut import progress
 from graphcut.check.compare import Difference
@@ -17,9 +19,52 @@ from graphcut.ort.sessions import Values
 Key = tuple[str, str, bool]
 
 
+class Witness(NamedTuple):
+    """A sample without its results, and its place among all."""
+
+    place: int
+    sample: Sample
+
+
+@dataclass(frozen=True)
+class Total:
+    """One value, over many samples."""
+
+    difference: Difference
+    #: The same without samples of extreme values.
+    ordinary: Difference
+    #: The first sample, the first that fails, and the first in which a row has another winner.
+    first: Witness
+    wrong: Witness | None
+    disagreeing: Witness | None
+
+    @classmethod
+    def of(cls, found: Difference, witness: Witness) -> Total:
+        return cls(
+            found,
+            found if witness.sample.gain <= 1 else Difference(),
+            witness,
+            None if found.ok else witness,
+            witness if found.agreeing < found.rows else None,
+        )
+
+    def then(self, later: Total) -> Total:
+        return Total(
+            self.difference.merge(later.difference),
+            self.ordinary.merge(later.ordinary),
+            self.first,
+            self.wrong or later.wrong,
+            self.disagreeing or later.disagreeing,
+        )
+
+
 class Tally:
-    def __init__(self, judge: Judge, samples: Sequence[Sample]) -> None:
+    """Keeps the differences of one batch of samples, and only the totals of earlier ones."""
+
+    def __init__(self, judge: Judge, samples: Sequence[Sample], earlier: Tally | None) -> None:
         self._judge, self._samples = judge, samples
+        self._earlier: dict[Key, Total] = earlier.totals() if earlier else {}
+        self._start: int = earlier._start + len(earlier._samples) if earlier else 0
         #: The difference in each sample, by the sample's number.
         self.differences: dict[Key, dict[int, Difference]] = {}
         self.doubts: dict[int, list[tuple[Key, Doubt]]] = {}
@@ -54,15 +99,30 @@ class Tally:
                 self.differences[key][number] = self._judge.again(doubt)
         self.doubts.clear()
 
-    def totals(self) -> tuple[list[OutputCheck], list[int]]:
+    def witness(self, number: int) -> Witness:
+        return Witness(self._start + number, replace(self._samples[number], results={}))
+
+    def totals(self) -> dict[Key, Total]:
+        totals, witnesses = dict(self._earlier), list(map(self.witness, range(len(self._samples))))
+        for key, found in self.differences.items():
+            total = reduce(Total.then, (Total.of(found[n], witnesses[n]) for n in found))
+            totals[key] = totals[key].then(total) if key in totals else total
+        return totals
+
+    def verdicts(self) -> tuple[list[OutputCheck], list[Witness]]:
         """Return the verdict on each value, and the first sample of each that fails."""
-        checks, failing = [], []
-        for (subject, name, optimised), found in self.differences.items():
-            total = self._judge.overall(name, found.values())
-            wrong = [number for number, difference in found.items() if not difference.ok]
-            if not total.ok and not wrong:  # it fails only over all samples
-                wrong = [number for number, d in found.items() if d.agreeing < d.rows] or [*found]
-            failing += wrong[:1]
-            sample = self._samples[wrong[0]].name if wrong else None
-            checks.append(total.as_check(name, subject, optimised, sample))
-        return checks, failing
+        found: list[tuple[OutputCheck, Witness | None]] = []
+        for (subject, name, optimised), total in self.totals().items():
+            overall = self._judge.overall(name, [total.difference])
+            witness = None if overall.ok else total.wrong or total.disagreeing or total.first
+            sample = witness.sample.name if witness else None
+            found.append((overall.as_check(name, subject, optimised, sample), witness))
+        if any(witness and not check.optimised for check, witness in found):
+            # Optimised runs stop at a failure, so they have only some of the samples.
+            found = [(check, witness) for check, witness in found if not check.optimised]
+        return [check for check, _ in found], [witness for _, witness in found if witness]
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether no later sample can make up for what differs."""
+        return any(total.wrong for (_, _, optimised), total in self.totals().items() if not optimised)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from graphcut.inputs.hunt import Findings
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from graphcut.check import coverage, diagnosis
@@ -103,53 +104,107 @@ def validate(
             _run_parts_alone(job, result)
         return result
     result.problems += candidate.widths
+    result.warnings = list(dict.fromkeys(result.warnings))  # each batch may give the same
     result.status = "mismatch" if result.failures() else "match"
     return result
 
 
+@dataclass
+class _Earlier:
+    """What the batches of samples so far have shown."""
+
+    tally: Tally | None = None
+    weak: dict[str, str | None] = field(default_factory=dict)
+    #: The counts of elements, and the reference's branches that have run.
+    found: Findings = field(default_factory=Findings)
+    branches: set[int] = field(default_factory=set)
+
+
 def _compare(job: _Job, result: Validation) -> list[Sample]:
     """Fill in `result`; or return samples that reach more of the candidate, to start anew."""
-    candidate = job.candidate
+    candidate, earlier = job.candidate, _Earlier()
     runner = PipelineRunner(job.runtime, job.provider, candidate.borrowed, result.problems)
-    if not candidate.pipelines:
-        return []
-    baseline = _run_reference(job, result)
-    found, samples = baseline.found, baseline.found.samples
-    _name_provider(job, result, runner.provider)
-    weak = coverage.weaknesses(found, job.finals)
-    result.warnings += coverage.sample_warnings(found, weak, result.dims)
+    runner.total = len(job.source.given)
+    start: int | None = 0 if candidate.pipelines else None
+    while start is not None and not runner.problems[len(candidate.problems) :]:
+        runner.done = start
+        baseline = _run_reference(job, result, start)
+        if more := _compare_batch(job, result, runner, baseline, earlier):
+            return more
+        start = baseline.rest
+        for sample in baseline.found.samples:
+            sample.results = {}
+    return []
+
+
+def _compare_batch(
+    job: _Job, result: Validation, runner: PipelineRunner, baseline: Baseline, earlier: _Earlier
+) -> list[Sample]:
+    samples, is_last = baseline.found.samples, baseline.rest is None
+    if not earlier.tally:
+        _name_provider(job, result, runner.provider)
+    _note_coverage(job, result, baseline, earlier)
     judge = job.judge(samples)
-    tally = Tally(judge, samples)
-    for stages in candidate.pipelines:
+    earlier.tally = tally = Tally(judge, samples, earlier.tally)
+    for stages in job.candidate.pipelines:
         runner.run(stages, dict(enumerate(samples)), tally.unoptimised)
-        if stages is candidate.pipelines[0]:
+        if stages is job.candidate.pipelines[0]:
             _review_assignments(job, result, runner)
         _recheck_doubts(job, baseline, tally)
-        _record(result, tally, samples, runner.refused)
-    coverage.note_branches(result.coverage, baseline.branches, runner.branches)
-    if not all(output.ok for output in result.outputs):
+        _record(result, tally, runner.refused)
+    coverage.note_branches(result.coverage, baseline.branches, [*runner.branches.values()])
+    if is_last and _fails_unoptimised(result):
         _diagnose(job, result, samples, judge, tally)
-    if result.failures():
+    if result.problems or tally.has_failed or (is_last and _fails_unoptimised(result)):
         return []
-    if not job.source.added and (more := _reach_their_branches(job, baseline, runner)):
-        return more
-    result.warnings += coverage.branch_warnings(result.coverage)
-    if reason := coverage.nothing_to_compare(weak):
-        raise CheckError(reason)
-    if drift := _optimised_reference(job, result, samples, judge):
-        for stages in candidate.pipelines:
-            chosen = {number: samples[number] for number in drift.results}
-            _run_optimised(job, result, runner, stages, chosen, partial(tally.optimised, drift))
-        if tally.drifted:
-            number = min(number for _, number, _ in tally.drifted)
-            drift.measure_more(
-                result.dims[number], sum(a.size for a in leaves(drift.results[number]))
-            )
-            for key, actual in list(tally.drifted.items()):
-                tally.optimised(drift, *key, actual)
-        result.optimisation_error = drift.largest
-        _record(result, tally, samples, runner.refused)
+    if is_last:
+        if not job.source.added and (more := _reach_their_branches(job, baseline, runner)):
+            return more
+        result.warnings += coverage.branch_warnings(result.coverage)
+        if reason := coverage.nothing_to_compare(earlier.weak):
+            raise CheckError(reason)
+    _compare_optimised(job, result, runner, samples, judge, tally)
     return []
+
+
+def _fails_unoptimised(result: Validation) -> bool:
+    return any(not output.ok and not output.optimised for output in result.outputs)
+
+
+def _note_coverage(job: _Job, result: Validation, baseline: Baseline, earlier: _Earlier) -> None:
+    found = baseline.found
+    earlier.weak = coverage.weaknesses(found, job.finals, earlier.weak)
+    earlier.branches = baseline.branches.seen = earlier.branches | baseline.branches.seen
+    found.elements += earlier.found.elements
+    found.not_finite += earlier.found.not_finite
+    earlier.found = Findings(elements=found.elements, not_finite=found.not_finite)
+    if baseline.rest is None:
+        result.warnings += coverage.sample_warnings(found, earlier.weak, result.dims)
+
+
+def _compare_optimised(
+    job: _Job,
+    result: Validation,
+    runner: PipelineRunner,
+    samples: Sequence[Sample],
+    judge: Judge,
+    tally: Tally,
+) -> None:
+    if not (drift := _optimised_reference(job, result, samples, judge)):
+        return
+    for stages in job.candidate.pipelines:
+        chosen = {number: samples[number] for number in drift.results}
+        _run_optimised(job, result, runner, stages, chosen, partial(tally.optimised, drift))
+    if tally.drifted:
+        number = min(number for _, number, _ in tally.drifted)
+        elements = sum(array.size for array in leaves(drift.results[number]))
+        drift.measure_more(result.dims[tally.witness(number).place], elements)
+        for key, actual in list(tally.drifted.items()):
+            tally.optimised(drift, *key, actual)
+        tally.drifted.clear()
+    errors = [error for error in (result.optimisation_error, drift.largest) if error is not None]
+    result.optimisation_error = max(errors, default=None)
+    _record(result, tally, runner.refused)
 
 
 def _run_optimised(
@@ -175,7 +230,7 @@ def _run_optimised(
             runner.run(stages, chosen, visit, "default")
 
 
-def _run_reference(job: _Job, result: Validation) -> Baseline:
+def _run_reference(job: _Job, result: Validation, start: int) -> Baseline:
     if not job.finals:
         raise CheckError("the reference has no outputs, so it cannot run")
     job.runtime.pair([stage.model for stage in job.source.subject.running], job.models)
@@ -183,10 +238,11 @@ def _run_reference(job: _Job, result: Validation) -> Baseline:
     exact = job.tolerance == Tolerance() and not job.candidate.widths
     most_gain = 1 if job.tolerance.statistical else math.inf if exact else _LOSSY_GAIN
     first = [stage.model for stage in job.candidate.pipelines[0]]
-    baseline = job.source.baseline(job.runtime, job.finals, job.inner, first, most_gain)
+    baseline = job.source.baseline(job.runtime, job.finals, job.inner, first, most_gain, start)
     samples = baseline.found.samples
-    result.samples, result.coverage = len(samples), coverage.coverage_of(baseline.found)
-    result.dims = [dims_of(job.source.model, sample.feeds) for sample in samples]
+    coverage.note_samples(result.coverage, baseline.found)
+    result.samples += len(samples)
+    result.dims += [dims_of(job.source.model, sample.feeds) for sample in samples]
     return baseline
 
 
@@ -208,20 +264,22 @@ def _optimised_reference(
             f"{some(map(repr, drift.unstable))} checked only with optimisations off: they "
             "change the shape or the NaNs of the reference's own result"
         )
-    result.coverage.optimised_samples = len(drift.results)
+    result.coverage.optimised_samples += len(drift.results)
     return drift
 
 
-def _record(
-    result: Validation, tally: Tally, samples: Sequence[Sample], refused: Sequence[int]
-) -> None:
-    result.outputs, failing = tally.totals()
+def _record(result: Validation, tally: Tally, refused: Sequence[int]) -> None:
+    result.outputs, failing = tally.verdicts()
     plain = [output for output in result.outputs if not output.optimised]
     result.elements = sum(output.elements for output in plain)
     result.exact = bool(plain) and all(output.ok and output.where is None for output in plain)
-    if (first := min([*failing, *refused], default=None)) is not None:
-        sample = samples[first]
-        result.failing_sample = FailingSample(sample.name, result.dims[first], None, sample.feeds)
+    result.failing_sample = None
+    if witnesses := [*failing, *map(tally.witness, refused)]:
+        place, sample = min(witnesses, key=lambda witness: witness.place)
+        given = sample.kind == "given"
+        result.failing_sample = FailingSample(
+            sample.name, result.dims[place], None, sample.feeds, given
+        )
 
 
 def _name_provider(job: _Job, result: Validation, provider: Provider) -> None:
@@ -265,7 +323,7 @@ def _reach_their_branches(job: _Job, baseline: Baseline, runner: PipelineRunner)
     """Return samples that run branches which only the candidate has, and none has reached."""
     if not baseline.hunt or len(job.candidate.pipelines[0]) > 1 or job.candidate.borrowed:
         return []
-    branches, model = runner.branches[0], job.models[0]
+    branches, model = runner.branches[job.candidate.pipelines[0][0].subject], job.models[0]
     if not branches.outputs or set(branches.unseen()) <= set(baseline.branches.unseen()):
         return []
     more, seen = list[Sample](), set(branches.seen)
@@ -295,18 +353,14 @@ def _diagnose(
         )
     except RunError as failure:
         result.warnings.append(f"the reference did not run a second time: {failure}")
-    if failing := result.failing_sample:
-        sample = next(sample for sample in samples if sample.name == failing.name)
+    failing = result.failing_sample
+    if sample := next((s for s in samples if failing and s.name == failing.name), None):
         result.problems += diagnosis.overflows_at_cuts(sample, job.inner, judge.elements)
     failed = {output.name for output in result.outputs if not output.ok}
     defaults = {n for n in failed if replace(job.tolerance.of(n), outputs={}) == Tolerance()}
     first = [stage.model for stage in job.candidate.pipelines[0]]
     if defaults and (kind := conversion(job.source.subject.running[0].model, first)):
-        ordinary = (
-            [difference for number, difference in found.items() if samples[number].gain <= 1]
-            for (_, name, _), found in tally.differences.items()
-            if name in defaults
-        )
+        ordinary = [t.ordinary for (_, name, _), t in tally.totals().items() if name in defaults]
         result.conversion = diagnosis.figures_to_judge_by(kind, ordinary)
 
 
@@ -337,7 +391,7 @@ def _run_parts_alone(job: _Job, result: Validation) -> None:
     if len(stages := job.candidate.pipelines[0]) < 2:
         return
     generator = job.source.generator
-    feeds = job.source.given or [generator.values(next(generator.candidates(0))[1], 0)]
+    feeds = job.source.given[:1] or [generator.values(next(generator.candidates(0))[1], 0)]
     samples = {n: Sample(str(n), values, "given") for n, values in enumerate(feeds, 1)}
     runner = PipelineRunner(job.runtime, job.provider)
     try:

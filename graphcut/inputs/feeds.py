@@ -1,51 +1,115 @@
-"""The user's own inputs: `.npz` files, `test_data_set` folders and mappings."""
+"""The user's own inputs: data sets that are read one sample at a time, and checked."""
 
 from __future__ import annotations
 
-import os
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from graphcut import progress
 from graphcut.errors import InputError, nearest, some
+from graphcut.inputs.datasets import Feed as Feed
+from graphcut.inputs.datasets import Feeds, Spooled, samples_in, sources
+from graphcut.inputs.literals import read_npy
 from graphcut.ir.arrays import dtype_of
 from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, show_type, type_name
 from graphcut.ort.adapt import NARROW
 from graphcut.ort.sessions import Values
 from graphcut.storage.staging import staged_file
+from graphcut.units import count
 
-Feed = str | os.PathLike[str] | Mapping[str, Any]
+
+@dataclass(frozen=True)
+class DataSet(Sequence[Values]):
+    """Samples that are read whenever they are asked for, so memory does not grow with them."""
+
+    #: The name of each sample, which is its file's if it has one, and how to read it.
+    entries: Sequence[tuple[str, Callable[[], Values]]] = ()
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @overload
+    def __getitem__(self, at: int) -> Values: ...
+    @overload
+    def __getitem__(self, at: slice) -> DataSet: ...
+    def __getitem__(self, at: int | slice) -> Values | DataSet:
+        return DataSet(self.entries[at]) if isinstance(at, slice) else self.entries[at][1]()
+
+    def __iter__(self) -> Iterator[Values]:
+        return (read() for _, read in self.entries)
+
+    def __add__(self, other: DataSet) -> DataSet:
+        return DataSet([*self.entries, *other.entries])
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.entries]
+
+    def scan(self, doing: str) -> Iterator[tuple[str, Values]]:
+        """Yield each sample with its name, and show the progress."""
+        for done, (name, read) in enumerate(self.entries):
+            progress.step(doing, done, len(self))
+            yield name, read()
+
+    def map(self, change: Callable[[Values], Values]) -> DataSet:
+        """Return the samples as `change` makes them. Its `InputError` gets the sample's name."""
+
+        def changed(name: str, read: Callable[[], Values]) -> Values:
+            values = read()
+            try:
+                return change(values)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+
+        return DataSet([(name, partial(changed, name, read)) for name, read in self.entries])
 
 
 def load_feeds(
-    feeds: Feed | Sequence[Feed],
-    required: Sequence[pb.ValueInfoProto],
-    feedable: Sequence[pb.ValueInfoProto],
-) -> list[Values]:
-    """Return one set of inputs for each source, checked against the model's."""
-    samples = []
-    for source in [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else feeds:
-        found: list[tuple[object, Mapping[str, Any]]]
-        if isinstance(source, Mapping):
-            found = [("feeds", source)]
-        elif (path := Path(source)).is_dir():
-            folders = sorted(path.glob("test_data_set*/")) or [path]
-            found = [(folder, _test_data_set(folder, required)) for folder in folders]
-        else:
-            found = [(path, _npz(path))]
-        for origin, values in found:
-            try:
-                samples.append(_checked(values, required, feedable))
-            except InputError as error:
-                raise InputError(f"{origin}: {error}") from None
-    return samples
+    feeds: Feeds, required: Sequence[pb.ValueInfoProto], feedable: Sequence[pb.ValueInfoProto]
+) -> DataSet:
+    """Return the samples of `feeds`. Each is checked against the model's inputs as it is read."""
+    if not isinstance(feeds, DataSet):
+        found = [
+            each
+            for source in sources(feeds)
+            for each in (
+                samples_in(source) if isinstance(source, Path) and source.is_dir() else [source]
+            )
+        ]
+        names = [
+            str(source) if isinstance(source, Path) else f"feeds {number}"
+            for number, source in enumerate(found, 1)
+        ]
+        pairs = zip(["feeds"] if isinstance(feeds, Mapping) else names, found, strict=True)
+        feeds = DataSet([(name, partial(_read, name, source, required)) for name, source in pairs])
+    return feeds.map(lambda values: _checked(values, required, feedable))
+
+
+def _read(name: str, source: Any, required: Sequence[pb.ValueInfoProto]) -> Values:
+    if isinstance(source, Spooled):
+        source = source.read()
+    elif isinstance(source, Path):
+        if source.is_dir():
+            return _test_data_set(source, required)
+        source = read_npy(source) if source.suffix.lower() == ".npy" else _npz(source)
+    if isinstance(source, Mapping):
+        return dict(source)
+    if len(required) != 1:
+        raise InputError(
+            f"{name} is one array, and the model takes {count(len(required), 'input')}: "
+            f"{some(value.name for value in required)}\nsave inputs by name with numpy.savez"
+        )
+    return {required[0].name: source}
 
 
 def save_npz(path: Path, values: Mapping[str, Any]) -> None:
@@ -84,7 +148,7 @@ def _test_data_set(folder: Path, required: Sequence[pb.ValueInfoProto]) -> Value
         if (match := re.fullmatch(r"input_(\d+)\.pb", file.name))
     }
     if not files and required:
-        raise InputError(f"{folder} holds no input_0.pb and no test_data_set folder")
+        raise InputError(f"{folder} holds no .npz or .npy file, no input_0.pb and no test_data_set folder")
     import onnx
     from onnx import numpy_helper
 
