@@ -29,9 +29,13 @@ def is_float(element: int) -> bool:
     return "float" in type_name(element)
 
 
+def _is_integer(element: int) -> bool:
+    return "int" in type_name(element) and element not in NARROW
+
+
 def is_castable(one: int, other: int) -> bool:
     """Say whether two types hold the same kind of number, in different widths."""
-    return one != other and is_float(one) and is_float(other)
+    return one != other and any(kind(one) and kind(other) for kind in (is_float, _is_integer))
 
 
 def is_quantised(node: pb.NodeProto) -> bool:
@@ -69,15 +73,23 @@ def _mean_bits(models: Sequence[Model]) -> float:
 
 
 def as_type(value: Any, element: int) -> Any:
-    """Return a float tensor in the width of `element`; anything else as it is."""
+    """Return floats in the width of `element`, and integers if they all fit; else `value`."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and is_float(element):
         dtype = np.float32 if element in NARROW else dtype_of(element)
         with np.errstate(over="ignore"):
             return value.astype(dtype, copy=False)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and _is_integer(element):
+        cast = value.astype(dtype_of(element), copy=False)
+        return cast if cast is value or np.array_equal(cast, value) else value
     return value
 
 
 def fed(model: Model, values: dict[str, Any]) -> dict[str, Any]:
-    """Return `values` with each float in the width that the model takes it in."""
+    """Return `values` with each number in the width that the model takes it in."""
     elements = {value.name: value.type.tensor_type.elem_type for value in model.feedable}
     return {name: as_type(value, elements.get(name, 0)) for name, value in values.items()}
+
+
+def default_cosine(kind: str) -> float:
+    """Return the cosine that a conversion must keep if the user gives no tolerance."""
+    return 0.999 if kind == "float16" else 0.99

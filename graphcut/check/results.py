@@ -139,6 +139,8 @@ class Validation:
     host_parts: list[str] = field(default_factory=list)
     #: Whether the reference ran in graphcut's own onnxruntime, and the candidate in another.
     across_runtimes: bool = False
+    #: The recorded edits that the reference was mapped through.
+    edits: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -125,4 +125,6 @@ class Tally:
     @property
     def has_failed(self) -> bool:
         """Whether no later sample can make up for what differs."""
-        return any(total.wrong for (_, _, optimised), total in self.totals().items() if not optimised)
+        return any(
+            total.wrong for (_, _, optimised), total in self.totals().items() if not optimised
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.inputs.hunt import Findings
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,6 +19,7 @@ from graphcut.check.results import FailingSample, Validation
 from graphcut.check.tally import Tally
 from graphcut.check.tolerance import Tolerance
 from graphcut.errors import CheckError, some
+from graphcut.inputs.hunt import Findings
 from graphcut.inputs.reference import Sample, Subject, TrackedSession, leaves
 from graphcut.inputs.samples import Baseline, Samples, TooLargeError
 from graphcut.inputs.sizes import dims_of
@@ -273,6 +273,8 @@ def _record(result: Validation, tally: Tally, refused: Sequence[int]) -> None:
     plain = [output for output in result.outputs if not output.optimised]
     result.elements = sum(output.elements for output in plain)
     result.exact = bool(plain) and all(output.ok and output.where is None for output in plain)
+    if _fails_unoptimised(result):
+        result.optimisation_error, result.coverage.optimised_samples = None, 0
     result.failing_sample = None
     if witnesses := [*failing, *map(tally.witness, refused)]:
         place, sample = min(witnesses, key=lambda witness: witness.place)

@@ -148,7 +148,9 @@ def _test_data_set(folder: Path, required: Sequence[pb.ValueInfoProto]) -> Value
         if (match := re.fullmatch(r"input_(\d+)\.pb", file.name))
     }
     if not files and required:
-        raise InputError(f"{folder} holds no .npz or .npy file, no input_0.pb and no test_data_set folder")
+        raise InputError(
+            f"{folder} holds no .npz or .npy file, no input_0.pb and no test_data_set folder"
+        )
     import onnx
     from onnx import numpy_helper
 
