@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from graphcut.shown import Result
+
 Status = Literal["match", "mismatch", "unchecked", "skipped"]
 EXIT_CODES: dict[Status, int] = {"match": 0, "skipped": 0, "mismatch": 1, "unchecked": 3}
 
@@ -102,7 +104,7 @@ class FailingSample:
 
 
 @dataclass
-class Validation:
+class Validation(Result, shown_by="validation"):
     status: Status
     #: The provider that ran the candidate, and its device; None if nothing ran.
     provider: str | None = None

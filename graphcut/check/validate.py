@@ -134,6 +134,8 @@ def _compare(job: _Job, result: Validation) -> list[Sample]:
         start = baseline.rest
         for sample in baseline.found.samples:
             sample.results = {}
+    if _fails_unoptimised(result):
+        result.optimisation_error, result.coverage.optimised_samples = None, 0
     return []
 
 
@@ -273,8 +275,6 @@ def _record(result: Validation, tally: Tally, refused: Sequence[int]) -> None:
     plain = [output for output in result.outputs if not output.optimised]
     result.elements = sum(output.elements for output in plain)
     result.exact = bool(plain) and all(output.ok and output.where is None for output in plain)
-    if _fails_unoptimised(result):
-        result.optimisation_error, result.coverage.optimised_samples = None, 0
     result.failing_sample = None
     if witnesses := [*failing, *map(tally.witness, refused)]:
         place, sample = min(witnesses, key=lambda witness: witness.place)
