@@ -20,6 +20,7 @@ _VOID = ("empty", "all NaN", "never finite")
 
 def note_samples(coverage: Coverage, found: Findings) -> None:
     coverage.samples += [sample.name for sample in found.samples]
+    coverage.given_samples += sum(sample.kind == "given" for sample in found.samples)
     coverage.rejected += found.rejected
     coverage.overflowed += found.overflowed
     coverage.unaffordable += found.unaffordable

@@ -83,6 +83,8 @@ class Coverage:
     #: The branches of `If` nodes in both models, and those that no sample is known to have run.
     branches: int = 0
     branches_not_run: list[str] = field(default_factory=list)
+    #: How many of the samples were the user's own.
+    given_samples: int = 0
 
 
 @dataclass
