@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from graphcut.analysis.chunk.style import Forms
@@ -14,6 +15,8 @@ from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
 from graphcut.errors import InputError
 from graphcut.ir.proto import pb
+from graphcut.ort.providers import AUTO, CPU, parse_name
+from graphcut.passes.memory.devices import Device, FitFor, device_named
 from graphcut.passes.memory.fit import LowerMemory
 from graphcut.passes.memory.methods import METHODS, Goal, Limits
 from graphcut.passes.sort import Sort
@@ -31,13 +34,15 @@ def fit(
     max_slowdown: float | None = None,
     use: str | Sequence[str] | None = None,
     unsupported: OpSpec | None = None,
+    for_provider: str | None = None,
     effort: float = 1.0,
     **options: Unpack[WriteOptions],
 ) -> RewriteResult:
     """Write a model with the same signature that a stock session runs in less memory.
 
     With `budget`, take the quickest plan whose peak of activations fits. Without, take the lowest
-    peak within `max_slowdown`, which is then 1.15 by default.
+    peak within `max_slowdown`, which is then 1.15 by default. `for_provider` names the provider
+    that will run the result, which need not be here; by default, it is the one that checks it.
     """
     size, methods = None if budget is None else parse_size(budget), _methods(use)
     if max_slowdown is None:
@@ -48,9 +53,23 @@ def fit(
         )
     with open_context(model, options, WriteOptions) as context:
         forbidden = frozenset() if unsupported is None else _op_types(unsupported, context)
-        limits = Limits(methods, context.settings.pin, effort, Forms(forbidden))
+        device = _device(for_provider, context)
+        forms = Forms(forbidden | device.lacks)
+        limits = Limits(methods, context.settings.pin, effort, forms, device=device)
         step = LowerMemory("fit", limits, Goal(size, max_slowdown))
-        return rewrite(context, [Sort(), step], output, "fit")
+        return rewrite(context, [Sort(), FitFor(device), step], output, "fit")
+
+
+def _device(named: str | None, context: CommandContext) -> Device:
+    """Return the device to fit for, and tell the probe if another one runs the model here."""
+    probe, runtime = context.probe, context.runtime
+    here = probe.provider.name if probe.provider else runtime.requested.replace(AUTO, CPU)
+    name = here if named is None else parse_name(str(named), auto=False)
+    if named is not None:
+        runtime.finder.check_name(name)
+    if (device := device_named(name)) != device_named(here):
+        context.probe = replace(probe, target=device.name)
+    return device
 
 
 def _methods(use: str | Sequence[str] | None) -> frozenset[str]:

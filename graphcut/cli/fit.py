@@ -33,6 +33,12 @@ from graphcut.cli import common
 @common.list_option(
     "--unsupported", "OPS", "Ops not to add: a list, or a file. Loop unrolls the slices."
 )
+@click.option(
+    "--for",
+    "for_provider",
+    metavar="PROVIDER",
+    help="Write only what stays on this provider, which need not be here. [default: --provider]",
+)
 @common.effort_option
 @common.write_options
 @common.html_option

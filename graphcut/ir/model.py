@@ -12,6 +12,7 @@ from graphcut.errors import InputError
 from graphcut.ir import ops, walk
 from graphcut.ir.facts import Facts, FactStore
 from graphcut.ir.index import Index, build_index
+from graphcut.ir.mapped import add_views
 from graphcut.ir.pins import add_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import tensor_bytes
@@ -67,8 +68,9 @@ class Model:
         return replace(self)
 
     def as_written(self) -> pb.ModelProto:
-        """Return a copy of the protobuf, with its pin nodes."""
+        """Return a copy of the protobuf, with its pins and the views of its mapped weights."""
         proto = walk.copied(self.proto)
+        add_views(proto)
         if self.pins:
             add_pins(proto, self.pins)
         return proto

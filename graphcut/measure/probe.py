@@ -56,6 +56,8 @@ class Probe:
     upstream: Mapping[str, Any] = field(default_factory=dict)
     #: `accelerator` or `host`, if it is a part of a split by device.
     device: str | None = None
+    #: The provider that the result is written for, if that is not the one that runs it here.
+    target: str = ""
     #: For each tensor asked about so far, whether the provider leaves its node to the CPU.
     _left: dict[str, bool] = field(default_factory=dict, repr=False)
 
@@ -111,7 +113,7 @@ class Probe:
 
     def left_on_cpu(self, model: Model) -> set[str]:
         """Return the tensors that the CPU computes in a session of another provider."""
-        if not self.provider or self.provider.is_host:
+        if self.target or not self.provider or self.provider.is_host:
             return set()
         outputs = [list(filter(None, node.output)) for node in model.graph.node]
         if not all(name in self._left for names in outputs for name in names):
@@ -125,7 +127,8 @@ class Probe:
 
     def pin_rule(self, model: Model, needed: bool = True) -> PinRule:
         """Return the pins that copy nothing on the provider. An accelerator gets only `needed` ones."""
-        kind = (self.provider or Provider(self.runtime.requested)).traits.pin
+        here = None if self.target else self.provider
+        kind = (here or Provider(self.target or self.runtime.requested)).traits.pin
         if not kind or (self.device == "accelerator" and not needed):
             return no_pin
         return pin_on if kind == "Size" else partial(slice_pin_on, self.left_on_cpu(model))
@@ -181,7 +184,7 @@ class Probe:
             else:
                 self.warn(f"memory was not measured, as {provider.name} takes no node")
             return Observation(ran, outputs=outputs)
-        peak = _peak(on_device)
+        peak = _peak(on_device, scratch=not self.target)  # the target has other kernels
         work = sum(step.output_bytes + _NODE_WORK for step in steps)
         named = {step.name: step for step in steps}
         facts = {
@@ -226,11 +229,13 @@ class Probe:
             self.warn(f"{what}, as the model does not run at the sizes assumed: {error}")
 
 
-def _peak(steps: Sequence[child.Step]) -> int:
+def _peak(steps: Sequence[child.Step], scratch: bool = True) -> int:
     """Return the most bytes in use above those of the loaded session."""
     if not steps:
         return 0
     between_nodes = max(step.after for step in steps) - steps[0].before
+    if not scratch:
+        return between_nodes
     inside = steps[-1].high_water - steps[0].rounded_before  # this sees a kernel's scratch too
     return inside if inside > between_nodes * _ROUNDING + _ROUNDING_BYTES else between_nodes
 

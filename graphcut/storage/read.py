@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from graphcut import progress
 from graphcut.errors import InputError, some
-from graphcut.ir import walk
+from graphcut.ir import mapped, walk
 from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.pins import take_pins
 from graphcut.ir.proto import pb
@@ -48,7 +48,10 @@ def read_model(
             _find_external_data(proto, path)
         if lost_edge:
             _drop_lost_edges(proto, path, lost_edge)
-        model = Model(proto, take_pins(proto) if b"graphcut.pin." in data else [], loadable)
+        pins = take_pins(proto) if b"graphcut.pin." in data else []
+        if mapped.PREFIX.encode() in data:
+            mapped.take_views(proto)
+        model = Model(proto, pins, loadable)
         del data
         _check_calls(proto)
         owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]

@@ -102,12 +102,15 @@ class LowerMemory:
             as_written = search.buffers.default_peak()
             estimates = as_written, best.as_written or as_written
         lines = {"before": before.timeline, "after": after.timeline}
+        on_target = after.measured and not probe.target
         recomputes = search.recomputing and (best.copies or self.key == "recomputed")
         return MemoryReport(
             _key=self.key,
             dims=probe.dims,
+            provider=self.limits.device.name if self.key == "fit" else None,
+            measured_on=probe.provider.kind if probe.provider and after.measured else None,
             budget=self.goal.budget,
-            within_budget=True if self.goal.budget is not None and after.measured else None,
+            within_budget=True if self.goal.budget is not None and on_target else None,
             max_slowdown=self.goal.max_slowdown,
             used=[method for method in METHODS if method in best.used],
             reordered=bool(best.used),

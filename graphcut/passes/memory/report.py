@@ -50,6 +50,9 @@ class MemoryReport(Report):
     dims: dict[str, int]
     #: The part that this is about; None for a whole model.
     part: str | None = None
+    #: The provider that `fit` wrote the result for, and the one that the figures are from.
+    provider: str | None = None
+    measured_on: str | None = None
     budget: int | None = None
     #: None with no budget, and where nothing was measured.
     within_budget: bool | None = None
@@ -175,14 +178,21 @@ class MemoryReport(Report):
             "hides shapes from onnxruntime's buffer pools" * self.hidden_shapes,
         ]
         if any(done):
-            yield f"the result {', and '.join(filter(None, done))}"
+            whom = f", fitted for {self.provider}," * bool(self.provider)
+            yield f"the result{whom} {', and '.join(filter(None, done))}"
         elif self.budget is None:
-            yield "no plan was found that gains anything, so the original is kept"
+            where = f" on {self.provider}" * bool(self.provider)
+            yield f"no plan was found that gains anything{where}, so the original is kept"
         if self.budget is not None:
             how = "is within" if self.within_budget else "is estimated to fit"
             yield f"{'it' if any(done) else 'the original'} {how} the budget of {show_size(self.budget)}"
 
     def _caveats(self) -> Iterator[str]:
+        if self.provider and self.measured_on not in (None, self.provider):
+            yield (
+                f"nothing ran on {self.provider}: the figures are from {self.measured_on}, "
+                "and the peak leaves out the scratch of its kernels"
+            )
         if self.obstacle and self.budget is None:
             yield f"what stops it: {self.obstacle}"
         if self.cut_short:

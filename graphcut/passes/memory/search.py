@@ -14,8 +14,8 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.measure.process import slowdown
 from graphcut.passes.keep_best import History, keep_best, pareto_front
+from graphcut.passes.memory.chunking import Chunking
 from graphcut.passes.memory.methods import (
-    Chunking,
     Goal,
     Limits,
     Method,
