@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,6 @@ from graphcut.ir.node_names import with_unique_node_names
 from graphcut.ort.worker import Worker
 from graphcut.passes.pipeline import PassContext
 from graphcut.storage.read import read_model
-from graphcut.storage.temporary import temporary_folder
 from graphcut.storage.weight_file import WeightFile
 from graphcut.units import count
 
@@ -48,12 +47,6 @@ class CommandContext:
         self.before_renaming: Model | None = None
         #: The child process for graphcut's own onnxruntime.
         self.worker = Worker()
-        self.cleanup = ExitStack()
-
-    @cached_property
-    def scratch(self) -> Path:
-        """A temporary folder that lasts as long as the command."""
-        return self.cleanup.enter_context(temporary_folder())
         self.weights = WeightFile()
 
     @property
@@ -210,7 +203,6 @@ def open_context(
             context.worker.close()
             if context.used("runtime"):
                 context.runtime.close()
-            context.cleanup.close()
             context.weights.close()
 
 

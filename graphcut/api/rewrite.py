@@ -124,7 +124,7 @@ def target_of(context: CommandContext, output: PathLike | None, suffix: str) -> 
     if output is not None:
         return Path(output)
     if context.in_memory:
-        return context.scratch / f"result{suffix}"
+        return context.weights.folder / f"result{suffix}"
     path = context.path
     return Path(f"{path.resolve().name if path.is_dir() else path.stem}{suffix}")
 
