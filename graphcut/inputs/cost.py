@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphcut.analysis.costs import operation_count
 from graphcut.analysis.infer import concrete_facts
-from graphcut.inputs.flow import nodes_with_facts
 from graphcut.inputs.generate import Generator
 from graphcut.inputs.sizes import PLANNING
 from graphcut.ir import walk
+from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN
 from graphcut.ort.machine import machine_memory
 
@@ -184,3 +185,13 @@ class Budget:
     def extend(self) -> None:
         """Make room to look for branches, which matters more than the time."""
         self.work = max(self.work, self._start / 4)
+
+
+def nodes_with_facts(model: Model, facts: Facts) -> Iterator[tuple[pb.NodeProto, Facts]]:
+    """Yield each node that may run, at any depth, with the facts of its scope."""
+    queue = [(model.index, facts)]
+    for index, known in queue:
+        for number, node in enumerate(index.nodes):
+            yield node, known
+            if known.inner:
+                queue += model.inside(index, number, known)

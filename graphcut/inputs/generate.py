@@ -13,9 +13,9 @@ import numpy as np
 from graphcut.analysis.shape_math import SMALL
 from graphcut.errors import CheckError
 from graphcut.inputs.draw import Draw, Kind, Pattern, kind_of
-from graphcut.inputs.flow import Flow, small_array
 from graphcut.inputs.roles import Lengths, find_lengths, find_roles
 from graphcut.inputs.sizes import Dims, Sizes, Style, is_cache
+from graphcut.inputs.uses import Uses, small_array
 from graphcut.ir.model import Model
 from graphcut.ir.values import show_type
 from graphcut.ort.sessions import Values
@@ -40,8 +40,8 @@ class Generator:
         """`candidates` are a model, or parts in order, whose constants are worth trying too."""
         self.seed, self._fixed = seed, fixed.values
         self._required = {value.name for value in model.inputs}
-        # The flows are not kept, as each takes about twice its graph's memory.
-        flows = [Flow([model]), *([Flow(candidates)] if candidates else [])]
+        # The chains are not kept, as each takes about twice its graph's memory.
+        chains = [Uses([model]), *([Uses(candidates)] if candidates else [])]
         #: The defaults that samples may override.
         self.defaults = _defaults(model)
         #: The inputs whose values are chosen here.
@@ -51,9 +51,9 @@ class Generator:
             if value.name not in fixed.values
             and (value.name in self._required or value.name in self.defaults)
         }
-        self.roles = find_roles(flows[0], self.inputs.values())
-        for flow in flows[1:]:
-            theirs = find_roles(flow, self.inputs.values(), infer=False)
+        self.roles = find_roles(chains[0], self.inputs.values())
+        for uses in chains[1:]:
+            theirs = find_roles(uses, self.inputs.values(), infer=False)
             self.roles = {n: role.with_candidate(theirs[n]) for n, role in self.roles.items()}
         self.kinds: dict[str, Kind] = {
             name: kind_of(value, self.roles[name]) for name, value in self.inputs.items()
@@ -61,7 +61,7 @@ class Generator:
         shapes = {n: v.shape for n, v in fixed.values.items() if isinstance(v, np.ndarray)}
         axes = {n: self.roles[n].axes if n in self.roles else {} for n in self._required}
         self.sizes = Sizes(model.inputs, fixed.dims, {**fixed.shapes, **shapes}, axes)
-        ours, *others = map(find_lengths, flows)
+        ours, *others = map(find_lengths, chains)
         #: The reference's limits, and the other lengths that either model marks.
         self.lengths = Lengths(ours.limits, ours.marks.union(*(o.limits | o.marks for o in others)))
         #: The lengths that only one of the two models marks.

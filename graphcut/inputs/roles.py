@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from graphcut.inputs.flow import Array, Flow, Op
-from graphcut.ir.ops import operands
+from graphcut.inputs.uses import Use, Uses, attribute_array
+from graphcut.ir.arrays import Array
+from graphcut.ir.ops import op_of
+from graphcut.ir.ops.operands import Lookup
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import BITS
 from graphcut.ir.values import Dim, element_of, type_name
+from graphcut.ir.walk import attribute
 
 #: All inputs together are followed through this many values, and each through at least
 #: `_LEAST_STEPS`, so that a model with thousands of inputs takes linear time.
@@ -37,7 +40,7 @@ class Path(NamedTuple):
         return value if self[:2] == (1, 0) else (value - self.offset) / self.scale
 
 
-class Table(NamedTuple):
+class IndexedTable(NamedTuple):
     rows: int | str
     path: Path
 
@@ -51,13 +54,13 @@ class Table(NamedTuple):
 @dataclass
 class Role:
     #: The tables that the input indexes. The reference's bound it; the candidate's do not.
-    tables: set[Table] = field(default_factory=set)
+    tables: set[IndexedTable] = field(default_factory=set)
     #: What it is tested to equal, and the thresholds that it is compared with, in order.
     categories: dict[Any, None] = field(default_factory=dict)
     thresholds: dict[float, None] = field(default_factory=dict)
     #: The keys that are looked up in it, if it is a map.
     keys: dict[Any, None] = field(default_factory=dict)
-    #: The uses of `operands.USES`, and `truth` if it is cast to bool.
+    #: The uses of `Operands.uses`, and `truth` if it is cast to bool.
     uses: set[str] = field(default_factory=set)
     #: Its value may set a size or a number of steps, so an extreme one could run without end.
     sizing: bool = False
@@ -87,43 +90,49 @@ class Role:
 
 
 def find_roles(
-    flow: Flow, inputs: Iterable[pb.ValueInfoProto], infer: bool = True
+    uses: Uses, inputs: Iterable[pb.ValueInfoProto], infer: bool = True
 ) -> dict[str, Role]:
     """Return each input's role. With `infer`, the size of a computed table is inferred."""
-    inputs, sizing = list(inputs), _sizing_values(flow)
+    inputs, sizing = list(inputs), _sizing_values(uses)
     steps = max(_STEPS // max(len(inputs), 1), _LEAST_STEPS)
     roles = {}
     for value in inputs:
         roles[value.name] = role = Role(sizing=value.name in sizing)
-        _Follower(flow, role, element_of(value.type), infer).follow(value.name, steps)
-        for op, position in flow.readers.get(value.name, ()):
-            role.axes |= _demanded_axes(flow, op, position) if infer else {}
+        _Follower(uses, role, element_of(value.type), infer).follow(value.name, steps)
+        for op, position in uses.readers.get(value.name, ()):
+            role.axes |= _demanded_axes(uses, op, position) if infer else {}
     return roles
 
 
-def _sizing_values(flow: Flow) -> set[str]:
-    queue = list(flow.stop_conditions)
-    for op in flow.ops:
-        queue += [op.operand(position) for position in operands.SIZING.get(op.type, ())]
+def _sizing_values(uses: Uses) -> set[str]:
+    queue = list(uses.stop_conditions)
+    for op in uses.all:
+        queue += [op.operand(position) for position in op.traits.sizing]
     seen = {"", *queue}
     for name in filter(None, queue):
-        for op in flow.makers.get(name, ()):
-            if op.type not in operands.READS_SHAPE:
+        for op in uses.makers.get(name, ()):
+            if not op_of(op.node).reads_shape:
                 queue += [other for other in op.inputs if other not in seen]
                 seen.update(op.inputs)
     return seen
 
 
-def _demanded_axes(flow: Flow, op: Op, position: int) -> dict[int, int]:
+def _demanded_axes(uses: Uses, op: Use, position: int) -> dict[int, int]:
     axis, size, factor = -1, None, 1.0
-    if position == 0 and op.type == "Conv":
-        axis, size, factor = 1, flow.extent(op.operand(1), 1), op.integer("group", 1)
-    elif position == 0 and op.type in ("MatMul", "Gemm") and not op.integer("transA"):
-        size = flow.extent(op.operand(1), -1 if op.integer("transB") else -2)
-    elif position in (3, 4) and op.type == "GroupQueryAttention":  # a cache has the heads' size
-        packed = 0 if op.operand(1) else 2 * op.integer("kv_num_heads")
-        size = flow.inferred_extents(op, 0, -1)[0]
-        factor = 1 / max(op.integer("num_heads") + packed, 1)
+    if position == 0 and op.node.op_type == "Conv":
+        axis, size, factor = 1, uses.extent(op, 1, 1), attribute(op.node, "group", 1)
+    elif (
+        position == 0
+        and op.node.op_type in ("MatMul", "Gemm")
+        and not attribute(op.node, "transA", 0)
+    ):
+        size = uses.extent(op, 1, -1 if attribute(op.node, "transB", 0) else -2)
+    elif (
+        position in (3, 4) and op.node.op_type == "GroupQueryAttention"
+    ):  # a cache has the heads' size
+        packed = 0 if op.operand(1) else 2 * attribute(op.node, "kv_num_heads", 0)
+        size = uses.extent(op, 0, -1, infer=True)
+        factor = 1 / max(attribute(op.node, "num_heads", 0) + packed, 1)
     return {axis: round(size * factor)} if isinstance(size, int) and size else {}
 
 
@@ -131,7 +140,7 @@ def _demanded_axes(flow: Flow, op: Op, position: int) -> dict[int, int]:
 class _Follower:
     """Follows one input for as long as its values can be told from what they became."""
 
-    flow: Flow
+    uses: Uses
     role: Role
     element: int
     infer: bool
@@ -139,26 +148,26 @@ class _Follower:
     def follow(self, start: str, steps: int) -> None:
         queue, seen = [(start, Path())], {start}
         for name, path in queue:
-            for op, position in self.flow.readers.get(name, ()):
+            for op, position in self.uses.readers.get(name, ()):
                 self._note(op, position, path, name == start)
                 if onward := self._onward(op, position, path):
                     fresh = [out for out in op.outputs if out not in seen and len(seen) < steps]
                     queue += [(out, onward) for out in fresh]
                     seen.update(fresh)
 
-    def _onward(self, op: Op, position: int, path: Path) -> Path | None:
-        kind = op.type
-        if kind == "Cast" and op.integer("to") == pb.TensorProto.BOOL:
+    def _onward(self, op: Use, position: int, path: Path) -> Path | None:
+        kind, passes = op.node.op_type, op.traits.passes
+        if kind == "Cast" and attribute(op.node, "to", 0) == pb.TensorProto.BOOL:
             return None
-        if kind in operands.SELECTS_FROM_FIRST or kind in operands.NEARLY_KEEPS:
+        if passes in ("first", "nearly"):
             return path if position == 0 else None
-        if kind in operands.SELECTS_FROM_ANY:
+        if passes == "any":
             return path if (kind, position) != ("Where", 0) else None
-        if kind in operands.CLAMPS:
+        if passes == "clamp":
             return path._replace(clamped=True)
-        if kind not in operands.ARITHMETIC:
+        if passes != "arithmetic":
             return None
-        other = -1.0 if kind == "Neg" else self.flow.scalar(op.operand(int(not position)))
+        other = -1.0 if kind == "Neg" else self.uses.scalar(op.operand(int(not position)))
         scale, offset = path.scale, path.offset
         if kind in ("Add", "Sub", "Sum"):  # an addend that varies is taken to be small
             if kind == "Sub" and position:
@@ -172,34 +181,43 @@ class _Follower:
         scale, offset = scale * factor, offset * factor
         return Path(scale, offset, path.clamped) if 0 < abs(scale) < math.inf else None
 
-    def _note(self, op: Op, position: int, path: Path, direct: bool) -> None:
+    def _note(self, op: Use, position: int, path: Path, direct: bool) -> None:
         """Record what `op` shows of the input."""
-        flow, role, kind = self.flow, self.role, op.type
-        lookups = [each for each in operands.LOOKUPS.get(kind, ()) if each[0] == position]
-        if kind == "RotaryEmbedding" and (position == 1) != bool(op.node and op.node.domain):
-            lookups = []
-        for _, table, axis in lookups:
-            self._note_table(op, table, op.integer(axis) if isinstance(axis, str) else axis, path)
-        if (kind, position) == ("OneHot", 0) and (depth := flow.scalar(op.operand(1))):
-            role.tables.add(Table(int(depth), path))
+        uses, role, kind, traits = self.uses, self.role, op.node.op_type, op.traits
+        lookups = [each for each in traits.lookups if each.indices == position]
+        for lookup in lookups:
+            rows = _rows(uses, op, lookup, self.infer)
+            if isinstance(rows, int | str) or (self.infer and op.operand(lookup.table)):
+                known = rows if isinstance(rows, int | str) else _UNKNOWN_ROWS
+                role.tables.add(IndexedTable(known, path))
+        if (kind, position) == ("OneHot", 0) and (depth := uses.scalar(op.operand(1))):
+            role.tables.add(IndexedTable(int(depth), path))
         if lookups or position == 0:
-            for name in operands.CATEGORIES.get(kind, ()) if lookups or "Loss" not in kind else ():
-                self._note_constants(role.categories, op.array(name), path)
-            for name in operands.THRESHOLDS.get(kind, ()):
-                self._note_constants(role.thresholds, op.array(name), path)
-            role.categories |= dict.fromkeys(operands.DETECTS.get(kind, ()))
-            role.thresholds |= dict.fromkeys(map(path.back, operands.TIES.get(kind, ())))
-        for name in operands.KEYS.get(kind, ()):
-            role.keys |= {} if (keys := op.array(name)) is None else dict.fromkeys(keys.tolist())
-        if kind in operands.COMPARES or kind in operands.CLAMPS:
+            for name in traits.categories if lookups or not traits.lookups else ():
+                self._note_constants(role.categories, attribute_array(op.node, name), path)
+            for name in traits.thresholds:
+                self._note_constants(role.thresholds, attribute_array(op.node, name), path)
+            role.categories |= dict.fromkeys(traits.detects)
+            role.thresholds |= dict.fromkeys(map(path.back, traits.ties))
+        for name in traits.keys:
+            role.keys |= (
+                {}
+                if (keys := attribute_array(op.node, name)) is None
+                else dict.fromkeys(keys.tolist())
+            )
+        if traits.compares:
             found = role.categories if kind == "Equal" else role.thresholds
-            for other in op.inputs[:position] + op.inputs[position + 1 :]:
-                self._note_constants(found, flow.constant(other), path)
-                source = flow.maker(flow.origin(other, operands.SELECTS_FROM_FIRST))
-                if source and source.type == "Range" and kind.startswith(("Less", "Greater")):
+            for other in (*op.inputs[:position], *op.inputs[position + 1 :]):
+                self._note_constants(found, uses.constant(other), path)
+                _, source = uses.source(other, lambda each: each.passes == "first")
+                if (
+                    source
+                    and source.node.op_type == "Range"
+                    and kind.startswith(("Less", "Greater"))
+                ):
                     role.uses.add("length")  # `arange(n) < lengths` makes a mask
-        use = operands.USES.get((kind, position))
-        if kind == "Cast" and op.integer("to") == pb.TensorProto.BOOL:
+        use = traits.uses.get(position)
+        if kind == "Cast" and attribute(op.node, "to", 0) == pb.TensorProto.BOOL:
             use = "truth"
             role.categories[path.back(0)] = None
         if use == "mask" and not _is_integer(self.element):  # a float there is a bias
@@ -207,20 +225,16 @@ class _Follower:
         if use and (direct or use not in ("shape", "axes")):
             role.uses.add(use)
 
-    def _note_table(self, op: Op, table: int, axis: int, path: Path) -> None:
-        if not op.operand(table):
-            return
-        found: list[Dim] = [self.flow.extent(op.operand(table), axis)]
-        if self.infer:
-            inferred = self.flow.inferred_extents(op, table, axis)
-            found = [rows if isinstance(rows, int | str) else _UNKNOWN_ROWS for rows in inferred]
-        self.role.tables.update(Table(rows, path) for rows in found if isinstance(rows, int | str))
-
     def _note_constants(self, found: dict[Any, None], array: Array | None, path: Path) -> None:
         text = self.element == pb.TensorProto.STRING
         if array is not None and (array.dtype.kind == "O") == text:
             items = dict.fromkeys(array.tolist())
             found.update(items if text else dict.fromkeys(map(path.back, items)))
+
+
+def _rows(uses: Uses, op: Use, lookup: Lookup, infer: bool = False) -> Dim:
+    axis = lookup.axis if isinstance(lookup.axis, int) else attribute(op.node, lookup.axis, 0)
+    return uses.extent(op, lookup.table, axis, infer)
 
 
 def _is_integer(element: int) -> bool:
@@ -234,41 +248,34 @@ class Lengths(NamedTuple):
     marks: set[int]
 
 
-def find_lengths(flow: Flow) -> Lengths:
+def find_lengths(uses: Uses) -> Lengths:
     """Return the lengths at which a model may act otherwise. Which axis is meant is left open."""
     limits: list[Dim] = []
     constants: list[Array | None] = []
-    queue = []
-    for op in flow.ops:
-        if op.type in operands.READS_SHAPE or op.type in operands.COUNTS:
+    queue: list[str] = []
+    for op in uses.all:
+        if op_of(op.node).reads_shape or op.traits.counts:
             queue += op.outputs
-        if op.type in operands.POSITION_TABLES:
-            limits.append(flow.extent(op.operand(operands.POSITION_TABLES[op.type]), 0))
-        if op.type in operands.LENGTH_ATTRIBUTES:
-            constants.append(op.array(operands.LENGTH_ATTRIBUTES[op.type]))
+        if (table := op.traits.position_table) is not None:
+            limits.append(uses.extent(op, table, 0))
         constants += [
-            flow.constant(op.operand(at)) for at in operands.LENGTH_OPERANDS.get(op.type, ())
+            uses.constant(op.operand(at)) if isinstance(at, int) else attribute_array(op.node, at)
+            for at in op.traits.lengths
         ]
-    from_first = operands.SELECTS_FROM_FIRST | operands.NEARLY_KEEPS
-    from_any = operands.SELECTS_FROM_ANY | operands.ARITHMETIC | operands.CLAMPS
     seen = set(queue)
     for name in queue:
-        for op, position in flow.readers.get(name, ()):
-            for indices, table, axis in operands.LOOKUPS.get(op.type, ()):
-                if position == indices:
-                    axis = op.integer(axis) if isinstance(axis, str) else axis
-                    limits.append(flow.extent(op.operand(table), axis))
-            if op.type == "Slice" and position in (1, 2):
-                axes = flow.constant(op.operand(3))
-                limits += [
-                    flow.extent(op.inputs[0], int(a)) for a in ([0] if axes is None else axes)
-                ]
-            if op.type in operands.COMPARES or op.type in operands.CLAMPS:
-                constants += map(flow.constant, op.inputs)
-            onward = op.type in from_any or (op.type in from_first and position == 0)
+        for op, position in uses.readers.get(name, ()):
+            traits = op.traits
+            limits += [_rows(uses, op, each) for each in traits.lookups if each.indices == position]
+            if op.node.op_type == "Slice" and position in (1, 2):
+                axes = uses.constant(op.operand(3))
+                limits += [uses.extent(op, 0, int(a)) for a in ([0] if axes is None else axes)]
+            if traits.compares:
+                constants += map(uses.constant, op.inputs)
+            onward = traits.passes in ("any", "clamp") or bool(traits.passes and position == 0)
             # Arithmetic with a tensor, such as `scores / sqrt(width)`, gives no length.
-            if op.type in operands.ARITHMETIC:
-                onward = all(n in seen or flow.scalar(n) is not None for n in op.inputs)
+            if traits.passes == "arithmetic":
+                onward = all(n in seen or uses.scalar(n) is not None for n in op.inputs)
             if onward:
                 queue += [out for out in op.outputs if out not in seen]
                 seen.update(op.outputs)

@@ -38,11 +38,11 @@ def inlined(model: Model, chosen: Mapping[Site, Index]) -> Model:
     return inliner.finish()
 
 
-def flattened(model: Model) -> Model:
+def flattened(model: Model, most_nodes: int = MOST_NODES) -> Model:
     """Return the model with every call inlined, and without functions."""
     if not model.proto.functions:
         return model
-    _check_growth(model)
+    _check_growth(model, most_nodes)
     while chosen := {
         (id(graph), number): model.callees[walk.callee(node)]
         for graph in model.index.graphs()
@@ -59,7 +59,7 @@ def flattened(model: Model) -> Model:
     return edit.finish()
 
 
-def _check_growth(model: Model) -> None:
+def _check_growth(model: Model, most: int) -> None:
     known, total = walk.functions(model.proto), 0
     level = Counter(map(walk.callee, walk.nested(model.graph.node)))
     while level:
@@ -68,8 +68,8 @@ def _check_growth(model: Model) -> None:
         for function, times in calls:
             for node in walk.function_nodes(function):
                 level[walk.callee(node)] += times
-    if total > MOST_NODES:
-        raise InputError(f"inlining would make {total:,} nodes, and the limit is {MOST_NODES:,}")
+    if total > most:
+        raise InputError(f"inlining would make {total:,} nodes, and the limit is {most:,}")
 
 
 def bind_attributes(node: pb.NodeProto, bound: Mapping[str, pb.AttributeProto]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from graphcut.ir.ops.operands import NO_OPERANDS, Operands
 from graphcut.ir.ops.tiling import TileRule
 from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
@@ -53,6 +54,8 @@ class Op:
     tile: TileRule | None = None
     #: The rule for the elements that its CPU kernel holds besides its operands.
     scratch: CostRule | None = None
+    #: What it does with the values of its operands, for choosing inputs.
+    operands: Operands = NO_OPERANDS
 
 
 OPAQUE = Op()

@@ -1,12 +1,15 @@
-"""The op table. Each op has exactly one entry; ops with the same traits share one."""
+"""The op table. Each op has exactly one entry, which later sections add to."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
+from typing import Any
 
 from graphcut.ir.ops import costs, shapes, tiles
 from graphcut.ir.ops.op import Op
+from graphcut.ir.ops.operands import Lookup
 from graphcut.ir.ops.registry import ML
 from graphcut.ir.walk import ONNX_DOMAINS
 
@@ -14,6 +17,7 @@ TABLE: dict[tuple[str, str], Op] = {}
 
 #: onnxruntime's own ops, and those that it writes when it changes the layout of convolutions.
 _CONTRIB = ("com.microsoft", "com.microsoft.nchwc")
+_ML = ("ai.onnx.ml",)
 _FIRST, _ALL = slice(1), slice(None)
 
 
@@ -21,6 +25,12 @@ def _enter(names: str, op: Op, domains: tuple[str, ...] = ONNX_DOMAINS) -> None:
     for key in ((domain, name) for domain in domains for name in names.split()):
         assert key not in TABLE, key
         TABLE[key] = op
+
+
+def _operands(names: str, domains: tuple[str, ...] = ONNX_DOMAINS, **traits: Any) -> None:
+    for key in itertools.product(domains, names.split()):
+        op = TABLE.get(key, Op())
+        TABLE[key] = replace(op, operands=replace(op.operands, **traits))
 
 
 # Elementwise ops
@@ -131,6 +141,107 @@ for _kind, _names, _domains in (
 ):
     for _key in itertools.product(_domains, _names.split()):
         TABLE[_key] = replace(TABLE.get(_key, Op()), quantised=_kind)  # type: ignore[arg-type]
+
+# How values pass through ops
+_BOTH = ONNX_DOMAINS + _CONTRIB
+_operands(
+    "Cast CastLike Expand Flatten Identity Reshape Squeeze Tile Unsqueeze",
+    keeps_elements=True,
+    passes="first",
+)
+_operands("Cast CastLike Identity", keeps_shape=True)
+_operands("DequantizeLinear QuantizeLinear", _BOTH, keeps_shape=True)
+_operands(
+    """Compress ConcatFromSequence DepthToSpace Dropout Gather GatherElements GatherND
+    GlobalMaxPool MaxPool Optional OptionalGetElement Pad ReduceMax ReduceMin SequenceAt Slice
+    SpaceToDepth Split SplitToSequence StringNormalizer TopK Transpose Trilu Unique""",
+    passes="first",
+)
+_operands("Concat SequenceConstruct Where", passes="any")
+_operands("FeatureVectorizer", _ML, passes="any")
+_operands(
+    """Abs AveragePool Ceil Floor GlobalAveragePool LeakyRelu ReduceMean ReduceProd ReduceSum
+    Relu Round""",
+    passes="nearly",
+)
+_operands("Add Div Mul Neg Sub Sum", passes="arithmetic")
+_operands("Clip Max Min Mod", passes="clamp", compares=True)
+_operands("Equal Greater GreaterOrEqual Less LessOrEqual", compares=True)
+_operands("CumSum Range", counts=True)
+
+# Tables, and lengths
+_operands("ArrayFeatureExtractor", _ML, passes="first", lookups=(Lookup(1, 0, -1),))
+_operands("Gather GatherElements Scatter ScatterElements", lookups=(Lookup(1, 0, "axis"),))
+_operands("GatherBlockQuantized", _CONTRIB, lookups=(Lookup(1, 0, "gather_axis"),))
+_operands("GatherND", _BOTH, lookups=(Lookup(1, 0, "batch_dims"),))
+_operands("ScatterND", lookups=(Lookup(1, 0),))
+_operands(
+    "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
+    lookups=(Lookup(1, 0, 1),),
+    categories=("ignore_index",),
+)
+_EMBEDDINGS = Lookup(0, 2), Lookup(1, 4)
+_operands("QEmbedLayerNormalization", _CONTRIB, lookups=_EMBEDDINGS, position_table=3)
+_operands(
+    "EmbedLayerNormalization",
+    _CONTRIB,
+    lookups=(*_EMBEDDINGS, Lookup(8, 3)),
+    position_table=3,
+    uses={7: "mask"},
+)
+_operands(
+    "GroupQueryAttention",
+    _CONTRIB,
+    lookups=(Lookup(9, 7),),
+    position_table=7,
+    lengths=("local_window_size",),
+    uses={5: "last", 6: "total"},
+)
+_operands("RotaryEmbedding", lookups=(Lookup(3, 1),), position_table=2)
+_operands("RotaryEmbedding", _CONTRIB, lookups=(Lookup(1, 2),), position_table=2)
+_operands("Slice", lengths=(1, 2))
+_operands("TopK", lengths=("k", 1))
+_operands("Trilu", _BOTH, lengths=(1,))
+
+# Values that ops tell apart
+_operands("CategoryMapper OneHotEncoder", _ML, categories=("cats_strings", "cats_int64s"))
+_operands("Imputer", _ML, categories=("replaced_value_float", "replaced_value_int64"))
+_operands(
+    "LabelEncoder",
+    _ML,
+    categories=("keys_strings", "keys_int64s", "keys_floats", "keys_tensor", "classes_strings"),
+)
+_operands("StringNormalizer", categories=("stopwords",))
+_operands("TfIdfVectorizer", categories=("pool_strings", "pool_int64s"))
+_operands("DictVectorizer", _ML, keys=("string_vocabulary", "int64_vocabulary"))
+_operands("Clip Shrink ThresholdedRelu", thresholds=("min", "max", "lambd", "alpha"))
+_operands(
+    "Binarizer TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
+    _ML,
+    thresholds=("threshold", "nodes_splits", "nodes_values", "nodes_values_as_tensor"),
+)
+_operands("IsInf", detects=(math.inf, -math.inf))
+_operands("IsNaN", detects=(math.nan,))
+_operands("Round", ties=(0.5, 1.5, -0.5))
+_operands("Ceil Floor", ties=(1.0, -1.0))
+
+# Operands that set sizes, or take only certain values
+_operands("BlackmanWindow ConstantOfShape HammingWindow HannWindow Loop", sizing=(0,))
+_operands(
+    "AffineGrid CenterCropPad DFT Expand MaxRoiPool OneHot Pad RoiAlign Tile Upsample", sizing=(1,)
+)
+_operands("Range", sizing=(0, 1, 2))
+_operands("Resize", sizing=(1, 2, 3))
+_operands("Attention", _BOTH, uses={3: "mask"})
+_operands("MultiHeadAttention", _CONTRIB, uses={4: "mask"})
+_operands("GRU LSTM RNN", uses={4: "length"})
+_operands("ReverseSequence", uses={1: "length"})
+_operands("Reshape", uses={1: "shape"})
+_operands(
+    """CumSum ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Squeeze Unsqueeze""",
+    uses={1: "axes"},
+)
 
 # Shape and tiling rules name their ops where they are defined.
 TABLE |= {key: replace(TABLE.get(key, Op()), shape=rule) for key, rule in shapes.RULES.items()}
