@@ -14,6 +14,7 @@ from graphcut.ort import trial
 from graphcut.ort.finder import Finder
 from graphcut.ort.providers import AUTO, CPU, TRAITS
 from graphcut.ort.worker import RunError
+from graphcut.shown import Result
 
 #: Providers that are listed even if they are not installed, as each has a package to name.
 _ALWAYS = "cuda", "webgpu", "openvino", "qnn", "coreml", "dml"
@@ -38,7 +39,7 @@ class ProviderStatus:
 
 
 @dataclass(frozen=True)
-class ProvidersResult:
+class ProvidersResult(Result, shown_by="providers"):
     onnxruntime: str
     #: The interpreter that `--python` named.
     python: str | None

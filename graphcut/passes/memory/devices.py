@@ -89,8 +89,7 @@ class FitFor:
             )
         model = repinned(model, context) if device.pins else unpinned(model)
         edit = Rewriter(model)
-        walk.drop(edit.proto.metadata_props, lambda entry: entry.key == FITTED_FOR)
-        edit.proto.metadata_props.add(key=FITTED_FOR, value=device.name)
+        edit.set_metadata(FITTED_FOR, device.name)
         return Outcome(edit.finish(), None)
 
 

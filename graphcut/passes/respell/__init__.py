@@ -1,0 +1,1 @@
+"""Other spellings of ops that cannot be sliced as they are."""
