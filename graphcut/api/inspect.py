@@ -29,6 +29,7 @@ from graphcut.ir.values import show_type
 from graphcut.measure.advisor import Advisor
 from graphcut.measure.taken import opened
 from graphcut.measure.timeline import measure_in_turn
+from graphcut.passes.merge.merge import as_they_run
 from graphcut.shown import Result
 from graphcut.storage.guard import same_file
 from graphcut.storage.split_folder import read_split
@@ -117,12 +118,18 @@ def inspect(
     patterns = as_list(nodes)
     with ExitStack() as stack:
         found = stack.enter_context(on_disk(path))
-        folder = Folder(found) if found.is_dir() else None
-        context = stack.enter_context(open_context(found, options, InputOptions, folder, run))
+        warnings: list[str] = []
+        split = read_split(found, warnings.append) if found.is_dir() else None
+        whole, pieces = as_they_run(split) if split else (None, [])
+        folder = Folder(found) if split else None
+        context = stack.enter_context(
+            open_context(found, options, InputOptions, folder, run, whole)
+        )
         written = getattr(path, "output", None)  # a result is known by its file, while that is it
         context.in_memory = not is_path(path) and not (written and same_file(written, found))
-        if folder and (split := read_split(found, context.warn)).edited:
-            stale = f", so {folder.manifest.parent} is stale" * bool(split.parent)
+        context.warnings += warnings
+        if split and split.edited:
+            stale = f", so {split.manifest.parent} is stale" * split.has_parent
             context.warn(
                 f"the part {some(map(repr, split.edited))} was changed after the split{stale}"
             )
@@ -131,15 +138,12 @@ def inspect(
             _ = context.runtime.provider
         facts = probe.sized(model)
         parts, flows = [], []
-        if context.folder:
-            parts = describe_parts(
-                facts, context.folder.manifest, context.folder.models, estimate=True
-            )
-            flows = flows_between(context.folder.manifest, facts)
+        if split:
+            parts = describe_parts(facts, split.manifest, pieces, estimate=True)
+            flows = flows_between(split.manifest, facts)
         measured, ran = None, None
         if run and not patterns:
-            models = context.folder.models if context.folder else [model]
-            measured, ran = measure_in_turn(probe, models, facts)
+            measured, ran = measure_in_turn(probe, pieces or [model], facts)
 
         whole, live = model, model.index.dag.live()
         dead = [model.index.label(node) for node in model.index.order if node not in live]

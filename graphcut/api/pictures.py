@@ -14,9 +14,11 @@ from graphcut.ir.model import Model
 from graphcut.ir.values import ValueFacts
 from graphcut.measure.timeline import measure_in_turn
 from graphcut.passes.memory.report import MemoryReport
+from graphcut.passes.merge.merge import as_they_run
 from graphcut.passes.pipeline import report_of
 from graphcut.shown import Report
 from graphcut.storage.manifest import Manifest
+from graphcut.storage.split_folder import SplitFolder, decoded
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,19 @@ def of_rewrite(
     memory = report_of(MemoryReport, reports)
     known = dict(memory._timelines) if memory and len(memory._timelines) == 2 else None
     return draw(context, result, {"before": context.reference, "after": result}, lines=known)
+
+
+def of_split(
+    context: CommandContext,
+    manifest: Manifest,
+    parts: Sequence[Model],
+    facts: Mapping[str, ValueFacts],
+) -> Pictures:
+    """Parts leave out what crosses, so the original is not drawn beside them."""
+    signature = Model(decoded(manifest.signature or ""))
+    whole, parts = as_they_run(SplitFolder(manifest, list(parts), signature))
+    pictures = draw(context, whole, {"parts": whole}, parts)
+    return replace(pictures, flows=flows_between(manifest, facts))
 
 
 def draw(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,24 +11,22 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from graphcut.api.options import Feed, PathLike, RuntimeOptions, Settings
+from graphcut import progress
+from graphcut.api.options import PathLike, RuntimeOptions, Settings
 from graphcut.api.setup import setup_of
 from graphcut.api.sources import ModelSource, SplitSource, on_disk
-from graphcut.errors import InputError
+from graphcut.errors import CheckError, InputError
 from graphcut.execute.cluster import LOCAL, Cluster
 from graphcut.execute.folder import Folder, LocalParts
 from graphcut.execute.gate import Gate
 from graphcut.execute.placing import Placing
+from graphcut.inputs.datasets import Feed, Feeds, sources
 from graphcut.inputs.feeds import save_npz
 from graphcut.ort.finder import Finder
 from graphcut.ort.providers import parse_name
 from graphcut.shown import Result
 from graphcut.storage.guard import check_output
 from graphcut.storage.temporary import temporary_folder
-
-#: `run` checks all feeds before it runs any. It keeps this many bytes of them in memory, and reads
-#: the rest again.
-_KEPT_FEED_BYTES = 256 << 20
 
 
 class Runner:
@@ -91,10 +89,11 @@ class Runner:
             raise InputError(f"{feeds} holds {len(results)} sets of inputs; use run_many")
         return results[0]
 
-    def run_many(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
+    def run_many(self, feeds: Feeds) -> Iterator[dict[str, Any]]:
         """Yield the outputs for each set of inputs. On Ray, several are in flight at once."""
         self._gate.check()
-        return self._parts.run(values for feed in feeds for values in self._folder.feeds(feed))
+        each = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else feeds
+        return self._parts.run(values for feed in each for values in self._folder.feeds(feed))
 
     def close(self) -> None:
         """Wait for the runs that other threads have begun, and free the parts."""
@@ -126,7 +125,7 @@ class RunResult(Result, shown_by="run"):
 
 def run(
     folder: ModelSource,
-    feeds: Feed | Sequence[Feed],
+    feeds: Feeds,
     output: PathLike | None = None,
     *,
     on: Mapping[str, str] | None = None,
@@ -139,31 +138,26 @@ def run(
     if not isinstance(folder, str | os.PathLike):
         with on_disk(folder, "split" if isinstance(folder, SplitSource) else "model") as path:
             return run(path, feeds, output, on=on, provider=provider, seed=seed, ray=ray, **options)
-    sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds)
-    opened = Folder(Path(folder))
-    checked: list[Feed] = []
-    count = size = 0
-    for source in sources:
-        samples = opened.feeds(source)
-        count += len(samples)
-        size += sum(
-            array.nbytes
-            for values in samples
-            for name, value in values.items()
-            for _, array in _arrays(name, value)
-        )
-        checked += samples if size <= _KEPT_FEED_BYTES else [source]
+    listed, opened = sources(feeds), Folder(Path(folder))
+    samples = opened.feeds(listed)
+    count = sum(1 for _ in samples.scan("reading the feeds"))  # refuses a bad one before any run
     name = opened.path.resolve().name if opened.path.is_dir() else opened.path.stem
     target = Path(f"{name}.out.npz" if output is None else output)
     files = (
         [target] if count == 1 else [target.with_stem(f"{target.stem}.{n}") for n in range(count)]
     )
-    inputs = [Path(source) for source in sources if not isinstance(source, Mapping)]
+    inputs = [source for source in listed if isinstance(source, Path)]
     for file in files:
         check_output(file, ".npz", "-o", inputs)
     described: dict[str, str] = {}
     with Runner(opened, on=on, provider=provider, seed=seed, ray=ray, **options) as runner:
-        for file, results in zip(files, runner.run_many(checked), strict=True):
+        runs = runner.run_many(samples)
+        for done, (file, source) in enumerate(zip(files, samples.names, strict=True)):
+            progress.step("running", done, count)
+            try:
+                results = next(runs)
+            except CheckError as error:
+                raise CheckError(f"{source}: {error}") from None
             arrays = dict(pair for name, value in results.items() for pair in _arrays(name, value))
             save_npz(file, arrays)
             described = described or {

@@ -19,7 +19,7 @@ from graphcut.cli import common
     multiple=True,
     required=True,
     metavar="FILE",
-    help="Inputs: an .npz or a test_data_set folder. Repeatable.",
+    help="Inputs: an .npz, an .npy, a folder of them or a pattern. Repeatable.",
 )
 @common.output_option("MODEL.out.npz")
 @click.option(

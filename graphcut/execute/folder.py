@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graphcut import progress
 from graphcut.errors import CheckError
 from graphcut.execute import parts as running
 from graphcut.execute.gate import Gate
-from graphcut.inputs.feeds import Feed, load_feeds
+from graphcut.inputs.datasets import Feeds
+from graphcut.inputs.feeds import DataSet, load_feeds
 from graphcut.ir.proto import pb
 from graphcut.ort import child
 from graphcut.ort.adapt import NARROW, Seeds, adapted, wide_name
@@ -51,7 +52,7 @@ class Folder:
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def feeds(self, feeds: Feed | Sequence[Feed]) -> list[Values]:
+    def feeds(self, feeds: Feeds) -> DataSet:
         return load_feeds(feeds, self._required, self._feedable)
 
     def loadable(
@@ -105,7 +106,6 @@ class LocalParts:
                 if not self._worker.running:
                     progress.step("loading the parts")
                     self._load()
-                progress.step("running the parts")
                 results = self._worker.call(running.run, values)
                 if not self._reviewed:
                     self._review(self._worker.call(running.record))

@@ -165,7 +165,7 @@ def next_steps(result: Validation) -> list[str]:
         lines.append(f"first seen in the sample '{failing.name}'{sizes}")
         if failing.file:
             lines.append(f"to run it again, add --feeds {shlex.quote(str(failing.file))}")
-        elif not failing.name.startswith("feeds "):
+        elif not failing.given:
             lines.append("to keep that sample for --feeds, add --save-sample sample.npz")
     return lines + (advice(result.conversion) if result.conversion else [])
 

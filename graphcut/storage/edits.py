@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from graphcut.ir import walk
@@ -16,16 +18,35 @@ from graphcut.ir.stored import stored
 from graphcut.storage.manifest import Manifest, PartEntry
 
 _BLOCK = 1 << 20
+#: A data file that all parts share is read once, if it has this many bytes.
+_WORTH_REMEMBERING = 1 << 24
 
 
 def checksum(files: Iterable[Path | str]) -> str:
     """Return the CRC-32 of files, one after another. It is to catch edits, not forgeries."""
     total = 0
     for file in files:
-        with open(file, "rb") as stream:
-            while block := stream.read(_BLOCK):
-                total = zlib.crc32(block, total)
+        status = os.stat(file)
+        state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        crc32 = _remembered_crc32 if status.st_size >= _WORTH_REMEMBERING else _crc32
+        total = crc32(os.fspath(file), state, total)
     return f"{total:08x}"
+
+
+def _crc32(file: str, _state: object, total: int) -> int:
+    with open(file, "rb") as stream:
+        while block := stream.read(_BLOCK):
+            total = zlib.crc32(block, total)
+    return total
+
+
+_remembered_crc32 = lru_cache(_crc32)
+
+
+def is_as_written(path: Path, model: Model, crc32: str | None) -> bool:
+    places = (stored(tensor) for tensor, _ in walk.all_tensors(model.proto))
+    data = sorted({where.file for where in places if where} - {str(path.resolve())})
+    return crc32 is not None and crc32 == checksum([*data, path])
 
 
 def edited_parts(
@@ -39,14 +60,9 @@ def edited_parts(
     return [
         entry.name
         for entry, part in zip(manifest.parts, parts, strict=True)
-        if not (entry.crc32 and entry.crc32 == checksum(files_of(folder / entry.file, part)))
+        if not is_as_written(folder / entry.file, part, entry.crc32)
         and (_differs(entry, part, parent) if parent else entry.crc32)
     ]
-
-
-def files_of(path: Path, part: Model) -> list[Path | str]:
-    places = (stored(tensor) for tensor, _ in walk.all_tensors(part.proto))
-    return [*sorted({where.file for where in places if where} - {str(path.resolve())}), path]
 
 
 def _differs(entry: PartEntry, part: Model, parent: Model) -> bool:

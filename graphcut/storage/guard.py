@@ -18,10 +18,9 @@ from typing import Literal
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.stored import is_external
-from graphcut.storage.edits import checksum, files_of
-from graphcut.storage.manifest import MANIFEST, Manifest, read_manifest
-from graphcut.storage.read import data_location, read_model, read_proto
-from graphcut.storage.split_folder import read_split
+from graphcut.storage.manifest import MANIFEST, read_manifest
+from graphcut.storage.read import data_location, read_proto
+from graphcut.storage.split_folder import changed_files
 from graphcut.storage.textual import MAX_TEXT_MODEL
 
 Kind = Literal["model", "page", "JUnit report", ".npz"]
@@ -144,12 +143,12 @@ def owned_files(folder: Path, inputs: Iterable[Path] = ()) -> list[str]:
         old = read_manifest(folder)
     except InputError as error:
         raise InputError(f"will not write over a manifest that cannot be read\n{error}") from None
-    names = [name for name in dict.fromkeys(old.files or old.models()) if Path(name).name == name]
+    names = [name for name in dict.fromkeys(old.files) if Path(name).name == name]
     owned = {folder / name for name in names}
     for source in inputs:
         if any(same_file(read, file) for read in _files_read(source) for file in owned):
             raise InputError(f"{source} belongs to the split in {folder}; choose another -o")
-    if edited := _edited(folder, old):
+    if edited := changed_files(folder, old):
         raise InputError(
             f"{some(edited)} in {folder} is not as split wrote it, and would be overwritten\n"
             "choose another -o, or delete the folder; to keep the edits in one model: "
@@ -164,21 +163,3 @@ def owned_files(folder: Path, inputs: Iterable[Path] = ()) -> list[str]:
                 "choose another -o, or move that model away with its data"
             )
     return names
-
-
-def _edited(folder: Path, manifest: Manifest) -> list[str]:
-    """Return the models of a split that cannot be shown to be as they were written."""
-    sums = {part.file: part.crc32 for part in manifest.parts}
-    if not all(sums.values()):  # without checksums, only the parent can tell
-        with suppress(InputError):
-            if (split := read_split(folder, lambda _: None)).parent:
-                return [part.file for part in manifest.parts if part.name in split.edited]
-    elif manifest.parent and manifest.parent_crc32:
-        sums[manifest.parent] = manifest.parent_crc32
-
-    def is_intact(file: Path, crc32: str | None) -> bool:
-        with suppress(InputError):
-            return not file.exists() or crc32 == checksum(files_of(file, read_model(file)))
-        return False
-
-    return [name for name, crc32 in sums.items() if not is_intact(folder / name, crc32)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -117,6 +117,7 @@ def read_manifest(folder: Path) -> Manifest:
         get(content, "signature", str, False),
         get(content, "parent_crc32", str, False),
     )
+    manifest = replace(manifest, files=manifest.files or manifest.models())
     for file in (*manifest.models(), *manifest.files):
         spelt = PureWindowsPath(file)
         if spelt.anchor or ".." in spelt.parts or not spelt.parts or "\0" in file:

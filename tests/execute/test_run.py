@@ -142,15 +142,12 @@ def test_a_fork_does_not_disturb_its_parents_runner():
         assert runner.run(X)
 
 
-@pytest.mark.parametrize(("kept", "reads"), [(1 << 20, 2), (16, 3)])
-def test_feeds_are_read_once_if_they_fit_in_memory(monkeypatch, kept, reads):
-    folder, opened, load = split_negation(), [], np.load
+def test_a_folder_of_feeds_gives_a_file_for_each(tmp_path):
+    (feeds := tmp_path / "feeds").mkdir()
     for name, value in (("a", 1), ("b", 2)):
-        np.savez(name, x=np.full(4, value, "f"))
-    monkeypatch.setattr("graphcut.api.run._KEPT_FEED_BYTES", kept)
-    monkeypatch.setattr(np, "load", lambda *a, **k: opened.append(a) or load(*a, **k))
-    files = graphcut.run(folder, ["a.npz", "b.npz"], provider="cpu").files
-    assert len(opened) == reads and [load(file)["y"][0] for file in files] == [-1, -2]
+        np.savez(feeds / name, x=np.full(4, value, "f"))
+    files = graphcut.run(split_negation(), feeds, provider="cpu").files
+    assert [np.load(file)["y"][0] for file in files] == [-1, -2]
 
 
 @pytest.mark.parametrize("missing", [*cluster._PATCHES, None])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
@@ -13,8 +13,9 @@ from graphcut.storage.manifest import PartEntry
 from graphcut.storage.split_folder import SplitFolder
 
 
-def check_interfaces(split: SplitFolder, original: pb.GraphProto) -> None:
-    """Refuse unless each part takes what comes to it. `original` has the model's own ends."""
+def check_interfaces(split: SplitFolder) -> None:
+    """Refuse unless each part takes what comes to it."""
+    original = split.signature.graph
     given = {value.name: ("the model's input is", value) for value in original.input}
     dims = (dim for value in original.input for dim in facts_of(value.type).dims or ())
     dynamic = {dim for dim in dims if isinstance(dim, str)}
@@ -24,7 +25,7 @@ def check_interfaces(split: SplitFolder, original: pb.GraphProto) -> None:
             source, offered = given.setdefault(value.name, (f"part '{entry.name}' takes", value))
             is_input = value.name in split.manifest.inputs
             edited = entry.name in split.edited
-            if _clash(offered, value) or (edited and _narrower(offered, value, dynamic, is_input)):
+            if clash(offered, value) or (edited and _narrower(offered, value, dynamic, is_input)):
                 raise InputError(
                     f"part '{entry.name}' takes '{value.name}' as {show_type(value.type)}, "
                     f"and {source} {show_type(offered.type)}\n"
@@ -34,7 +35,7 @@ def check_interfaces(split: SplitFolder, original: pb.GraphProto) -> None:
         given |= {value.name: (f"part '{entry.name}' returns", value) for value in ours}
     for value in original.output:
         source, offered = given.get(value.name, ("", value))
-        if _clash(offered, value):
+        if clash(offered, value):
             raise InputError(
                 f"the model returns '{value.name}' as {show_type(value.type)}, "
                 f"and {source} {show_type(offered.type)}"
@@ -60,7 +61,7 @@ def _check_names(entry: PartEntry, part: Model) -> None:
         )
 
 
-def _clash(one: pb.ValueInfoProto, other: pb.ValueInfoProto) -> bool:
+def clash(one: pb.ValueInfoProto, other: pb.ValueInfoProto) -> bool:
     plain = show_type(one.type, shapes=False), show_type(other.type, shapes=False)
     if plain[0] != plain[1]:
         return "unknown" not in plain
@@ -84,18 +85,24 @@ def _narrower(
     )
 
 
-def agreed_opsets(split: SplitFolder) -> dict[str, int]:
-    """Return the version of each domain that some part uses. Tools import many more."""
+def used_opsets(models: Iterable[Model]) -> dict[str, int]:
+    """Return the highest version of each domain that some model uses. Tools import many more."""
+    found: dict[str, int] = {}
+    for model in models:
+        used = {walk.domain(node.domain) for node in walk.all_nodes(model.proto)}
+        for opset in model.proto.opset_import:
+            if (domain := walk.domain(opset.domain)) in used:
+                found[domain] = max(opset.version, found.get(domain, 0))
+    return found
+
+
+def check_opsets(split: SplitFolder) -> None:
     found: dict[str, tuple[int, str]] = {}
     for entry, part in zip(split.manifest.parts, split.parts, strict=True):
-        used = {walk.domain(node.domain) for node in walk.all_nodes(part.proto)}
-        for opset in part.proto.opset_import:
-            if (domain := walk.domain(opset.domain)) in used:
-                version, other = found.setdefault(domain, (opset.version, entry.name))
-                if version != opset.version:
-                    raise InputError(
-                        f"part '{entry.name}' has opset {opset.version} of {domain or 'ai.onnx'}, "
-                        f"and part '{other}' has {version}\n"
-                        "convert the parts to one opset, as onnx.version_converter does"
-                    )
-    return {domain: version for domain, (version, _) in found.items()}
+        for domain, own in used_opsets([part]).items():
+            version, other = found.setdefault(domain, (own, entry.name))
+            if version != own:
+                raise InputError(
+                    f"part '{entry.name}' has opset {own} of {domain or 'ai.onnx'}, "
+                    f"and part '{other}' has {version}\nconvert the parts to one opset first"
+                )

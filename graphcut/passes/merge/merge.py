@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from graphcut.errors import InputError, some
+from graphcut.analysis.order import default_order
+from graphcut.errors import some
 from graphcut.ir import walk
 from graphcut.ir.contract import Contract, Stage
-from graphcut.ir.inline import PARTS_DOMAIN, end_nodes
+from graphcut.ir.draft import end_nodes
 from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.proto import pb
-from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import ValueFacts, facts_of
-from graphcut.passes.merge.agreement import agreed_opsets, check_interfaces
+from graphcut.ir.rewriter import Rewriter, permuted
+from graphcut.ir.values import ValueFacts
+from graphcut.passes.merge.agreement import check_interfaces, check_opsets, used_opsets
 from graphcut.passes.merge.report import Merged
 from graphcut.passes.merge.union import Piece, Union
 from graphcut.passes.pipeline import Outcome, PassContext, verify
@@ -22,7 +23,8 @@ from graphcut.storage.split_folder import SplitFolder
 
 Warn = Callable[[str], None]
 Edge = tuple[str, str]
-_UNRECORDED = "is left out: no part reads it, and the folder has no parent to give its"
+#: From this IR version on, a weight need not be listed as an input.
+_FREE_WEIGHTS_IR = 4
 
 
 @dataclass(frozen=True)
@@ -37,32 +39,13 @@ class Merge:
         return Outcome(model, self.report, Contract(stages=self.stages))
 
 
-def merged(split: SplitFolder, warn: Warn) -> Outcome[Merged]:
-    proto = _shell(split, warn)
-    graph = proto.graph
-    check_interfaces(split, graph)
-    _import_opsets(proto, agreed_opsets(split))
-    proto.ir_version = max(part.proto.ir_version for part in split.parts)
-    optional = {name for entry in split.manifest.parts for name in entry.optional_inputs}
-    offered = {value.name for part in split.parts for value in part.feedable}
-    if lost := sorted(optional - offered):
-        warn(f"no part takes the optional input {some(map(repr, lost))} any more")
-    inputs = {*split.manifest.inputs, *split.manifest.unread_inputs, *(optional & offered)}
-    union = Union(split, inputs)
-    edges = list(_control_edges(split, union, warn))
-    union.add_to(proto)
-    _settle_inputs(proto, split, inputs, warn)
-    _describe(graph, split, union)
-    store_control_edges(proto, edges)
-    pins = (
-        type(pin)(piece.new_values.get(pin, pin))
-        for piece in union.pieces
-        for pin in piece.model.pins
-    )
-    model = Model(proto, tuple(dict.fromkeys(pins)))
-    verify(model, "merge")
-    edit = Rewriter(model)
-    edit.unshadow()  # a body may use a name that another part has
+def merged(split: SplitFolder, warn: Warn, by_content: bool = False) -> Outcome[Merged]:
+    """With `by_content`, equal weights of different parts are shared whatever their names."""
+    check_interfaces(split)
+    check_opsets(split)
+    for loss in split.losses:
+        warn(loss)
+    model, union = _united(split, warn, by_content)
     report = Merged(
         parts=[entry.name for entry in split.manifest.parts],
         edited=split.edited,
@@ -71,95 +54,82 @@ def merged(split: SplitFolder, warn: Warn) -> Outcome[Merged]:
         shared_weights=union.shared_weights,
         shared_bytes=union.shared_bytes,
     )
-    return Outcome(edit.finish(), report)
+    return Outcome(model, report)
 
 
-def _shell(split: SplitFolder, warn: Warn) -> pb.ModelProto:
-    """Return the original's metadata, inputs and outputs, from the best record that there is."""
-    unedited = (
-        p
-        for e, p in zip(split.manifest.parts, split.parts, strict=True)
-        if e.name not in split.edited
+def as_they_run(split: SplitFolder) -> tuple[Model, list[Model]]:
+    """Return one graph for figures of the whole, and the parts under the names that it gives."""
+    in_order = [permuted(part, default_order(part)).with_pins(part.pins) for part in split.parts]
+    model, union = _united(replace(split, parts=in_order), lambda _: None, by_content=False)
+    parts = []
+    for part, piece in zip(split.parts, union.pieces, strict=True):
+        edit = Rewriter(part)
+        if piece.new_values:
+            edit.rename(piece.new_values)
+        parts.append(edit.finish())
+    return model, parts
+
+
+def _united(split: SplitFolder, warn: Warn, by_content: bool) -> tuple[Model, Union]:
+    signature, ir_version = split.signature, max(part.proto.ir_version for part in split.parts)
+    edit = Rewriter(_blank(signature, max(ir_version, _FREE_WEIGHTS_IR)))
+    for domain, version in used_opsets(split.parts).items():
+        edit.set_opset(version, domain)
+    inputs = _input_names(split, warn)
+    union = Union(split, inputs, edit, by_content)
+    edit.set_control_edges(_control_edges(split, union, warn))
+    union.import_all()
+    for default in signature.graph.initializer:
+        edit.add_weight(default)
+    edit.set_inputs(value for value in signature.graph.input if value.name in inputs)
+    edit.set_outputs(signature.graph.output)
+    edit.declare(signature.graph.value_info)
+    pins = (
+        type(pin)(piece.new_values.get(pin, pin))
+        for piece in union.pieces
+        for pin in piece.model.pins
     )
-    source = split.signature or split.parent or next(unedited, split.parts[0])
-    proto = walk.copied(source.proto)
-    graph = proto.graph
-    for field in ("node", "initializer", "sparse_initializer", "quantization_annotation"):
-        graph.ClearField(field)
-    proto.ClearField("functions")
-    if split.signature and split.parent:
-        proto.training_info.extend(split.parent.proto.training_info)
-    if split.signature:
-        return proto
-    graph.ClearField("value_info")
-    walk.drop(proto.opset_import, lambda opset: opset.domain == PARTS_DOMAIN)
-    if split.parent:
-        return proto
-    inputs = {value.name: value for part in reversed(split.parts) for value in part.graph.input}
-    outputs = inputs | {value.name: value for part in split.parts for value in part.graph.output}
-    if unknown := [name for name in split.manifest.outputs if name not in outputs]:
-        raise InputError(f"the folder has no parent, and no part says what '{unknown[0]}' is")
-    if unread := [name for name in split.manifest.inputs if name not in inputs]:
-        warn(f"the input {some(map(repr, unread))} {_UNRECORDED} type")
-    graph.ClearField("input")
-    names = dict.fromkeys([*split.manifest.inputs, *inputs])
-    graph.input.extend(
-        inputs[name] for name in names if name in inputs and not _crosses(split, name)
-    )
-    graph.ClearField("output")
-    graph.output.extend(outputs[name] for name in split.manifest.outputs)
-    return proto
+    model = edit.finish(dict.fromkeys(pins))
+    verify(model, "merge")
+    edit = Rewriter(model)
+    edit.unshadow()  # a body may use a name that a later part has
+    if ir_version < _FREE_WEIGHTS_IR:
+        edit.set_ir_version(ir_version)
+        edit.set_inputs(_with_weights(model, signature))
+    return edit.finish(), union
 
 
-def _crosses(split: SplitFolder, name: str) -> bool:
-    return any(name in entry.outputs and name not in entry.inputs for entry in split.manifest.parts)
+def _blank(signature: Model, ir_version: int) -> Model:
+    """Return a model with the signature's metadata, and an empty graph."""
+    proto = walk.copied(signature.proto)
+    for field in ("input", "output", "initializer", "value_info"):
+        proto.graph.ClearField(field)
+    proto.ir_version = ir_version
+    store_control_edges(proto, [])
+    return Model(proto)
 
 
-def _import_opsets(proto: pb.ModelProto, versions: dict[str, int]) -> None:
-    for opset in proto.opset_import:
-        opset.version = versions.get(walk.domain(opset.domain), opset.version)
-    have = {walk.domain(opset.domain) for opset in proto.opset_import}
-    for domain, version in versions.items():
-        if domain not in have:
-            proto.opset_import.add(domain=domain, version=version)
+def _input_names(split: SplitFolder, warn: Warn) -> set[str]:
+    optional = {name for entry in split.manifest.parts for name in entry.optional_inputs}
+    offered = {value.name for part in split.parts for value in part.feedable}
+    if lost := sorted(optional - offered):
+        warn(f"no part takes the optional input {some(map(repr, lost))} any more")
+    return {*split.manifest.inputs, *split.manifest.unread_inputs, *(optional & offered)}
 
 
-def _settle_inputs(proto: pb.ModelProto, split: SplitFolder, inputs: set[str], warn: Warn) -> None:
-    """Give unread inputs their defaults back. Before IR 4, list every weight as an input."""
-    graph, unread = proto.graph, set(split.manifest.unread_inputs)
-    for source in filter(None, (split.signature, split.parent)):
-        unread.difference_update(walk.weight_names(graph))
-        graph.initializer.extend(t for t in source.graph.initializer if t.name in unread)
-    if lost := sorted(unread.difference(walk.weight_names(graph))):
-        warn(f"the optional input {some(map(repr, lost))} {_UNRECORDED} default")
-    weights = {t.name: t for t in graph.initializer} if proto.ir_version < 4 else {}
-    walk.drop(graph.input, lambda v: v.name in lost or not (v.name in inputs or v.name in weights))
-    listed = {value.name: value for value in graph.input}
-    for name, tensor in weights.items():
+def _with_weights(model: Model, signature: Model) -> list[pb.ValueInfoProto]:
+    """Return the inputs and all weights, as old IR versions list them, in the original's order."""
+    values = {value.name: value for value in model.graph.input}
+    for tensor in model.graph.initializer:
         kind = ValueFacts(tensor.data_type, tuple(tensor.dims)).type_proto()
-        (listed.get(name) or graph.input.add(name=name)).type.CopyFrom(kind)
-
-
-def _describe(graph: pb.GraphProto, split: SplitFolder, union: Union) -> None:
-    """Add the parts' value_info. Tools number the dimensions of each part from 0, and onnxruntime
-    takes those of one name to be equal, so an edited part keeps only the inputs' names."""
-    shared = {dim for value in graph.input for dim in facts_of(value.type).dims or ()}
-    described = {value.name for value in (*graph.input, *graph.output, *graph.value_info)}
-    defined = {name for node in graph.node for name in node.output}.union(walk.weight_names(graph))
-    for piece in union.pieces:
-        trusted = piece.entry.name not in split.edited and (split.parent or piece.entry.crc32)
-        for value in piece.proto.graph.value_info:
-            if value.name in defined and value.name not in described:
-                described.add(value.name)
-                for dim in () if trusted else value.type.tensor_type.shape.dim:
-                    if dim.HasField("dim_param") and dim.dim_param not in shared:
-                        dim.ClearField("dim_param")
-                graph.value_info.append(value)
+        values[tensor.name] = pb.ValueInfoProto(name=tensor.name, type=kind)
+    names = dict.fromkeys([*(value.name for value in signature.graph.input), *values])
+    return [values[name] for name in names if name in values]
 
 
 def _control_edges(split: SplitFolder, union: Union, warn: Warn) -> Iterator[Edge]:
     """Yield the edges within parts and between them, in the original's order."""
-    recorded = split.signature.control_edges if split.signature else []
+    recorded = split.signature.control_edges
     pieces = {piece.entry.name: piece for piece in union.pieces}
     nodes = {name: {node.name for node in p.model.graph.node} for name, p in pieces.items()}
     found: list[tuple[Edge, Edge]] = []
@@ -198,7 +168,7 @@ def _between(before: Piece, after: Piece, union: Union) -> list[Edge]:
     for piece, side in ((before, 1), (after, 0)):
         constant = piece.model.constant_nodes()
         numbers = [node for node in piece.nodes if not constant[node]] or piece.nodes
-        nodes = end_nodes([piece.proto.graph.node[number] for number in numbers])[side]
+        nodes = end_nodes([piece.graph.node[number] for number in numbers])[side]
         for node in nodes:
             node.name = node.name or union.fresh(f"{piece.entry.name}/{node.op_type}")
         ends.append([node.name for node in nodes])

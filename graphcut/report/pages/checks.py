@@ -58,8 +58,9 @@ def validate_page(result: Validation) -> Page:
     contents = _bars(bars, note, "largest absolute difference", ("differs", "within tolerance"))
     contents += [validation.differences(result)] if result.outputs else []
     sizes = validation.size_ranges(result.dims)
-    kinds = ("given" if n.startswith("feeds ") else "generated" for n in result.coverage.samples)
-    inputs = f"{' and '.join(dict.fromkeys(kinds))} inputs"
+    given = result.coverage.given_samples
+    kinds = ["given"] * bool(given) + ["generated"] * (given < result.samples)
+    inputs = f"{' and '.join(kinds)} inputs"
     return Page(
         _validate_finding(result),
         f"Checked on {inputs}{sizes and f', at {sizes}'}." if result.samples else "",
