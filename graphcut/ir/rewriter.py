@@ -39,6 +39,8 @@ class Rewriter:
         self._new, self._changed, self._refined = set[str](), set[str](), set[str]()
         #: The values that `declare` has described, or `add_weight` has stored.
         self._declared, self._stored = set[str](), set[str]()
+        #: The names that only bodies of imported graphs define.
+        self._in_bodies = set[str]()
 
     @cached_property
     def _copy(self) -> tuple[pb.ModelProto, dict[int, Graph]]:
@@ -385,9 +387,11 @@ class Rewriter:
         self._taken.update(names.values())
         new_names = {name: names.get(name) or self.fresh(name) for name in defined(other)}
         bodies = walk.nested_bodies(other.node)
-        # Sibling bodies may share a name, and then share the new one.
+        # Sibling bodies may share a name, those of earlier imports too.
         inner = dict.fromkeys(name for body in bodies for name in defined(body))
-        free = {name: self.fresh(name) for name in inner}
+        self._in_bodies.difference_update(names.values())
+        free = {name: name if name in self._in_bodies else self.fresh(name) for name in inner}
+        self._in_bodies.update(free.values())
         for body in reversed(bodies):
             walk.rename_values(body, {name: free[name] for name in defined(body)})
         walk.rename_values(other, {**names, **new_names})
