@@ -11,6 +11,7 @@ import bench_checks
 import bench_conversions
 import bench_fit
 import bench_memory
+import bench_onnx_models
 import bench_overhead
 import bench_shapes
 import bench_specialize
@@ -31,6 +32,7 @@ SUITES = {
     "merge": bench_specialize.merge,
     "checks": bench_checks.checks,
     "conversions": bench_conversions.conversions,
+    "onnx-models": bench_onnx_models.onnx_models,
     "shapes": bench_shapes.shapes,
 }
 

@@ -243,3 +243,11 @@ def dynamic_model(seed, tensors=6):
         if name not in INPUTS:
             graph.value_info.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
     return model
+
+
+def accepted(original, seed, tries):
+    """Return the feeds that the original takes, with its values: the seen size, and unseen ones."""
+    tried = ((feeds, original(feeds)) for feeds in [feeds_at(SEEN), *unseen_feeds(seed, tries)])
+    found = [(feeds, values) for feeds, values in tried if values is not None]
+    assert len(found) > tries // 4, "too few unseen sizes run to prove anything"
+    return found

@@ -20,6 +20,7 @@ from graphcut.ir.model import Model
 from graphcut.passes.specialize.narrow import Narrow, Shape, tensor_input
 from graphcut.passes.specialize.slice import parse_slices
 from graphcut.passes.specialize.specialize import Specialize
+from graphcut.units import parse_size
 
 
 def specialize(
@@ -30,18 +31,21 @@ def specialize(
     values: Mapping[str, Any] | None = None,
     slices: str | Sequence[str] | None = None,
     flatten: bool = False,
+    fold_limit: int | str | None = None,
     **options: Unpack[WriteOptions],
 ) -> RewriteResult:
     """Narrow a model to the way that it will be used, and fold what becomes constant.
 
     `dims` and `shapes` fix sizes. `values` fixes inputs and removes them: each is a number, an
     array or the `Path` of an `.npy` file. `slices` are texts such as `logits[:,-1:]`.
+    `fold_limit` is the size that folded constants may take in all.
     """
     texts = [slices] if isinstance(slices, str) else slices or []
     if not all(isinstance(given, Mapping | None) for given in (shapes, values)):
         raise InputError("shapes and values are dicts, by the name of an input")
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise InputError("slices are texts, such as 'logits[:,-1:]'")
+    limit = None if fold_limit is None else parse_size(fold_limit)
     # Feeds need not hold the inputs that are fixed, so they are read once those are known.
     with open_context(model, {**options, "feeds": None}, WriteOptions) as context:
         original, dims = context.reference.unindexed(), context.settings.dims
@@ -49,7 +53,8 @@ def specialize(
             raise InputError("the model has training_info, whose weights folding would freeze")
         given = {name: _value(original, name, value) for name, value in (values or {}).items()}
         narrow = Narrow.of(original, dims, shapes or {}, given, context.warn)
-        step, contract = Specialize(narrow, parse_slices(original, texts), flatten), narrow.contract
+        step = Specialize(narrow, parse_slices(original, texts), flatten, limit)
+        contract = narrow.contract
         feeds = narrow.feeds(original, sources) if (sources := options.get("feeds")) else ()
         fixed = Fixed(contract.dims, contract.shapes, contract.values)
         samples = Samples(Subject(original), feeds, {}, fixed, context.settings.seed)

@@ -64,6 +64,11 @@ def _shapes(
     help="Keep and compute only this part of an output. Repeatable.",
 )
 @click.option("--flatten", is_flag=True, help="Inline local functions.")
+@click.option(
+    "--fold-limit",
+    metavar="SIZE",
+    help="Let folded constants take this much, such as 8MiB. Default: 16KiB and 1% of the weights.",
+)
 @common.write_options
 @common.html_option
 @common.json_option

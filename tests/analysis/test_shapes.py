@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from dynamic_graphs import SEEN, all_values, dynamic_model, feeds_at, unseen_feeds
+from dynamic_graphs import SEEN, accepted, all_values, dynamic_model, feeds_at
 from helpers import assert_same, manifest, parse, run, run_by_hand, save, session
 from pairs import normal
 from sizes import CUTS
@@ -123,9 +123,7 @@ def test_random_graphs_run_at_unseen_sizes(seed):
     del proto.graph.value_info[:]
     original, plain = all_values(proto), read_model(save(proto, "plain.onnx"))
     result = proto.graph.output[0].name
-    for feeds in [feeds_at(SEEN), *unseen_feeds(seed, 12)]:
-        if (expected := original(feeds)) is None:
-            continue
+    for feeds, expected in accepted(original, seed, 12):
         assert_holds(symbolic_facts(model), expected)
         assert_holds(concrete_facts(plain, feeds), expected)
         values = dict(feeds)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from cases import CASES, NONDETERMINISTIC, write_case
-from dynamic_graphs import INPUTS, SEEN, all_values, dynamic_model, feeds_at, unseen_feeds
+from dynamic_graphs import INPUTS, SEEN, accepted, all_values, dynamic_model
 from helpers import DEMO, X, assert_same, names, parse, random_model, run, run_order, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -393,9 +393,7 @@ def test_random_dynamic_graphs_at_any_sizes_and_slices(seed):
     plain = onnx.load_from_string(proto.SerializeToString())
     del plain.graph.value_info[:]
     original, result = all_values(plain), proto.graph.output[0].name
-    for feeds in [feeds_at(SEEN), *unseen_feeds(seed, 4)]:
-        if (expected := original(feeds)) is None:
-            continue
+    for feeds, expected in accepted(original, seed, 4):
         sizes = {
             d: n for i, dims in INPUTS.items() for d, n in zip(dims, feeds[i].shape, strict=True)
         }
@@ -448,3 +446,21 @@ def test_folding_tells_zeros_apart_by_their_sign():
     result = graphcut.specialize(source, validate=False)
     assert result.nodes_after == 1
     assert run(result.output, {"x": np.ones(2, np.float32)})["y"].tolist() == [np.inf, -np.inf]
+
+
+def test_the_fold_limit_lets_a_larger_table_be_stored():
+    source = save("""g (float[40000] x) => (float[40000] y) <float a = {0}, float b = {40000}, float c = {1}> {
+        r = Range(a, b, c) s = Sin(r) y = Add(x, s) }""")
+    for limit, ops in ((None, ["Range", "Sin", "Add"]), ("200KB", ["Add"])):
+        result = graphcut.specialize(source, fold_limit=limit)
+        assert [node.op_type for node in result.model.graph.node] == ops and result.validation.exact
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_a_pool_whose_last_window_is_dropped_on_one_axis(op):
+    text = f"""g (float[1,1,h,w] x) => (float[1,1,?,?] y) {{
+        p = {op}<kernel_shape = [1,2], strides = [2,2], ceil_mode = 1>(x) y = Neg(p) }}"""
+    source, feeds = save(text), {"x": np.arange(42, dtype=np.float32).reshape(1, 1, 6, 7)}
+    output = graphcut.specialize(source, dims={"h": 6, "w": 7}).output
+    assert shapes(output)["y"] == [1, 1, 3, 4]
+    np.testing.assert_equal(run(output, feeds, optimise=True), run(source, feeds))

@@ -18,6 +18,7 @@ from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.stored import loaded, make_inline, tensor_bytes
+from graphcut.ir.values import ValueFacts
 from graphcut.ort.adapt import NARROW
 from graphcut.ort.worker import RunError
 from graphcut.passes.pipeline import PassContext
@@ -40,9 +41,13 @@ Constants = ChainMap[str, pb.TensorProto | None]
 class ConstantFolder:
     """Folds a model, and then those that come of it, within one allowance."""
 
-    def __init__(self, model: Model, context: PassContext) -> None:
+    def __init__(self, model: Model, context: PassContext, limit: int | None = None) -> None:
+        """`limit` is the bytes that new constants may take, in place of the default."""
         self._context = context
-        self._room = GROWTH + int(GROWTH_SHARE * model.weight_bytes())
+        self._room = GROWTH + int(GROWTH_SHARE * model.weight_bytes()) if limit is None else limit
+        self._most_read, self._most_computed, self._most_stored = (
+            max(most, limit or 0) for most in (MOST_READ, MOST_COMPUTED, MOST_STORED)
+        )
         #: Whether the last model had values that only a session could compute.
         self.evaluated = False
 
@@ -52,7 +57,8 @@ class ConstantFolder:
         visible: dict[int, Constants] = {}
         for graph in graphs:
             outer = visible[id(graph.outer)] if graph.outer else ChainMap()
-            visible[id(graph)] = constants = outer.new_child(_own_constants(model, graph))
+            own = _own_constants(model, graph, self._most_read)
+            visible[id(graph)] = constants = outer.new_child(own)
             self._fold_graph(edit, graph, constants)
         return edit.finish()
 
@@ -76,7 +82,7 @@ class ConstantFolder:
     ) -> tuple[dict[int, list[str]], dict[str, pb.TensorProto]]:
         """Return the nodes to replace, with the results that are still read, and their values."""
         index, room = graph.index, self._room
-        computable = _computable(model, graph, constants)
+        computable = _computable(model, graph, constants, self._most_computed)
         while True:
             self._room = room
             chosen = self._choose(graph, computable)
@@ -124,7 +130,7 @@ class ConstantFolder:
     def _affords(self, sizes: Iterable[int]) -> bool:
         """Take room for new constants, if there is enough."""
         costs = [size for size in sizes if size > _FREE]
-        if sum(costs) > self._room or max(costs, default=0) > MOST_STORED:
+        if sum(costs) > self._room or max(costs, default=0) > self._most_stored:
             return False
         self._room -= sum(costs)
         return True
@@ -165,7 +171,7 @@ class ConstantFolder:
         return None
 
 
-def _own_constants(model: Model, graph: Reached) -> dict[str, pb.TensorProto | None]:
+def _own_constants(model: Model, graph: Reached, most: int) -> dict[str, pb.TensorProto | None]:
     index = graph.index
     found: dict[str, pb.TensorProto | None] = dict.fromkeys(index.ids.keys() - index.captured)
     if isinstance(owner := index.owner, pb.GraphProto):
@@ -174,11 +180,11 @@ def _own_constants(model: Model, graph: Reached) -> dict[str, pb.TensorProto | N
         for node in index.nodes:
             if tensor := walk.constant_tensor(node):
                 tensors[walk.first_output(node)] = tensor
-        found |= {name: t for name, t in tensors.items() if tensor_bytes(t) <= MOST_READ}
+        found |= {name: t for name, t in tensors.items() if tensor_bytes(t) <= most}
     return found
 
 
-def _computable(model: Model, graph: Reached, constants: Constants) -> set[int]:
+def _computable(model: Model, graph: Reached, constants: Constants, most: int) -> set[int]:
     """Return the nodes that a session could compute from small constants alone."""
     top = graph
     while top.outer:
@@ -200,17 +206,16 @@ def _computable(model: Model, graph: Reached, constants: Constants) -> set[int]:
             )
             and not (number in index.bodies or walk.callee(node) in model.callees)
             and not (is_random(node) or op_of(node).quantisation)
-            and all(_is_small(node, graph, names[value]) for value in dag.writes[number])
+            and all(_is_small(node, graph[names[value]], most) for value in dag.writes[number])
         ):
             found.add(number)
     return found
 
 
-def _is_small(node: pb.NodeProto, graph: Reached, name: str) -> bool:
-    size = graph[name].size
-    if size is None:
-        return node.op_type in _BOUNDED or bool(graph[name].other)
-    return size <= MOST_COMPUTED
+def _is_small(node: pb.NodeProto, fact: ValueFacts, most: int) -> bool:
+    if fact.size is None:
+        return node.op_type in _BOUNDED or bool(fact.other)
+    return fact.size <= most
 
 
 def _live(graph: Reached, replaced: Mapping[int, object]) -> set[int]:

@@ -17,6 +17,7 @@ from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.passes.prune import Prune
 from graphcut.passes.specialize.fold import ConstantFolder
 from graphcut.passes.specialize.misfit import refuse_misfit
+from graphcut.passes.specialize.pools import with_floor_pools
 
 
 @dataclass
@@ -32,9 +33,10 @@ class Simplify:
     #: The model before it was narrowed. Shapes that clash there too are no fault of the sizes.
     original: Model
     flatten: bool = False
+    fold_limit: int | None = None
 
     def apply(self, model: Model, context: PassContext) -> Outcome[Simplified]:
-        report, folder = Simplified(), ConstantFolder(model, context)
+        report, folder = Simplified(), ConstantFolder(model, context, self.fold_limit)
         if self.flatten:
             used = walk.called(model.graph.node, walk.functions(model.proto))
             report.functions = sorted({name for _, name, _ in used})
@@ -43,6 +45,9 @@ class Simplify:
             graphs = reachable(model, symbolic_facts(model))
             if chosen := _branches(graphs, report) or _calls(model, graphs, report):
                 model = inlined(model, chosen)
+                continue
+            if (respelt := with_floor_pools(model)) is not model:
+                model = respelt
                 continue
             refuse_misfit(model, self.original)
             folded = folder.fold(model, graphs)

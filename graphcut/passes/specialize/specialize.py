@@ -26,11 +26,12 @@ class Specialize:
     narrow: Narrow
     slices: Mapping[str, Subscript]
     flatten: bool
+    fold_limit: int | None = None
 
     def apply(self, model: Model, context: PassContext) -> Outcome[Specialized]:
         original, unread = model.unindexed(), _unread(model)
         model = self.narrow.apply(Sort().apply(model, context).model, context).model
-        simplified = Simplify(original, self.flatten).apply(model, context)
+        simplified = Simplify(original, self.flatten, self.fold_limit).apply(model, context)
         model, sliced = simplified.model, Sliced(0, [])
         if self.slices:
             done = SliceOutputs(self.slices).apply(model, context)
