@@ -6,7 +6,6 @@ The runtime is imported at first use, as sorting and pruning do not need it.
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from graphcut.api.options import PathLike, Settings
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.check.tolerance import Tolerance
-from graphcut.errors import CheckError, InputError, some
+from graphcut.errors import CheckError, some
 from graphcut.ir.model import Model
 from graphcut.ir.node_names import with_unique_node_names
 from graphcut.ort.worker import Worker
@@ -56,9 +55,7 @@ class CommandContext:
 
     @property
     def feed_files(self) -> list[Path]:
-        feeds = self.settings.feeds
-        sources = feeds if isinstance(feeds, list | tuple) else [feeds]
-        return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+        return [source for source in self.settings.feeds if isinstance(source, Path)]
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -102,25 +99,14 @@ class CommandContext:
     @cached_property
     def samples(self) -> Samples:
         from graphcut.inputs.samples import Samples
-        from graphcut.inputs.sizes import dims_of
 
         model, feeds, dims = self.reference.unindexed(), self.settings.feeds, self.settings.dims
         if feeds and self.folder:  # they may hold inputs that no part reads
             read = {value.name for value in model.feedable}
-            feeds = [
-                {n: v for n, v in values.items() if n in read}
-                for values in self.folder.feeds(feeds)
-            ]
+            feeds = self.folder.feeds(feeds).map(lambda v: {n: v[n] for n in v if n in read})
         samples = Samples.of(model, feeds, dims, self.settings.seed)
         for warning in samples.warnings:
             self.warn(warning)
-        for values in samples.given if dims else ():
-            for name, size in dims_of(model, values).items():
-                if dims.get(name, size) != size:
-                    raise InputError(
-                        f"--dim gives {name}={dims[name]}, and the feeds have {name}={size}\n"
-                        "leave out one of them"
-                    )
         return samples
 
     def with_samples(self, samples: Samples) -> CommandContext:

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, get_args
 
 from graphcut.errors import InputError
+from graphcut.inputs.datasets import Feeds, sources
 
 PathLike = str | os.PathLike[str]
 Storage = Literal["keep", "external", "inline"]
-#: An `.npz` file, a `test_data_set` folder, or values by input name.
-Feed = PathLike | Mapping[str, Any]
 #: Texts such as `logits:min-cosine=0.99`, or the limits by output: `{"logits": {"rtol": 0.01}}`.
 Tolerances = str | Sequence[str] | Mapping[str, Mapping[str, float]]
 #: The range of each limit.
@@ -38,7 +37,7 @@ class RuntimeOptions(TypedDict, total=False):
 class InputOptions(RuntimeOptions, total=False):
     """On what, and where, a model runs."""
 
-    feeds: Feed | Sequence[Feed] | None
+    feeds: Feeds | None
     dims: Mapping[str, int] | None
     provider: str
     seed: int
@@ -70,7 +69,8 @@ class WriteOptions(CheckOptions, total=False):
 class Settings:
     """A command's options, checked, with their defaults."""
 
-    feeds: Feed | Sequence[Feed] | None = None
+    #: As `sources` lists them.
+    feeds: Sequence[Any] = ()
     dims: Mapping[str, int] = field(default_factory=dict)
     provider: str = "auto"
     provider_options: Mapping[str, object] = field(default_factory=dict)
@@ -96,17 +96,12 @@ class Settings:
         if unknown := options.keys() - allowed.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
         given = {name: value for name, value in options.items() if value is not None}
+        given["feeds"] = sources(given.get("feeds", ()))
         return cls(**given)
 
     def __post_init__(self) -> None:
-        sources = self.feeds if isinstance(self.feeds, list | tuple) else [self.feeds]
         sizes = self.dims.values() if isinstance(self.dims, Mapping) else [None]
         for valid, message in (
-            (
-                self.feeds is None
-                or all(isinstance(s, str | os.PathLike | Mapping) for s in sources),
-                "feeds are a path, a dict of arrays, or a list of either",
-            ),
             (
                 all(isinstance(n, numbers.Integral) for n in sizes),
                 "dims map names to whole numbers",

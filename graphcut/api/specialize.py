@@ -55,9 +55,11 @@ def specialize(
         narrow = Narrow.of(original, dims, shapes or {}, given, context.warn)
         step = Specialize(narrow, parse_slices(original, texts), flatten, limit)
         contract = narrow.contract
-        feeds = narrow.feeds(original, sources) if (sources := options.get("feeds")) else ()
+        feeds = narrow.feeds(original, () if (sources := options.get("feeds")) is None else sources)
         fixed = Fixed(contract.dims, contract.shapes, contract.values)
         samples = Samples(Subject(original), feeds, {}, fixed, context.settings.seed)
+        for warning in samples.warnings:
+            context.warn(warning)
         return rewrite(context.with_samples(samples), [step], output, "specialized")
 
 

@@ -158,9 +158,9 @@ input_options: Callable[[Any], Any] = _together(
         "--feeds",
         type=PATH,
         multiple=True,
-        metavar="FILE",
+        metavar="PATH",
         callback=lambda _c, _p, files: list(files) or None,
-        help="Real inputs: an .npz or a test_data_set folder. Repeatable.",
+        help="Real inputs: an .npz, an .npy, a folder of them or a pattern. Repeatable.",
     ),
     click.option(
         "--dim",

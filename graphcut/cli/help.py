@@ -43,6 +43,15 @@ def _write(formatter: click.HelpFormatter, sections: dict[str, list[tuple[str, s
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The shell turns `--feeds *.npz` into one flag and many files. Give each its flag."""
+        words: list[str] = []
+        for word in args:
+            if words[-2:-1] == ["--feeds"] and word.lower().endswith((".npz", ".npy")):
+                words += ["--feeds"] * (not word.startswith("-"))
+            words.append(word)
+        return super().parse_args(ctx, words)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         own = _OWN.get(self.name or "", "").split()
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *_OPTIONS)}

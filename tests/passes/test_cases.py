@@ -68,6 +68,6 @@ def test_validate_with_generated_inputs(name, tmp_path):
     source, _ = prepared(name, tmp_path)
     result = graphcut.validate(source, source)
     if name == "non-utf8-attributes":  # onnxruntime cannot return the string that 2 maps to
-        assert (result.status, result.samples) == ("x", 0)
+        assert (result.status, result.samples) == ("match", 2)
     else:
         assert result.ok and result.exact and result.samples >= 3

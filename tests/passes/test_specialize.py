@@ -399,7 +399,9 @@ def test_random_dynamic_graphs_at_any_sizes_and_slices(seed):
         }
         dims = {dim: sizes[dim] for dim in SEEN if rng.random() < 0.8}
         output = graphcut.specialize(proto, dims=dims, validate=False).model
-        np.testing.assert_allclose(run(save(output), feeds)[result], expected[result], rtol=1e-5)
+        for optimise in (False, True):
+            actual = run(save(output), feeds, optimise)[result]
+            np.testing.assert_allclose(actual, expected[result], rtol=1e-5)
         for value in output.graph.value_info:
             stated = zip(value.type.tensor_type.shape.dim, expected[value.name].shape, strict=False)
             assert all(dim.dim_value == n for dim, n in stated if dim.HasField("dim_value"))

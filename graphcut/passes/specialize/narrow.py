@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from graphcut.analysis.infer import ANONYMOUS
 from graphcut.errors import InputError, nearest, some
-from graphcut.inputs.feeds import Feed, load_feeds
+from graphcut.inputs.datasets import Feeds
+from graphcut.inputs.feeds import DataSet, load_feeds
 from graphcut.inputs.sizes import MOST_ELEMENTS, check_dims, input_dims
 from graphcut.ir import walk
 from graphcut.ir.arrays import dtype_of, tensor_of
@@ -80,11 +81,15 @@ class Narrow:
         whole = {name: shape for name, shape in sizes.items() if shape is not None}
         return Contract(dims=self.dims, shapes=whole, values=self.values)
 
-    def feeds(self, model: Model, given: Feed | Sequence[Feed]) -> list[dict[str, Any]]:
+    def feeds(self, model: Model, given: Feeds) -> DataSet:
         """Return the user's feeds with the fixed values, if they have the fixed sizes."""
         required = [value for value in model.inputs if value.name not in self.values]
-        samples = load_feeds(given, required, model.feedable)
-        for values, value in itertools.product(samples, required):
+        return load_feeds(given, required, model.feedable).map(partial(self._completed, required))
+
+    def _completed(
+        self, required: list[pb.ValueInfoProto], values: dict[str, Any]
+    ) -> dict[str, Any]:
+        for value in required:
             wanted, fed = self.shape_of(value), values.get(value.name)
             if (
                 isinstance(fed, np.ndarray)
@@ -95,7 +100,7 @@ class Narrow:
                     f"the feeds have '{value.name}' at {list(fed.shape)}, and it is being fixed "
                     f"at [{', '.join(map(str, wanted))}]\ngive feeds of that size, or none"
                 )
-        return [{**values, **self.values} for values in samples]
+        return {**values, **self.values}
 
     def shape_of(self, value: pb.ValueInfoProto) -> tuple[Dim, ...]:
         """Return an input's dimensions, with numbers for those that are fixed."""
