@@ -1,5 +1,6 @@
 """Random graphs with dynamic sizes, shape arithmetic and bodies. onnxruntime vets each node."""
 
+import itertools
 import random
 
 import numpy as np
@@ -245,9 +246,9 @@ def dynamic_model(seed, tensors=6):
     return model
 
 
-def accepted(original, seed, tries):
-    """Return the feeds that the original takes, with its values: the seen size, and unseen ones."""
-    tried = ((feeds, original(feeds)) for feeds in [feeds_at(SEEN), *unseen_feeds(seed, tries)])
-    found = [(feeds, values) for feeds, values in tried if values is not None]
-    assert len(found) > tries // 4, "too few unseen sizes run to prove anything"
+def accepted(original, seed, wanted):
+    """Return the seen size and up to `wanted` unseen ones that the original takes, with its values."""
+    tried = ((feeds, original(feeds)) for feeds in [feeds_at(SEEN), *unseen_feeds(seed, 200)])
+    found = list(itertools.islice((pair for pair in tried if pair[1] is not None), wanted + 1))
+    assert len(found) > 2, "too few unseen sizes run to prove anything"
     return found

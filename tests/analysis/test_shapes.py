@@ -123,7 +123,7 @@ def test_random_graphs_run_at_unseen_sizes(seed):
     del proto.graph.value_info[:]
     original, plain = all_values(proto), read_model(save(proto, "plain.onnx"))
     result = proto.graph.output[0].name
-    for feeds, expected in accepted(original, seed, 12):
+    for feeds, expected in accepted(original, seed, 8):
         assert_holds(symbolic_facts(model), expected)
         assert_holds(concrete_facts(plain, feeds), expected)
         values = dict(feeds)

@@ -29,7 +29,9 @@ def expressions(seed, count=150):
     found = [(name, [sizes[name] for sizes in SIZES]) for name in "ab"]
     found += [(number, [number] * len(SIZES)) for number in (0, 1, 2, 3, -1)]
     while len(found) < count:
-        (left, lefts), (right, rights) = (rng.choice(found[: rng.choice([7, 30, count])]) for _ in "lr")
+        (left, lefts), (right, rights) = (
+            rng.choice(found[: rng.choice([7, 30, count])]) for _ in "lr"
+        )
         if rng.random() < 0.3:
             (symbolic, plain), right = rng.choice(BY_NUMBER), rng.choice([2, 3, 4])
             rights = [right] * len(SIZES)

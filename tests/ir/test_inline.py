@@ -18,7 +18,9 @@ def function(name, body, opset=21, attributes=""):
 
 
 def test_calls_get_their_own_attributes_and_names():
-    scaled = function("F", "t = LeakyRelu<alpha: float = @k>(i) o = Neg(t)", attributes="<k: float = 0.5>")
+    scaled = function(
+        "F", "t = LeakyRelu<alpha: float = @k>(i) o = Neg(t)", attributes="<k: float = 0.5>"
+    )
     graph = "g (float[4] x) => (float[4] y) { [one] t = f.F<k = 0.25>(x) [two] y = f.G(t) }"
     proto = parse(f"{graph} {scaled} {function('G', 'o = f.F(i)')}", OPSETS)
     flat = flattened(Model(proto)).proto

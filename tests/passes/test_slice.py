@@ -14,7 +14,9 @@ TEXT = """g (float[b,n,2] x) => (float[b,n,2] y) <float[2,2] w = {1, 2, 3, 4}> {
     mixed = Softmax<axis = 1>(x) h = MatMul(mixed, w) y = Tanh(h) }"""
 
 
-@pytest.mark.parametrize("subscript", ["[:,-1:]", "[:,-1]", "[:,1:]", "[:,:-1]", "[:,1:6:2]", "[0,:2]"])
+@pytest.mark.parametrize(
+    "subscript", ["[:,-1:]", "[:,-1]", "[:,1:]", "[:,:-1]", "[:,1:6:2]", "[0,:2]"]
+)
 def test_a_slice_moves_up_to_the_op_that_mixes_positions(subscript):
     model = Model(parse(TEXT))
     slices = parse_slices(model, [f"y{subscript}"])
@@ -23,7 +25,9 @@ def test_a_slice_moves_up_to_the_op_that_mixes_positions(subscript):
     for shape in ((1, 1, 2), (2, 3, 2), (3, 9, 2)):
         feeds = {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
         whole, actual = run(model.proto, feeds)["y"], run(done.model.proto, feeds)["y"]
-        np.testing.assert_allclose(actual, eval(f"whole{subscript}", {"whole": whole}), 1e-6, strict=True)
+        np.testing.assert_allclose(
+            actual, eval(f"whole{subscript}", {"whole": whole}), 1e-6, strict=True
+        )
 
 
 @pytest.mark.parametrize(

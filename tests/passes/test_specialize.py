@@ -393,7 +393,7 @@ def test_random_dynamic_graphs_at_any_sizes_and_slices(seed):
     plain = onnx.load_from_string(proto.SerializeToString())
     del plain.graph.value_info[:]
     original, result = all_values(plain), proto.graph.output[0].name
-    for feeds, expected in accepted(original, seed, 4):
+    for feeds, expected in accepted(original, seed, 3):
         sizes = {
             d: n for i, dims in INPUTS.items() for d, n in zip(dims, feeds[i].shape, strict=True)
         }
