@@ -64,10 +64,6 @@ class CommandContext:
     @cached_property
     def reference(self) -> Model:
         """The model as it is on disk, but with unique node names."""
-        if self.folder:
-            from graphcut.analysis.join import joined
-
-            return joined(self.folder.manifest, self.folder.models)
         read = read_model(self.path)
         # A control edge that names several nodes must stay an error.
         named = {name for edge in self.settings.control_edges for name in edge}
