@@ -9,6 +9,7 @@ from typing import Literal
 from graphcut.check.bisect import Finding
 from graphcut.check.results import Conversion, OutputCheck, Validation
 from graphcut.errors import MismatchError
+from graphcut.shown import Result
 
 #: The table of modules opens them for as long as it stays within this many rows.
 MODULE_ROWS = 14
@@ -115,7 +116,7 @@ class ModuleError:
 
 
 @dataclass(frozen=True)
-class BisectResult:
+class BisectResult(Result, shown_by="bisect"):
     compared: Compared
     #: Where the candidate ran, and where the reference did.
     provider: str
