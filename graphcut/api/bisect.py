@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 from graphcut.api.context import CommandContext, as_list, names, open_context
+from graphcut.api.diff import whole_model
 from graphcut.api.options import CheckOptions, PathLike
-from graphcut.api.sources import FolderSource, ModelSource, on_disk
+from graphcut.api.sources import FolderSource, ModelSource
 from graphcut.check.bisect_result import (
     BisectResult,
     Compared,
@@ -19,6 +20,7 @@ from graphcut.check.blame import blame
 from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.ranking import Ranking
 from graphcut.check.conversion.repaired import check_repair, write_repair
+from graphcut.check.joints import with_names_of
 from graphcut.check.opening import open_branches
 from graphcut.check.precision import conversion
 from graphcut.check.reproducer import check_folder
@@ -29,10 +31,8 @@ from graphcut.ir.node_names import with_unique_node_names
 from graphcut.ir.pins import take_pins
 from graphcut.ort.providers import AUTO, CPU, Provider, parse_name
 from graphcut.ort.worker import RunError
-from graphcut.passes.merge.merge import merged
 from graphcut.storage.guard import check_output
-from graphcut.storage.read import read_model, read_optimised
-from graphcut.storage.split_folder import read_split
+from graphcut.storage.read import read_optimised
 from graphcut.storage.temporary import temporary_folder
 
 
@@ -45,12 +45,14 @@ def bisect(
     scope: str | Sequence[str] | None = None,
     reproducer: PathLike | None = None,
     repair: PathLike | None = None,
+    map: Mapping[str, str] | None = None,
     **options: Unpack[CheckOptions],
 ) -> BisectResult:
     """Find the nodes at which two models, two providers or two levels of optimisation differ.
 
     The layers of a quantised or float16 candidate are ranked by their effect on the outputs.
     `repair` is where to write the candidate with the worst of them taken from the reference.
+    `map` pairs tensors of the reference with those that the candidate calls otherwise.
     """
     listed = [parse_name(name, auto=False) for name in names(providers) or ()]
     if providers is not None and len(listed) != 2:
@@ -83,6 +85,11 @@ def bisect(
             lambda m: types.typed(m, m.index.names),
             context.warn,
         )
+        if other:
+            other = with_names_of(model, other, map or {}, context.warn)
+        elif map:
+            raise InputError("--map pairs the tensors of two models, and there is only one")
+        stated = list(map or ()) if other else None
         if other and repair is None:  # a repaired model must keep all its branches
             both, other = open_branches(both, other, pair[1].name)
         across = bool(listed) or pair[0] != pair[1]
@@ -106,7 +113,7 @@ def bisect(
                 other = model if across else _optimised(context, scratch)
                 both, other = open_branches(both, other, pair[1].name)
             insists = bool(listed) or runtime.requested != AUTO
-            found = blame(both, other, pair, patterns, accumulate, folder, insists)
+            found = blame(both, other, pair, patterns, accumulate, folder, insists, stated)
         python, release = pair[1].origin
         return BisectResult(
             compared=compared,
@@ -129,7 +136,7 @@ def _providers(
 ) -> tuple[Provider, Provider]:
     """Return where the reference runs, and where the candidate does."""
     runtime = context.runtime
-    first, second = map(runtime.find, listed or [runtime.requested] * 2)
+    first, second = (runtime.find(name) for name in listed or [runtime.requested] * 2)
     if alone and second.environment.python and (not listed or first.name == CPU):
         first = runtime.finder.own_cpu
     elif alone and not listed and not second.writes_graph:
@@ -163,7 +170,6 @@ def _whole_model(
     source: ModelSource | FolderSource, name: str, inline: bool, warn: Callable[[str], None]
 ) -> Iterator[tuple[Path, Model]]:
     """Give the path of `source`, and its model: merged, and with `inline` without functions."""
-    with on_disk(source, name) as path:
-        model = merged(read_split(path, warn), warn).model if path.is_dir() else read_model(path)
+    with whole_model(source, name, warn) as (path, model):
         model = with_unique_node_names(model, ())[0]
         yield path, flattened(model) if inline else model

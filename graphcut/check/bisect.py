@@ -2,6 +2,7 @@
 
 The reference runs a window of nodes at a time, and a value is kept only while something needs
 it. Every value that both models name is compared, with the reference's values as its inputs.
+`joints` gives the candidate's values the names of their twins first.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ from functools import reduce
 import numpy as np
 
 from graphcut import progress
-from graphcut.analysis.footprint import footprint
 from graphcut.analysis.infer import concrete_facts
 from graphcut.check.compare import Difference
 from graphcut.check.judge import Judge
@@ -30,10 +30,6 @@ from graphcut.ort.assignment import Assignment
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values, parse_type
 from graphcut.ort.worker import RunError
-from graphcut.plan.order.schedule import schedule
-
-#: A window ends at this many bytes of activations, over all samples, or this many nodes.
-WINDOW_BYTES, _WINDOW_NODES = 128 << 20, 1000
 
 
 @dataclass(frozen=True)
@@ -60,8 +56,6 @@ class Bisection:
         self._runtime, self._providers, self._feeds = runtime, providers, feeds
         reference, candidate = models
         runtime.pair([reference], [candidate])
-        if new := {v.name for v in candidate.inputs} - {v.name for v in reference.inputs}:
-            raise InputError(f"the candidate's input '{min(new)}' is not one of the reference's")
         self._facts, self._their_facts = (concrete_facts(model, feeds[0]) for model in models)
         ours, theirs = (
             [name for node in model.index.order for name in model.index.nodes[node].output if name]
@@ -72,10 +66,10 @@ class Bisection:
             filter(self._comparable, filter(set(ours).__contains__, theirs))
         )
         if not self.joints:
-            raise InputError("the models have no tensor name in common, so no nodes can be matched")
+            raise InputError("no tensor of one model has a twin in the other\npair two with --map")
         self.reference, self.candidate = (Segments(model, self.joints) for model in models)
         #: The type of each value of the reference, as far as it has run.
-        self.types = {value.name: _unshaped(value.type) for value in reference.feedable}
+        self.types = {value.name: unshaped(value.type) for value in reference.feedable}
         self._judge = Judge(Subject(reference), [], tolerance)
         #: What each side's provider took and left, in the sessions so far.
         self.assignments = Assignment(), Assignment()
@@ -88,7 +82,7 @@ class Bisection:
 
     def run(self, wanted: Container[str], accumulate: bool) -> list[Finding]:
         """Compare the joints in `wanted`."""
-        windows = self._windows()
+        windows = self.reference.windows(self._facts, len(self._feeds))
         if drawn := set(self.unchecked):
             joints = (name for name in self.joints if name in wanted)
             wanted = {name for name in joints if drawn.isdisjoint(self.candidate.nodes([name]))}
@@ -120,22 +114,6 @@ class Bisection:
                 for name in [name for name in values if last_use.get(name, -1) <= number]:
                     del values[name]
         return findings
-
-    def _windows(self) -> list[list[int]]:
-        """Return the reference's nodes, in an order that keeps few values waiting."""
-        index = self.reference.index
-        dag = index.dag
-        problem = footprint(self.reference.model, self._facts).problem(range(dag.values))
-        windows: list[list[int]] = [[]]
-        filled = 0
-        for node in schedule(problem, [index.order], effort=0.02).order:
-            size = len(self._feeds) * sum(problem.size[value] for value in dag.writes[node])
-            if windows[-1] and (filled + size > WINDOW_BYTES or len(windows[-1]) >= _WINDOW_NODES):
-                windows.append([])
-                filled = 0
-            windows[-1].append(node)
-            filled += size
-        return windows
 
     def _targets(self, windows: list[list[int]], wanted: Container[str]) -> list[list[str]]:
         """Give each joint the first window by which the reference has all that it depends on."""
@@ -234,7 +212,7 @@ def _shaped(proto: pb.TypeProto, name: str, samples: list[Values]) -> pb.TypePro
     return ValueFacts(proto.tensor_type.elem_type, dims).type_proto()
 
 
-def _unshaped(proto: pb.TypeProto) -> pb.TypeProto:
+def unshaped(proto: pb.TypeProto) -> pb.TypeProto:
     return (
         ValueFacts(proto.tensor_type.elem_type).type_proto()
         if proto.HasField("tensor_type")

@@ -28,13 +28,16 @@ class Culprit:
     cosine: float | None
     #: onnxruntime's message, or how shapes or types differ.
     problem: str | None
-    #: Earlier nodes of the candidate whose values the reference lacks; any may be at fault.
+    #: Other nodes of the candidate whose values the reference lacks; any may be at fault.
     #: In a conversion, the layer's other nodes in the reference.
     includes: list[str]
     #: In a conversion, as in `RankedLayer`.
     share: float | None = None
     snr_db: float | None = None
     cause: str | None = None
+    #: The twins of `node` and `tensor` in the reference.
+    reference_node: str | None = None
+    reference_tensor: str | None = None
 
 
 def culprit_of(finding: Finding, node: str, op: str, includes: list[str]) -> Culprit:
@@ -50,6 +53,8 @@ def culprit_of(finding: Finding, node: str, op: str, includes: list[str]) -> Cul
         cosine=difference.cosine,
         problem=problem,
         includes=includes,
+        reference_node=node,
+        reference_tensor=finding.name,
     )
 
 

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from graphcut.analysis.match.graph import NONE, FlatGraph
 from graphcut.analysis.scopes import Scopes, outline
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.bisect_result import MODULE_ROWS, Culprit, ModuleError, culprit_of
 from graphcut.check.comparison import Comparison
+from graphcut.check.joints import aligned
 from graphcut.check.randomness import REASON
 from graphcut.check.reproducer import write_reproducer
+from graphcut.check.segments import Segments
 from graphcut.errors import CheckError, InputError, some
 from graphcut.inputs.sizes import dims_of
+from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.ort.providers import Provider
+
+#: Two exporters that fold the same weights round them differently, which moves a result this far.
+_ROUNDING = 2e-6
 
 
 def blame(
@@ -27,16 +35,21 @@ def blame(
     accumulate: bool,
     reproducer: Path | None,
     insists: bool,
+    stated: Collection[str] | None,
 ) -> dict[str, Any]:
-    """Return the fields of a `BisectResult`. With `insists`, each provider must take a node."""
+    """Return the fields of a `BisectResult`. With `insists`, each provider must take a node.
+
+    `stated` are the tensors that the user paired; with None, all names mean the same on both sides.
+    """
     model, runtime = context.reference, context.runtime
     feeds = context.feeds()
-    bisection = Bisection(runtime, (model, other), pair, feeds, context.tolerance)
+    joined = other if stated is None else aligned(runtime, (model, other), pair, feeds, stated)
+    bisection = Bisection(runtime, (model, joined), pair, feeds, context.tolerance)
     findings = bisection.run(_in_scope(bisection, scope), accumulate)
     for provider, used in zip(pair, bisection.assignments, strict=True):
         if used.left and not used.taken and insists:
             raise CheckError(provider.took_nothing("those compared"))
-    unchecked = [bisection.candidate.index.label(n) for n in bisection.unchecked]
+    unchecked = [other.index.label(n) for n in bisection.unchecked]
     if unchecked:
         context.warn(f"{some(unchecked)} not compared: {REASON}")
         if not findings:
@@ -45,7 +58,7 @@ def blame(
     findings.sort(key=lambda finding: place[finding.name])
     faults = {finding.name for finding in findings if not finding.difference.ok}
     if not accumulate and scope is None:
-        faults |= _small_faults(context, bisection, findings, faults, pair)
+        faults |= _small_faults(context, bisection, other, findings, faults, pair)
 
     by_node: dict[int, Finding] = {}  # a node with several outputs is judged by its worst
     for finding in findings:
@@ -56,7 +69,7 @@ def blame(
             key=lambda f: (f.name in faults, f.difference.norm_error),
         )
     guilty = [finding for finding in by_node.values() if finding.name in faults]
-    culprits = [_culprit(bisection, finding) for finding in guilty]
+    culprits = [_culprit(bisection, other, finding) for finding in guilty]
     if reproducer is not None and guilty:
         smallest = min(zip(culprits, guilty, strict=True), key=lambda both: len(both[0].includes))[
             1
@@ -101,6 +114,7 @@ def _in_scope(bisection: Bisection, scope: Sequence[str] | None) -> Collection[s
 def _small_faults(
     context: Comparison,
     bisection: Bisection,
+    candidate: Model,
     findings: list[Finding],
     faults: set[str],
     pair: tuple[Provider, Provider],
@@ -124,9 +138,12 @@ def _small_faults(
         for f in small
         if same_kernels and len(both := ops(f.name)) == 1 and len(min(both)) == 1
     }
+    beyond_rounding = {f.name for f in small if f.difference.norm_error > _ROUNDING}
+    if faults or beyond_rounding:
+        changed &= beyond_rounding
     if not changed and (faults or not small):
         return set()
-    result = context.verdict(sides[1].model, pair[1].name)
+    result = context.verdict(candidate, pair[1].name)
     if all(output.ok for output in result.outputs if not output.optimised):
         return set()
     if changed:
@@ -141,10 +158,33 @@ def _small_faults(
     return {finding.name for finding in small if finding.difference.norm_error * 2 >= largest}
 
 
-def _culprit(bisection: Bisection, finding: Finding) -> Culprit:
-    index, node = bisection.candidate.index, bisection.candidate.producer(finding.name)
-    others = [index.label(n) for n in bisection.candidate.nodes([finding.name]) if n != node]
-    return culprit_of(finding, index.label(node), index.nodes[node].op_type, others)
+def _culprit(bisection: Bisection, candidate: Model, finding: Finding) -> Culprit:
+    """Name a stretch after its node with a weight that the other side lacks, or else its last."""
+    sides = bisection.reference, bisection.candidate
+    nodes = [side.nodes([finding.name]) for side in sides]
+    weights = [_weights(side, own) for side, own in zip(sides, nodes, strict=True)]
+    named = []
+    for side, own, others in zip(sides, weights, reversed(weights), strict=True):
+        lone = [node for kind, node in own.items() if kind not in others]
+        named.append(lone[0] if len(lone) == 1 else side.producer(finding.name))
+    twin, node = named
+    index, last = candidate.index, sides[1].producer(finding.name)
+    includes = [index.label(number) for number in nodes[1] if number != node]
+    place = list(sides[1].index.nodes[last].output).index(finding.name)
+    return replace(
+        culprit_of(finding, index.label(node), index.nodes[node].op_type, includes),
+        tensor=index.nodes[last].output[place],
+        reference_node=sides[0].index.label(twin),
+        reference_tensor=finding.name,
+    )
+
+
+def _weights(side: Segments, nodes: Sequence[int]) -> dict[Hashable, int]:
+    """Return the likeness of each weight in a stretch, with the node that applies it."""
+    graph = FlatGraph(side.carved(nodes))
+    numbers = {walk.first_output(side.index.nodes[node]): node for node in nodes}
+    found = (number for number in graph.main_weights if graph.nodes[number].home == NONE)
+    return {graph.likeness(n): numbers[walk.first_output(graph.nodes[n].proto)] for n in found}
 
 
 def _modules(

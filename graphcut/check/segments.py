@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
-from graphcut.ir import walk
+from graphcut.analysis.footprint import footprint
 from graphcut.ir.carve import Carver
+from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.plan.dag import ranks, reach
+from graphcut.plan.order.schedule import schedule
+
+#: A window ends at this many bytes of activations, over all samples, or this many nodes.
+WINDOW_BYTES, _WINDOW_NODES = 128 << 20, 1000
 
 
 class Segments:
@@ -43,6 +48,26 @@ class Segments:
             or (dag.producer[value] < 0 and not self._carver.is_weight(names[value]))
         ]
 
+    def windows(self, facts: Facts, samples: int) -> list[list[int]]:
+        """Return all nodes in runs that fit in memory, in an order that keeps few values waiting."""
+        dag = self.index.dag
+        problem = footprint(self.model, facts).problem(range(dag.values))
+        windows: list[list[int]] = [[]]
+        filled = 0
+        for node in schedule(problem, [self.index.order], effort=0.02).order:
+            size = samples * sum(problem.size[value] for value in dag.writes[node])
+            if windows[-1] and (filled + size > WINDOW_BYTES or len(windows[-1]) >= _WINDOW_NODES):
+                windows.append([])
+                filled = 0
+            windows[-1].append(node)
+            filled += size
+        return windows
+
+    def carved(self, nodes: Sequence[int]) -> Model:
+        """Return `nodes` as a model to look at: it has no types and no outputs."""
+        outside = (n for n in self._carver.needs(nodes) if not self._carver.is_weight(n))
+        return self._carver.carve(nodes, (pb.ValueInfoProto(name=name) for name in outside), ())
+
     def build(
         self,
         nodes: list[int],
@@ -66,8 +91,9 @@ class Segments:
             (pb.ValueInfoProto(name=name) for name in targets),
         )
         edit = Rewriter(subgraph)
-        edit.graph.ClearField("value_info")  # a faulty node's shape should differ, not refuse
-        walk.rename_reads(edit.graph.node, stand_ins)
+        edit.undeclare(subgraph.index.ids)  # a faulty node's shape should differ, not refuse
+        for node in subgraph.index.nodes if stand_ins else ():
+            edit.redirect(node, stand_ins)
         edit.set_control_edges([])
         subgraph = edit.finish(pins=())
         meanings = {value.name: value.name for value in subgraph.feedable}

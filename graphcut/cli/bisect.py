@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from graphcut.cli import common
+from graphcut.cli.diff import map_option
 
 
 @common.command(
@@ -35,13 +36,15 @@ from graphcut.cli import common
     metavar="OUT",
     help="Write the candidate with as few layers from the reference as it takes to pass.",
 )
+@map_option
 @common.check_options
 @common.html_option
 @common.json_option
 def command(**options: Any) -> int:
     """Find the nodes at which two models differ.
 
-    Tensors are matched by name. The layers of a quantised or float16 candidate are ranked by the
+    Tensors are paired by structure, weights and values, whatever their names.
+    The layers of a quantised or float16 candidate are ranked by the
     error that each causes at the outputs.
 
     With one model and no --providers, it is compared with what

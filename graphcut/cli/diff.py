@@ -8,6 +8,14 @@ import click
 
 from graphcut.cli import common
 
+map_option = click.option(
+    "--map",
+    multiple=True,
+    metavar="NAME=NAME",
+    callback=lambda _c, _p, items: dict(common.pairs(items, "NAME=NAME")),
+    help="Pair a tensor of the first model with one of the second. Repeatable.",
+)
+
 
 @common.command(
     "diff",
@@ -15,13 +23,7 @@ from graphcut.cli import common
 )
 @click.argument("first", type=common.PATH)
 @click.argument("second", type=common.PATH)
-@click.option(
-    "--map",
-    multiple=True,
-    metavar="NAME=NAME",
-    callback=lambda _c, _p, items: dict(common.pairs(items, "NAME=NAME")),
-    help="Pair an input or output of FIRST with one of SECOND. Repeatable.",
-)
+@map_option
 @common.html_option
 @common.json_option
 def command(**options: Any) -> int:

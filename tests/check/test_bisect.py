@@ -9,7 +9,7 @@ from helpers import DEMO, save
 from mutations import KINDS, mutate
 
 import graphcut
-from graphcut.check import bisect as engine
+from graphcut.check import segments as engine
 
 CHAIN = """g (float[N, 4] x) => (float[N, 4] y) <float w = {2}, float v = {3}> {
     ["/a/mul"] h = Mul(x, w)  ["/a/sin"] s = Sin(h)  ["/b/add"] k = Add(s, v)  ["/b/neg"] y = Neg(k) }"""

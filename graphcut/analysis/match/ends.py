@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from graphcut.analysis.match.graph import FlatGraph
 from graphcut.analysis.match.matcher import Matching, match
+from graphcut.errors import InputError, nearest
+from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import element_of, facts_of
 
@@ -16,6 +18,19 @@ class Ends(NamedTuple):
 
     inputs: dict[str, str]
     outputs: dict[str, str]
+
+
+def check_names(
+    names: Mapping[str, str], first: Model, second: Model, roles: tuple[str, str]
+) -> None:
+    """Raise unless `--map` pairs tensors that exist, one to one."""
+    for role, model, used in zip(roles, (first, second), (names, names.values()), strict=True):
+        for name in used:
+            if name not in model.index.ids:
+                hint = nearest(name, model.index.ids)
+                raise InputError(f"--map: the {role} has no tensor '{name}'{hint}")
+    if len(set(names.values())) < len(names):
+        raise InputError(f"--map pairs two tensors of the {roles[0]} with one of the {roles[1]}")
 
 
 def by_name(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphcut import progress
-from graphcut.analysis.match.ends import Ends, by_name, by_place, match_from
+from graphcut.analysis.match.ends import Ends, by_name, by_place, check_names, match_from
 from graphcut.analysis.match.graph import NONE, FlatGraph
 from graphcut.check.diff.change import Change, Changes, Kind
 from graphcut.check.diff.nodes import GraphDiff
 from graphcut.check.diff.result import DiffResult
-from graphcut.errors import InputError, nearest, some
+from graphcut.errors import some
 from graphcut.ir import walk
 from graphcut.ir.contents import Contents
 from graphcut.ir.inline import flattened
@@ -27,7 +27,7 @@ def compare_models(
     """`names` pairs tensors of the first model with those of the second."""
     progress.step("matching nodes")
     ours, theirs = (FlatGraph(flattened(model)) for model in (first, second))
-    check_names(names, ours.model, theirs.model)
+    check_names(names, ours.model, theirs.model, ("first model", "second model"))
     changes = Changes()
     ends = Ends(
         _signature("input", first.feedable, second.feedable, names, changes),
@@ -55,17 +55,6 @@ def compare_models(
         notes=notes,
         warnings=warnings,
     )
-
-
-def check_names(names: Mapping[str, str], first: Model, second: Model) -> None:
-    """Raise unless `--map` pairs tensors that exist, one to one."""
-    for which, model, used in (("first", first, names), ("second", second, names.values())):
-        for name in used:
-            if name not in model.index.ids:
-                hint = nearest(name, model.index.ids)
-                raise InputError(f"--map: the {which} model has no tensor '{name}'{hint}")
-    if len(set(names.values())) < len(names):
-        raise InputError("--map pairs two tensors of the first model with one of the second")
 
 
 def _signature(

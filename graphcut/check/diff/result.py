@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphcut.check.diff.change import Change
 from graphcut.errors import MismatchError, some
-from graphcut.shown import Report, Section, Table
+from graphcut.shown import Result, Section, Table
 from graphcut.units import count, show_size
 
 _NUMBER = re.compile(r"(\d+)")
@@ -20,7 +20,7 @@ _NAMED = 5
 
 
 @dataclass(frozen=True)
-class DiffResult(Report):
+class DiffResult(Result, shown_by="diff"):
     #: Whether the graphs and the weights are the same, whatever their inner names.
     same: bool
     added: list[Change]
@@ -36,9 +36,6 @@ class DiffResult(Report):
     @property
     def exit_code(self) -> int:
         return 0 if self.same else MismatchError.exit_code
-
-    def __repr__(self) -> str:
-        return f"<DiffResult: {self.finding()}>"
 
     def _of(self, *kinds: str) -> list[tuple[str, Change]]:
         lists = {"changed": self.changed, "removed": self.removed, "added": self.added}
