@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.analysis.match.weights import likeness, size_of
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
@@ -159,14 +160,14 @@ def _small_faults(
 
 
 def _culprit(bisection: Bisection, candidate: Model, finding: Finding) -> Culprit:
-    """Name a stretch after its node with a weight that the other side lacks, or else its last."""
+    """Name a stretch after the largest weight that the other side lacks, or its last node."""
     sides = bisection.reference, bisection.candidate
     nodes = [side.nodes([finding.name]) for side in sides]
     weights = [_weights(side, own) for side, own in zip(sides, nodes, strict=True)]
     named = []
     for side, own, others in zip(sides, weights, reversed(weights), strict=True):
-        lone = [node for kind, node in own.items() if kind not in others]
-        named.append(lone[0] if len(lone) == 1 else side.producer(finding.name))
+        lone = [found for kind, found in own.items() if kind not in others]
+        named.append(max(lone)[1] if lone else side.producer(finding.name))
     twin, node = named
     index, last = candidate.index, sides[1].producer(finding.name)
     includes = [index.label(number) for number in nodes[1] if number != node]
@@ -179,12 +180,15 @@ def _culprit(bisection: Bisection, candidate: Model, finding: Finding) -> Culpri
     )
 
 
-def _weights(side: Segments, nodes: Sequence[int]) -> dict[Hashable, int]:
-    """Return the likeness of each weight in a stretch, with the node that applies it."""
+def _weights(side: Segments, nodes: Sequence[int]) -> dict[Hashable, tuple[int, int]]:
+    """Return the size of each weight in a stretch and the node that applies it, by its likeness."""
     graph = FlatGraph(side.carved(nodes))
-    numbers = {walk.first_output(side.index.nodes[node]): node for node in nodes}
-    found = (number for number in graph.main_weights if graph.nodes[number].home == NONE)
-    return {graph.likeness(n): numbers[walk.first_output(graph.nodes[n].proto)] for n in found}
+    return {
+        likeness(weight): (size_of(weight), side.producer(walk.first_output(node.proto)))
+        for number, weights in graph.node_weights.items()
+        if (node := graph.nodes[number]).home == NONE
+        for weight in weights
+    }
 
 
 def _modules(

@@ -7,6 +7,9 @@ reference's value at the first tensor that differs, and run again.
 
 from __future__ import annotations
 
+from graphcut.analysis.match.tensors import MayPair
+from functools import partial
+import math
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -27,6 +30,8 @@ from graphcut.plan.dag import reach
 _SAMPLES = 3
 #: The faults in a row past which values are followed. Beyond them, shapes alone confirm a joint.
 _FAULTS = 4
+#: A fault fades downstream, but a difference that shrinks this many times has been undone.
+_HEALS = 1000
 
 
 def with_names_of(
@@ -34,26 +39,21 @@ def with_names_of(
 ) -> Model:
     """Give the candidate's inputs and outputs, and its tensors in `names`, the reference's names."""
     check_names(names, reference, candidate, ("reference", "candidate"))
-    pairs = dict(names)
-    for ours, theirs in (
-        (reference.inputs, candidate.inputs),
-        (reference.graph.output, candidate.graph.output),
-    ):
-        guessed = by_place(ours, theirs, by_name(ours, theirs, names))
+    guessed = {
+        name: twin
+        for ours, theirs in (
+            (reference.inputs, candidate.inputs),
+            (reference.graph.output, candidate.graph.output),
+        )
+        for name, twin in by_place(ours, theirs, by_name(ours, theirs, names)).items()
+        if name not in names and twin not in names.values()
         # A part of the reference has inner tensors for its outputs, and a longer model the reverse.
-        if guessed := {
-            name: twin
-            for name, twin in guessed.items()
-            if not (
-                _has_alike(candidate, name, reference) or _has_alike(reference, twin, candidate)
-            )
-            and name not in pairs
-            and twin not in pairs.values()
-        }:
-            listed = some((f"'{name}' with '{twin}'" for name, twin in guessed.items()), 3)
-            warn(f"paired {listed} by position; --map pairs others")
-        pairs |= guessed
-    candidate = _renamed(candidate, pairs)
+        if not (_has_alike(candidate, name, reference) or _has_alike(reference, twin, candidate))
+    }
+    if guessed:
+        listed = some((f"'{name}' with '{twin}'" for name, twin in guessed.items()), 3)
+        warn(f"paired {listed} by position; --map pairs others")
+    candidate = _renamed(candidate, {**names, **guessed})
     fed = [value.name for value in reference.feedable]
     if new := [value.name for value in candidate.inputs if value.name not in fed]:
         lone = [name for name in fed if name not in candidate.index.ids] or fed
@@ -109,20 +109,21 @@ def aligned(
     matching = match_from(ours, theirs, ends, outputs)
     written = set(_written(reference))
     named = {name: name for name in _written(candidate) if name in written}
-    if not names_hold(matching):
-        named = {}
-    elif not is_complete(matching) and named.keys() - outputs.keys():
-        matching = match_from(ours, theirs, ends | named, outputs)
-    known = ends | outputs | named
-    pairs = tensor_pairs(matching, known)
-    unpaired = written - pairs.keys(), set(_written(candidate)) - set(pairs.values())
-    if not is_complete(matching) and (all(unpaired) or pairs != known):
+    named = named if names_hold(matching) else {}
+    fixed = ends | outputs
 
-        def propose(found: Mapping[str, str]) -> dict[str, str]:
-            again = match_from(ours, theirs, ends | named | dict(found), outputs)
-            return tensor_pairs(again, known | dict(found))
+    def propose(found: Mapping[str, str], may_pair: MayPair) -> dict[str, str]:
+        """Extend `found` by names, and then by structure."""
+        taken = set(found.values())
+        seeds = {n: n for n in named if n not in found and n not in taken} | dict(found)
+        return tensor_pairs(match_from(ours, theirs, ends | seeds, outputs), fixed | seeds, may_pair)
 
-        pairs = _ByValues(runtime, models, providers, feeds[:_SAMPLES], known).confirm(propose)
+    if is_complete(matching):
+        pairs = tensor_pairs(matching, fixed | named)
+    elif named.keys() in (written, set(_written(candidate))):  # no other pair is left to find
+        pairs = fixed | named
+    else:
+        pairs = _ByValues(runtime, models, providers, feeds[:_SAMPLES], fixed).confirm(propose)
     fed = {value.name for value in candidate.inputs}
     return _renamed(candidate, pairs, avoid=reference.index.ids.keys() - fed)
 
@@ -144,19 +145,23 @@ class _ByValues:
         self._ours = Sketcher(runtime, models[0], providers[0], feeds).run()
         self._sketcher = Sketcher(runtime, models[1], providers[1], feeds)
 
-    def confirm(self, propose: Callable[[Mapping[str, str]], dict[str, str]]) -> dict[str, str]:
+    def confirm(self, propose: Callable[[Mapping[str, str], MayPair], dict[str, str]]) -> dict[str, str]:
         """Return the joints. `propose` extends some pairs by structure."""
         faults: dict[str, str] = {}
         given: list[Values] = []
         for _ in range(_FAULTS + 1):
             theirs = self._sketcher.run(given)
-            pairs = propose(faults | self._equal(theirs, faults))
+            pairs = propose(faults | self._equal(theirs, faults), partial(self._may_pair, theirs))
             pairs, differing = self._sift(pairs, theirs, faults)
             first = self._first(differing)
             if not first or not (given := self._values(faults | first)):
                 break
             faults |= first
         return pairs
+
+    def _may_pair(self, theirs: Mapping[str, Sketch], name: str, twin: str) -> bool:
+        one, other = self._ours.get(name), theirs.get(twin)
+        return not one or not other or one.shapes == other.shapes
 
     def _equal(self, theirs: Mapping[str, Sketch], faults: Mapping[str, str]) -> dict[str, str]:
         fixed = {**self._known, **faults}
@@ -177,31 +182,41 @@ class _ByValues:
 
         A difference that a later tensor does not show is another way to the same result.
         """
-        index = self._candidate.index
-        agreeing = {
-            twin
-            for name, twin in pairs.items()
-            if name in self._ours and twin in theirs and self._ours[name].agrees(theirs[twin])
-        }
-        # Nothing passes a fault, as its readers were given the reference's value.
-        cut = {index.ids[twin] for twin in faults.values()}
-        sources = [
-            [index.dag.producer[v] for v in values if index.dag.producer[v] >= 0 and v not in cut]
-            for values in index.dag.reads
-        ]
-        telling = (twin for twin in agreeing if theirs[twin].is_telling)
-        harmless = reach(map(self._producer, telling), sources)
+        sketches = {name: (self._ours.get(name), theirs.get(twin)) for name, twin in pairs.items()}
+        later = self._least_errors(
+            {
+                pairs[name]: one.error(other)
+                for name, (one, other) in sketches.items()
+                if one and other and other.is_telling and one.agrees(other)
+            },
+            set(faults.values()),
+        )
         kept, differing = {}, {}
         for name, twin in pairs.items():
-            one, other = self._ours.get(name), theirs.get(twin)
-            if twin in agreeing or name in faults or not one:
+            one, other = sketches[name]
+            if not one or name in faults or (other and one.agrees(other)):
                 kept[name] = twin
-            elif self._producer(twin) in harmless or (other and not _may_be_twins(one, other)):
-                if name in self._known:
-                    kept[name] = twin
-            else:
-                kept[name] = differing[name] = twin
+                continue
+            is_undone = other and one.error(other) > _HEALS * later[twin]
+            is_likely = not other or name == twin or _may_be_twins(one, other)
+            if is_likely and not is_undone:
+                differing[name] = twin
+            if name in differing or name in self._known:
+                kept[name] = twin
         return kept, differing
+
+    def _least_errors(
+        self, errors: Mapping[str, float], given: Collection[str]
+    ) -> dict[str, float]:
+        """Return the least of `errors` at or after each tensor. Nothing passes one that is `given`."""
+        index = self._candidate.index
+        least = [errors.get(name, math.inf) for name in index.names]
+        for node in reversed(index.order):
+            after = min((least[value] for value in index.dag.writes[node]), default=math.inf)
+            for value in index.dag.reads[node]:
+                if index.names[value] not in given:
+                    least[value] = min(least[value], after)
+        return dict(zip(index.names, least, strict=True))
 
     def _producer(self, twin: str) -> int:
         index = self._candidate.index

@@ -50,11 +50,16 @@ class Sketch:
     def is_telling(self) -> bool:
         return len(np.unique(self.points)) > _DISTINCT + len(self.shapes) and self.length < math.inf
 
-    def agrees(self, other: Sketch) -> bool:
+    def error(self, other: Sketch) -> float:
+        """Return the distance to another sketch, relative to the shorter of the two."""
         if self.shapes != other.shapes:
-            return False
-        allowed = max(self.tolerance, other.tolerance) * min(self.length, other.length)
-        return bool(np.linalg.norm(self.points - other.points) <= allowed)
+            return math.inf
+        distance = float(np.linalg.norm(self.points - other.points))
+        shorter = min(self.length, other.length)
+        return distance and (distance / shorter if shorter else math.inf)
+
+    def agrees(self, other: Sketch) -> bool:
+        return self.error(other) <= max(self.tolerance, other.tolerance)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,7 +76,7 @@ def _sketch(values: Sequence[object]) -> Sketch | None:
     with np.errstate(all="ignore"):
         for flat in (array.ravel() for array in arrays):
             mean_square = np.mean(np.square(flat, dtype=np.float64)) if flat.size else 0.0
-            points += [flat[_places(flat.size)], np.sqrt([mean_square])]
+            points += [flat[_places(flat.size)], np.array([math.sqrt(mean_square)])]
     # A mask's infinity must equal itself, and its length must stay finite.
     largest = float(np.finfo(np.float32).max)
     finite = np.nan_to_num(np.concatenate(points, dtype=np.float64), False, 0, largest, -largest)

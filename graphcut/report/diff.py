@@ -9,3 +9,7 @@ from graphcut.report.terminal import line, show_sections
 def show(result: DiffResult) -> None:
     show_sections(result.sections())
     line(result.finding())
+
+
+def headline(result: DiffResult) -> str:
+    return result.finding()

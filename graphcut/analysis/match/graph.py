@@ -200,22 +200,22 @@ class FlatGraph:
         return [self.producer[v] for v in node.inputs if v != NONE and self.producer[v] != NONE]
 
     @cached_property
-    def main_weights(self) -> dict[int, walk.Weight]:
-        """The largest distinctive weight of each node, also if it is converted or transposed first."""
+    def node_weights(self) -> dict[int, list[walk.Weight]]:
+        """The distinctive weights of each node, also those that are converted or transposed first."""
         behind = {v: weight for v, weight in self.weights.items() if size_of(weight) >= DISTINCTIVE}
         found = {}
         for number, node in enumerate(self.nodes):
             if read := [behind[value] for value in node.inputs if value in behind]:
-                largest = max(read, key=size_of)
                 if not self.constant.issuperset(node.inputs):
-                    found[number] = largest
+                    found[number] = read
                 elif node.outputs and node.outputs[0] != NONE:
-                    behind[node.outputs[0]] = largest
+                    behind[node.outputs[0]] = max(read, key=size_of)
         return found
 
-    def likeness(self, number: int) -> Hashable | None:
-        weight = self.main_weights.get(number)
-        return None if weight is None else likeness(weight)
+    @cached_property
+    def main_weights(self) -> dict[int, walk.Weight]:
+        return {number: max(read, key=size_of) for number, read in self.node_weights.items()}
+
 
 
 def op_name(node: pb.NodeProto) -> str:

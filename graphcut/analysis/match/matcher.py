@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 from graphcut.analysis.match.graph import NONE, FlatGraph
-from graphcut.analysis.match.weights import size_of
+from graphcut.analysis.match.weights import likeness, size_of
 
 #: One of our nodes or values, and one of theirs.
 Pair = tuple[int, int]
@@ -86,8 +86,9 @@ class _Matcher:
                 (self._linked, partial(self._bridge, self._op_and_size, True)),
                 (self._operands, partial(self._bridge, self._op_and_size, False)),
                 (self._operands, partial(self._producers, self._reads_in_order)),
-                (self._linked, partial(self._bridge, self._op, True)),
-                (self._operands, partial(self._bridge, self._op, False)),
+                (self._operands, self._link_across_gap),
+                (self._linked, partial(self._bridge, self._op_and_arity, True)),
+                (self._operands, partial(self._bridge, self._op_and_arity, False)),
             ]
         )
         # What is left hangs on nothing that is paired, as dead nodes may.
@@ -103,10 +104,10 @@ class _Matcher:
             if done[level] == len(pairs):
                 level += 1
                 continue
-            before = len(self._paired)
+            before = len(self._paired) + len(self._linked)
             rule(*pairs[done[level]])
             done[level] += 1
-            if len(self._paired) > before:
+            if len(self._paired) + len(self._linked) > before:
                 level = 0
 
     # Recording pairs
@@ -195,6 +196,10 @@ class _Matcher:
         reads = (graph.contents.get(value, 0) for value in graph.nodes[node].inputs)
         return graph.kinds[node], self._home(side, node), *reads
 
+    def _op_and_arity(self, side: int, node: int) -> Hashable:
+        graph = self._graphs[side]
+        return self._op(side, node), sum(v not in graph.constant for v in graph.nodes[node].inputs)
+
     def _op_and_size(self, side: int, node: int) -> Hashable | None:
         weight = self._graphs[side].main_weights.get(node)
         return None if weight is None else (self._op(side, node), size_of(weight))
@@ -222,7 +227,7 @@ class _Matcher:
         ours, theirs = self._graphs
 
         def similar(side: int, node: int) -> Hashable | None:
-            found = self._graphs[side].likeness(node)
+            found = likeness(self._graphs[side].main_weights[node])
             return found and (self._op(side, node), found)
 
         for key in (self._label, similar):
@@ -245,6 +250,14 @@ class _Matcher:
             found = key(0, ours)
             if found is not None and found == key(1, theirs):
                 self._pair(ours, theirs)
+
+    def _link_across_gap(self, one: int, other: int) -> None:
+        """Take two operands for twins though their producers differ, so that other readers pair."""
+        if all(
+            value not in graph.constant and self._is_free(side, graph.producer[value])
+            for side, (graph, value) in enumerate(zip(self._graphs, (one, other), strict=True))
+        ):
+            self._link(one, other)
 
     def _sources(self, one: int, other: int) -> None:
         """Pair the producers of operands that are no longer in the same place."""

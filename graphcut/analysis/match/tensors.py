@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from collections.abc import Iterator, Mapping
 
 from graphcut.analysis.match.graph import NONE, FlatGraph
@@ -10,8 +11,13 @@ from graphcut.analysis.match.matcher import Matching, Pair
 #: Names hold if this many agree for each that clashes. Duplicate nodes may be paired crosswise.
 _AGREEMENTS = 50
 
+#: Says of our tensor and theirs whether nothing rules out that they are twins.
+MayPair = Callable[[str, str], bool]
 
-def tensor_pairs(matching: Matching, known: Mapping[str, str]) -> dict[str, str]:
+
+def tensor_pairs(
+    matching: Matching, known: Mapping[str, str], may_pair: MayPair = lambda _one, _other: True
+) -> dict[str, str]:
     """Return `known`, and further pairs of computed tensors, from our names to theirs.
 
     A node that was changed may have absorbed the next one, as a Conv does a BatchNormalization.
@@ -32,7 +38,7 @@ def tensor_pairs(matching: Matching, known: Mapping[str, str]) -> dict[str, str]
     for one, other in (*unchanged, *operands, *changed):
         if _is_computed(ours, one) and _is_computed(theirs, other):
             name, twin = ours.names[one], theirs.names[other]
-            if name not in found and twin not in taken:
+            if name not in found and twin not in taken and may_pair(name, twin):
                 found[name] = twin
                 taken.add(twin)
     return found
@@ -50,12 +56,18 @@ def _is_computed(graph: FlatGraph, value: int) -> bool:
 
 
 def is_complete(matching: Matching) -> bool:
-    """Whether each node that depends on an input has a twin."""
+    """Whether each node that depends on an input has a twin, which reads the twins of its operands."""
     return all(
         number in pairs or graph.constant.issuperset(node.outputs)
         for graph, pairs in zip(matching.graphs, matching.nodes, strict=True)
         for number, node in enumerate(graph.nodes)
-    )
+    ) and all(_have_same_operands(matching, one, other) for one, other in matching.nodes[0].items())
+
+
+def _have_same_operands(matching: Matching, one: int, other: int) -> bool:
+    ours, theirs = matching.graphs
+    reads = zip(ours.nodes[one].inputs, theirs.nodes[other].inputs, strict=False)
+    return all(a in ours.constant or matching.values[0].get(a) == b for a, b in reads)
 
 
 def names_hold(matching: Matching) -> bool:
@@ -66,25 +78,26 @@ def names_hold(matching: Matching) -> bool:
     """
     ours, theirs = matching.graphs
     outputs = {*ours.model.output_names, *theirs.model.output_names}
-    agree = clash = 0
+    agree = differ = clash = 0
     for one, other in _sure_pairs(matching):
         name, twin = ours.names[one], theirs.names[other]
         if name == twin:
             agree += 1
         elif not outputs & {name, twin}:  # an output's name moves to a node that is appended
-            clash += name in theirs.ids or twin in ours.ids
-    return clash * _AGREEMENTS <= agree
+            # A fused node takes the name of the last that it absorbed, which is then unpaired.
+            clash += theirs.ids.get(name) in matching.values[1] or ours.ids.get(twin) in matching.values[0]
+            differ += name not in theirs.ids and twin not in ours.ids
+    return max(clash * _AGREEMENTS, differ) <= agree
 
 
 def _sure_pairs(matching: Matching) -> Iterator[Pair]:
-    """Yield the results of nodes that have the same op, attributes, weights and operands."""
+    """Yield the results of nodes that do the same with the same weight, or the same operands."""
     ours, theirs = matching.graphs
     for one, other in matching.nodes[0].items():
         our_node, their_node = ours.nodes[one], theirs.nodes[other]
-        reads = zip(our_node.inputs, their_node.inputs, strict=False)
-        if ours.labels[one] == theirs.labels[other] and (
-            one in ours.main_weights
-            or all(a in ours.constant or matching.values[0].get(a) == b for a, b in reads)
+        has_same_weight = one in ours.main_weights and ours.labels[one] == theirs.labels[other]
+        if has_same_weight or (
+            ours.kinds[one] == theirs.kinds[other] and _have_same_operands(matching, one, other)
         ):
             for pair in zip(our_node.outputs, their_node.outputs, strict=False):
                 if _is_computed(ours, pair[0]) and _is_computed(theirs, pair[1]):

@@ -124,9 +124,15 @@ def _is_real(tensor: pb.TensorProto) -> bool:
     return tensor.data_type not in (_T.STRING, _T.COMPLEX64, _T.COMPLEX128)
 
 
+def _is_integer(tensor: pb.TensorProto) -> bool:
+    return "INT" in _T.DataType.Name(tensor.data_type)
+
+
 def distance(one: Weight, other: Weight) -> Distance | None:
     """Return how far `other` is from `one`, if their elements correspond."""
     if not (isinstance(one, _T) and isinstance(other, _T) and _is_real(one) and _is_real(other)):
+        return None
+    if _is_integer(one) != _is_integer(other):  # quantised elements mean nothing without a scale
         return None
     ours, theirs = ([size for size in tensor.dims if size != 1] for tensor in (one, other))
     found = []

@@ -2,17 +2,20 @@
 
 A conversion holds one value in several forms: before and after a Cast, or a Q and a DQ. Names say
 which value that is, with the suffixes and the folded activations of quantisers taken into account.
-Where names are lost, the graph's structure does.
+Where names are lost, the matcher of `analysis/match` does.
 """
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from graphcut.analysis.match.ends import match_from
+from graphcut.analysis.match.graph import FlatGraph
+from graphcut.analysis.match.matcher import Matching
+from graphcut.analysis.match.tensors import names_hold, tensor_pairs
 from graphcut.check.precision import is_float, is_quantised
 from graphcut.ir import walk
 from graphcut.ir.facts import Facts
@@ -93,6 +96,18 @@ def match(reference: Side, candidate: Side) -> dict[str, Joint]:
     return _Matcher(reference, candidate).joints()
 
 
+def _plain_op(node: pb.NodeProto) -> str:
+    return _OP_AFFIX.sub("", node.op_type)
+
+
+def _may_be_equal(ours: Sequence[object] | None, theirs: Sequence[object] | None) -> bool:
+    if ours is None or theirs is None:
+        return True
+    sizes = zip(ours, theirs, strict=False)
+    numbers = (pair for pair in sizes if isinstance(pair[0], int) and isinstance(pair[1], int))
+    return len(ours) == len(theirs) and all(one == other for one, other in numbers)
+
+
 class _Matcher:
     def __init__(self, reference: Side, candidate: Side) -> None:
         self._ours, self._theirs = reference, candidate
@@ -107,6 +122,7 @@ class _Matcher:
         #: The reference's name for each family.
         self._names = {name: name for name in self._inputs}
         self._taken = set(self._inputs)
+        self._names_hold = names_hold(self._match_without_names())
         self._gather()
 
     def _gather(self) -> None:
@@ -125,8 +141,10 @@ class _Matcher:
     def _converts(self, node: pb.NodeProto) -> bool:
         """Whether a node only changes the form of a value, and the reference does not have it."""
         twin = self._ours.maker(node.output[0])
-        if twin and twin.op_type == node.op_type:
-            return False
+        is_shared = twin and twin.op_type == node.op_type and self._names_hold
+        return not is_shared and self._changes_form(node)
+
+    def _changes_form(self, node: pb.NodeProto) -> bool:
         if op_of(node).quantisation:
             return all(map(self._theirs.is_constant, filter(None, node.input[1:])))
         if walk.is_op(node, "Cast"):
@@ -135,42 +153,47 @@ class _Matcher:
 
     def joints(self) -> dict[str, Joint]:
         for root, family in self._families.items():
-            self._name(root, [n for n in family if n in self._outputs] + family[::-1])
-        for root, family in self._families.items():
-            self._name(root, [name.removesuffix(_TENSOR_SUFFIX) for name in family])
-        for root in self._families:
-            if root not in self._names:
-                self._name(root, self._by_structure(root))
+            self._name(root, [name for name in family if name in self._outputs])
+        if self._names_hold:
+            for root, family in self._families.items():
+                self._name(root, family[::-1])
+            for root, family in self._families.items():
+                self._name(root, [name.removesuffix(_TENSOR_SUFFIX) for name in family])
+        for root in list(self._names):
+            self._unfold(root)
+        if unnamed := [root for root in self._families if root not in self._names]:
+            self._name_by_structure()
+        for root in unnamed:
             self._unfold(root)
         found = (self._joint(root) for root in self._families if root in self._names)
         return {joint.name: joint for joint in found if joint}
 
-    def _name(self, root: str, guesses: Collection[str] | Iterator[str]) -> None:
+    def _name(self, root: str, guesses: Collection[str]) -> None:
         free = (name for name in guesses if name in self._known and name not in self._taken)
         if root not in self._names and (name := next(free, None)):
             self._names[root] = name
             self._taken.add(name)
 
-    @cached_property
-    def _by_reads(self) -> dict[tuple[str, frozenset[str]], list[pb.NodeProto]]:
-        """The reference's nodes, by their op and the tensors that they read, weights aside."""
-        ours, found = self._ours, defaultdict(list)
-        for node in map(ours.model.index.nodes.__getitem__, ours.live):
-            reads = frozenset(n for n in node.input if n and not ours.is_constant(n))
-            found[node.op_type, reads].append(node)
-        return found
+    def _match(self, known: Mapping[str, str], aliases: Mapping[str, str]) -> Matching:
+        """Match the graphs with their ops unquantised, and each of `aliases` as its source."""
+        outputs = {name: name for name in self._ours.model.output_names if name in self._outputs}
+        theirs = FlatGraph(self._theirs.model, aliases, _plain_op)
+        return match_from(FlatGraph(self._ours.model, spelling=_plain_op), theirs, known, outputs)
 
-    def _by_structure(self, root: str) -> Iterator[str]:
-        """Yield the outputs of the reference's nodes that do the same to the same tensors."""
-        theirs, node = self._theirs, self._theirs.maker(root)
-        if not node:
-            return
-        read = [name for name in node.input if name and not theirs.is_constant(name)]
-        names = frozenset(self._names.get(self._root.get(name, ""), "") for name in read)
-        twins = self._by_reads.get((_OP_AFFIX.sub("", node.op_type), names), [])
-        own, place = NODE_SUFFIX.sub("", walk.text(node.name)), list(node.output).index(root)
-        for twin in sorted(twins, key=lambda twin: twin.name != own):
-            yield from twin.output[place : place + 1]
+    def _match_without_names(self) -> Matching:
+        nodes = map(self._theirs.model.index.nodes.__getitem__, self._theirs.live)
+        aliases = {node.output[0]: node.input[0] for node in nodes if self._changes_form(node)}
+        return self._match({name: name for name in self._inputs}, aliases)
+
+    def _name_by_structure(self) -> None:
+        known = {name: root for root, name in self._names.items()}
+        aliases = {form: root for form, root in self._root.items() if form != root}
+        for name, root in tensor_pairs(self._match(known, aliases), known, self._may_pair).items():
+            self._name(root, [name])
+
+    def _may_pair(self, name: str, root: str) -> bool:
+        ours, theirs = self._ours.facts[name].dims, self._theirs.facts[root].dims
+        return root in self._families and _may_be_equal(ours, theirs)
 
     def _unfold(self, root: str) -> None:
         """Take a quantised tensor for the activation after it, if the candidate has dropped that."""

@@ -65,20 +65,20 @@ class DiffResult(Result, shown_by="diff"):
         )
         rows = [[what[0], place, what[1]] for place, what, _ in _folded(ends)]
         rows += [[f"{c.kind} {verb}", c.name, c.detail] for verb, c in self._of("opset", "model")]
-        yield _section("Signature and opsets", ["signature", "name", "difference"], rows)
+        yield _section("Signature and opsets", ["signature", "name", "change"], rows)
         rows = [
             [place, f"{len(changes):,}", *what]
             for place, what, changes in _folded(_node_rows(self._of("node")))
         ]
-        yield _section("Nodes", ["nodes in", ">times", "op", "difference"], rows)
-        header = ["weights of", ">times", "op", ">moved by", ">max abs", "difference"]
+        yield _section("Nodes", ["nodes in", ">times", "op", "change"], rows)
+        header = ["weights of", ">times", "op", ">moved by", ">largest difference", "change"]
         yield _section("Weights", header, _weight_rows(self._of("weight")))
         notes = [f"also differs, but does not count: {'; '.join(self.notes)}"] if self.notes else []
         yield Section("Apart from the graph", notes)
 
 
 class _Row(NamedTuple):
-    #: A module or a name. Rows are folded if these differ only in their numbers.
+    #: A module or a name. Rows are folded if these differ only in their numbers, or are empty.
     place: str
     what: tuple[str, ...]
     change: Change
@@ -88,8 +88,6 @@ def _section(title: str, header: list[str], rows: list[list[str]]) -> Section:
     return Section(title, [Table(header, rows), ""] if rows else [])
 
 
-def _place(change: Change) -> str:
-    return change.scope or change.node or change.name
 
 
 def _node_rows(listed: Sequence[tuple[str, Change]]) -> Iterator[_Row]:
@@ -97,16 +95,16 @@ def _node_rows(listed: Sequence[tuple[str, Change]]) -> Iterator[_Row]:
     groups = defaultdict[object, tuple[list[Change], list[Change]]](lambda: ([], []))
     for verb, change in listed:
         if verb == "changed":
-            yield _Row(_place(change), (change.op or "", change.detail), change)
+            yield _Row(change.scope, (change.op or "", change.detail), change)
         else:
-            key = (verb, _place(change)) if change.replacement is None else change.replacement
+            key = (verb, change.scope or change.name) if change.replacement is None else change.replacement
             groups[key][verb == "added"].append(change)
     for removed, added in groups.values():
         last = (removed or added)[-1]
         verb = (
             f"replaced by {_ops(added)}" if removed and added else "added" if added else "removed"
         )
-        yield _Row(_place(last), (_ops(removed or added), verb), last)
+        yield _Row(last.scope, (_ops(removed or added), verb), last)
 
 
 def _ops(changes: Iterable[Change]) -> str:
@@ -117,7 +115,7 @@ def _ops(changes: Iterable[Change]) -> str:
 def _weight_rows(listed: Sequence[tuple[str, Change]]) -> list[list[str]]:
     """Return the weights that moved furthest first. A folded row has its largest figures."""
     rows = (
-        _Row(_place(c), (c.op or "", c.detail if verb == "changed" else f"{verb}: {c.detail}"), c)
+        _Row(c.scope, (c.op or "", c.detail if verb == "changed" else f"{verb}: {c.detail}"), c)
         for verb, c in listed
     )
     found = []
@@ -142,7 +140,8 @@ def _folded(rows: Iterable[_Row]) -> Iterator[tuple[str, tuple[str, ...], list[C
     for members in groups.values():
         pieces = zip(*(_NUMBER.split(row.place) for row in members), strict=True)
         place = "".join(_alternatives(list(dict.fromkeys(texts))) for texts in pieces)
-        yield place, members[0].what, [row.change for row in members]
+        names = (row.change.node or row.change.name for row in members)
+        yield place or some(names, 1), members[0].what, [row.change for row in members]
 
 
 def _alternatives(texts: list[str]) -> str:
