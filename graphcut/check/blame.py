@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.analysis.match.weights import likeness, size_of
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphcut.analysis.match.graph import NONE, FlatGraph
+from graphcut.analysis.match.weights import likeness, size_of
 from graphcut.analysis.scopes import Scopes, outline
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.check.bisect_result import MODULE_ROWS, Culprit, ModuleError, culprit_of

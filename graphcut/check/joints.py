@@ -7,15 +7,14 @@ reference's value at the first tensor that differs, and run again.
 
 from __future__ import annotations
 
-from graphcut.analysis.match.tensors import MayPair
-from functools import partial
 import math
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 from graphcut.analysis.match.ends import by_name, by_place, check_names, match_from
 from graphcut.analysis.match.graph import FlatGraph
-from graphcut.analysis.match.tensors import is_complete, names_hold, tensor_pairs
+from graphcut.analysis.match.tensors import MayPair, is_complete, names_hold, tensor_pairs
 from graphcut.check.candidate import needed_for
 from graphcut.check.sketch import Sketch, Sketcher, equal_pairs
 from graphcut.errors import InputError, some
@@ -116,7 +115,9 @@ def aligned(
         """Extend `found` by names, and then by structure."""
         taken = set(found.values())
         seeds = {n: n for n in named if n not in found and n not in taken} | dict(found)
-        return tensor_pairs(match_from(ours, theirs, ends | seeds, outputs), fixed | seeds, may_pair)
+        return tensor_pairs(
+            match_from(ours, theirs, ends | seeds, outputs), fixed | seeds, may_pair
+        )
 
     if is_complete(matching):
         pairs = tensor_pairs(matching, fixed | named)
@@ -145,7 +146,9 @@ class _ByValues:
         self._ours = Sketcher(runtime, models[0], providers[0], feeds).run()
         self._sketcher = Sketcher(runtime, models[1], providers[1], feeds)
 
-    def confirm(self, propose: Callable[[Mapping[str, str], MayPair], dict[str, str]]) -> dict[str, str]:
+    def confirm(
+        self, propose: Callable[[Mapping[str, str], MayPair], dict[str, str]]
+    ) -> dict[str, str]:
         """Return the joints. `propose` extends some pairs by structure."""
         faults: dict[str, str] = {}
         given: list[Values] = []

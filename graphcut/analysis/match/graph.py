@@ -7,13 +7,13 @@ inputs, and the If, Loop or Scan reads that entry and the body's outputs after i
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from graphcut.analysis.match import attributes
 from graphcut.analysis.match.attributes import Attributes
-from graphcut.analysis.match.weights import constant_value, fingerprint, likeness, size_of
+from graphcut.analysis.match.weights import constant_value, fingerprint, size_of
 from graphcut.ir import ops, walk
 from graphcut.ir.index import Index, node_label
 from graphcut.ir.model import Model
@@ -215,7 +215,6 @@ class FlatGraph:
     @cached_property
     def main_weights(self) -> dict[int, walk.Weight]:
         return {number: max(read, key=size_of) for number, read in self.node_weights.items()}
-
 
 
 def op_name(node: pb.NodeProto) -> str:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from graphcut.analysis.match.graph import NONE, FlatGraph
 from graphcut.analysis.match.matcher import Matching, Pair
@@ -85,7 +84,10 @@ def names_hold(matching: Matching) -> bool:
             agree += 1
         elif not outputs & {name, twin}:  # an output's name moves to a node that is appended
             # A fused node takes the name of the last that it absorbed, which is then unpaired.
-            clash += theirs.ids.get(name) in matching.values[1] or ours.ids.get(twin) in matching.values[0]
+            clash += (
+                theirs.ids.get(name) in matching.values[1]
+                or ours.ids.get(twin) in matching.values[0]
+            )
             differ += name not in theirs.ids and twin not in ours.ids
     return max(clash * _AGREEMENTS, differ) <= agree
 

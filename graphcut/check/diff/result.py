@@ -88,8 +88,6 @@ def _section(title: str, header: list[str], rows: list[list[str]]) -> Section:
     return Section(title, [Table(header, rows), ""] if rows else [])
 
 
-
-
 def _node_rows(listed: Sequence[tuple[str, Change]]) -> Iterator[_Row]:
     """Yield a row for each changed node and each replacement, and for the rest of each module."""
     groups = defaultdict[object, tuple[list[Change], list[Change]]](lambda: ([], []))
@@ -97,7 +95,11 @@ def _node_rows(listed: Sequence[tuple[str, Change]]) -> Iterator[_Row]:
         if verb == "changed":
             yield _Row(change.scope, (change.op or "", change.detail), change)
         else:
-            key = (verb, change.scope or change.name) if change.replacement is None else change.replacement
+            key = (
+                (verb, change.scope or change.name)
+                if change.replacement is None
+                else change.replacement
+            )
             groups[key][verb == "added"].append(change)
     for removed, added in groups.values():
         last = (removed or added)[-1]
