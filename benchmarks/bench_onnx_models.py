@@ -59,7 +59,7 @@ COMMANDS = {
 def cases() -> Iterator[tuple[str, onnx.ModelProto, dict]]:
     from onnx.backend.test.loader import load_model_tests
 
-    for kind in ("node", "simple", "pytorch-converted", "pytorch-operator"):
+    for kind in ("node", "simple"):
         with warnings.catch_warnings(action="ignore"):
             listed = sorted(load_model_tests(kind=kind), key=lambda case: case.name)
         for case in listed:

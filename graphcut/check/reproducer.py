@@ -11,6 +11,7 @@ import numpy as np
 from graphcut.check.bisect import Bisection, Finding
 from graphcut.errors import CheckError, InputError
 from graphcut.inputs.feeds import save_npz
+from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import facts_of
 from graphcut.ort.sessions import Runtime, Values
@@ -61,6 +62,6 @@ def write_reproducer(
                 ).type_proto()
         subgraph, _ = side.build(own, [name], types, inputs=inputs)
         edit = Rewriter(subgraph)
-        edit.graph.output[0].type.CopyFrom(types[name])
+        edit.set_outputs([pb.ValueInfoProto(name=name, type=types[name])])
         put_model(edit.finish(), folder / file)
     save_npz(folder / FILES[2], {n: values[n] for n in inputs})

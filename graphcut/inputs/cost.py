@@ -22,26 +22,26 @@ from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN
 from graphcut.ort.machine import machine_memory
 
-#: The work, beside their arithmetic, of a call to the child, a node, and an input or output.
+#: Fixed overheads, in units of work: of a call to the child, of a node, of an input or output.
 _CALL, _NODE, _VALUE = 5e5, 5e3, 5e4
 #: The work of loading a node, and of inferring its shapes; loading a weight takes 1 for each byte.
 _LOAD, _INFER = 6e4, 6e4
 #: Shapes are not inferred for a model with more nodes, as that would take longer than the runs.
 _MOST_NODES = 20_000
-#: A weight is taken to be applied this often where the size of what it meets depends on data.
+#: The assumed work for each element of a weight whose other operand has a data-dependent size.
 _APPLICATIONS = 1000 / 24
 
-#: A check loads and runs each of two models twice, and a trial runs on each once. So trials with
-#: this share of the work of one load and of the ordinary samples add a third to its time.
+#: The budget for trials, as a share of the work of one load and the ordinary samples. It adds
+#: about a third to a check's time, as the rest of the check does that work four times.
 _SHARE = 0.65
-#: Where a dimension is a batch, the ordinary samples keep it small and leave more to the trials.
+#: The share for a model with a dynamic batch, whose ordinary samples are cheaper.
 _SHARE_IF_BATCHED = 1.7
-#: The same share of the time that the two processes take to start.
+#: The budget for a tiny model: about a third of the time that a check takes to start.
 _BASE_WORK = 1.5e8
-#: A trial leaves a quarter of the remaining work to the others, unless it is at the model's limit.
+#: The most that one trial may take of the remaining budget; more at the model's longest input.
 _LARGEST_SHARE, _SHARE_AT_LIMIT = 0.75, 1.35
-#: The trials' results may take this many bytes, and one of their tensors this many elements, or
-#: else three times what the ordinary samples need.
+#: Memory limits for trials: bytes of all results, and elements of one tensor. Three times what
+#: the ordinary samples need is allowed too.
 _BASE_BYTES, _BASE_ELEMENTS = 1 << 25, 1 << 22
 #: The share of a run's work that is charged if the reference rejects it, which it does early.
 _REJECTED = 0.1
@@ -87,7 +87,7 @@ class CostModel:
         return max(ratios, default=1.0)
 
     def covers(self, sizes: Mapping[str, int]) -> bool:
-        """Say whether `scaled` is safe: attention grows faster than its input."""
+        """Say whether `sizes` are near enough to an inferred size to extrapolate linearly."""
         return any(all(sizes[n] <= known[n] for n in sizes) for known, _ in self._known)
 
     def scaled(self, sizes: Mapping[str, int]) -> Cost:
@@ -140,7 +140,7 @@ class Budget:
         #: What is left.
         self.work = _BASE_WORK + _SHARE * costs.load
         self.work += (_SHARE_IF_BATCHED if batched else _SHARE) * sum(cost.work for cost in usual)
-        self.work -= costs.inference / 2  # once, where a trial runs twice
+        self.work -= costs.inference / 2  # inference runs once, and work is counted for two models
         self.bytes = max(_BASE_BYTES, 3 * sum(size for _, size in ordinary))
         self._start = self.work
         self._typical = statistics.median(size for _, size in ordinary)
@@ -183,7 +183,7 @@ class Budget:
         self.work -= work * _REJECTED + self._costs.load * crashed
 
     def extend(self) -> None:
-        """Make room to look for branches, which matters more than the time."""
+        """Raise the budget, to search for inputs that reach untested branches."""
         self.work = max(self.work, self._start / 4)
 
 

@@ -231,7 +231,9 @@ class Draw:
             return np.array([1] * (count - 1) + [-1] * min(count, 1)).reshape(shape)
         if "axes" in uses:
             return np.arange(count).reshape(shape)
-        if len(shape) > 1 and shape[-1] > 1:  # a mask that is summed; attention trusts the sum
+        if (
+            len(shape) > 1 and shape[-1] > 1
+        ):  # contiguous ones, as fused attention takes their sum for the length
             return np.ones(shape)
         summed = len(shape) > 1 and "mask" in self.name
         return np.full(shape, 1 if summed else self.past + self.length - ("last" in uses))

@@ -1,4 +1,4 @@
-"""Running the reference on as many telling samples as a check can afford."""
+"""Running the reference on as many varied samples as a check can afford."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from graphcut.ort.worker import RunError
 
 #: The most trials planned, and the most made at random to reach a branch.
 _MOST_TRIALS, _MOST_RANDOM = 400, 300
-#: Where floats scaled by this give far fewer infinities and NaNs, those came from overflow.
+#: A test for overflow: floats scaled by this give far fewer infinities and NaNs.
 _SCALE_DOWN = 1e-3
 
 
@@ -174,7 +174,7 @@ class Hunt:
                     self.found.discarded_runs = True
 
     def _attempt(self, trial: Trial, listed: bool = True) -> tuple[Sample, float] | None:
-        """Run a trial at the first of its sizes that will do; return it and its work."""
+        """Run a trial at its first affordable, accepted size; return it and its work."""
         rejected = False
         for sizes in trial.sizes:
             if (key := repr((sizes, trial.patterns))) in self._tried:

@@ -26,7 +26,7 @@ _DEMANDED = (64, 96, 128, 224), (224, 256, 224, 224), (4000, 8000, 16000, 16000)
 _RARE = (60, 120, 180, 120), (840, 840, 840, 840), (512, 512, 1024, 512)
 #: Networks that halve an image five times need a multiple of this.
 _STRIDE = 32
-#: At most this many dimensions get sizes of their own, and may be taken for the other kind.
+#: At most this many dimensions get distinct sizes, and are tried both as batch and as length.
 _FEW = 8
 #: The most elements of one input, unless the model or the user asks for more.
 MOST_ELEMENTS = 1 << 24
@@ -36,7 +36,7 @@ Dims = dict[str, int]
 
 @dataclass(frozen=True)
 class Style:
-    """One way to choose sizes. Models hide demands on them, so styles are tried in turn."""
+    """One way to choose sizes. Several are tried, as models have undeclared constraints."""
 
     distinct: bool = True
     single_batch: bool = False
@@ -105,7 +105,7 @@ class Sizes:
         return self._symbols[name] != (name == style.swapped)
 
     def candidates(self, sample: int) -> Iterator[tuple[Style, Dims]]:
-        """Yield sizes to try for a sample, the most telling first."""
+        """Yield sizes to try for a sample, distinct ones first."""
         tried: list[Dims] = []
         for style in self._styles():
             sizes = self.of(style, sample)

@@ -1,4 +1,4 @@
-"""The samples that a tester would add to the ordinary ones, the most telling first."""
+"""The samples that a tester would add to the ordinary ones, the likeliest to find a fault first."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ Patterns = dict[str, Pattern]
 _LONG = (4_099, 2_053, 1_031, 521, 257, 131, 67)
 #: A position table may keep its first rows for padding.
 _RESERVED_ROWS = 2
-#: A table with fewer rows is more likely one of something else than of positions.
+#: A lookup table with fewer rows is not taken for a table of positions.
 _LEAST_POSITIONS = 16
 #: The most inputs, dimensions or constants of one input that each get trials of their own.
 _EACH = 24
 #: A batch of 1, a length of 1 and an empty cache come before all other trials.
 _MAIN_ONES = 3
-#: Beyond float16's range and int16's; within float32's whole numbers.
+#: A value that overflows float16 and int16, and is exact in float32.
 _LARGE_INTEGER = 100_003
-#: Times in seconds, milliseconds and nanoseconds, or ids: beyond float32's whole numbers, int32's
-#: range and float64's whole numbers.
+#: Timestamps in seconds, milliseconds and nanoseconds. The first is inexact in float32, the
+#: second overflows int32, and the third is inexact in float64.
 _TIMES = (1_700_000_001, 1_700_000_000_003, 1_700_000_000_000_000_007)
 #: The most constants, and dimensions, at which the two graphs are compared whatever it costs.
 _DIFFERING = 3
@@ -135,7 +135,7 @@ class Trials:
         limits = [limit - spare for limit in self.limits() for spare in (0, _RESERVED_ROWS)]
         for group in self._groups():
             lengths = [n for n in {*ladder, *limits} if n > 2 * self._sizes[group[0]]]
-            # A length beyond a true limit is refused at once, and at little cost.
+            # The reference rejects too long an input early, so trying one is cheap.
             yield self._stretched(f"a long {some(group, 2)}", group, sorted(lengths, reverse=True))
         if self._batches:
             sizes = [self._at(dict.fromkeys(self._batches, size)) for size in _LONG[-3:]]
@@ -146,7 +146,7 @@ class Trials:
         most = max(self.limits(), default=math.inf)
         marks = sorted((n for n in self._generator.differing if n < most), reverse=True)
         for mark, group in itertools.product(marks[:_DIFFERING], self._groups()[:_DIFFERING]):
-            # Just past the mark, a window drops too little to show.
+            # Go well past a window's length, so that enough is masked to change the outputs.
             lengths = [min(mark + mark // 8 + self._style.step, int(min(most, 2 * mark))), mark + 1]
             name = f"{some(group, 2)} beyond {mark}"
             yield replace(self._stretched(name, group, lengths), required=True)
@@ -181,7 +181,7 @@ class Trials:
 
         if self._floats:
             yield from of(self._floats, "floats")
-        if len(self._floats) > 1:  # as one of them may have to stay in its range
+        if len(self._floats) > 1:  # scale each alone too: another may reject large values
             yield from _interleaved(of([name], name) for name in self._floats[:_EACH])
 
     def _special(self, name: str) -> list[Any]:
@@ -198,7 +198,7 @@ class Trials:
             found.append(1)
         elif kind == "integer":
             found += [0, 1]
-        if role.sizing:  # what it is tested to equal is expected; a bound may be meant as no limit
+        if role.sizing:  # only values that it is compared equal to: a bound may be huge
             found = [
                 n for n in found if n in role.categories or (kind != "float" and n <= _LONG[0])
             ]
@@ -221,7 +221,7 @@ class Trials:
     def _settings(self) -> Iterator[Trial]:
         choices = self._choices()
         if len(choices) == 1 and set(choices) <= set(self._of("mask")):
-            return  # the ordinary samples have a lone flag both ways
+            return  # the ordinary samples already try a single flag as true and false
         flags = [name for name, found in choices.items() if set(found) == {0, 1}]
         for name, on in itertools.product(flags if len(flags) > 1 else (), (1, 0)):
             yield self._set(dict.fromkeys(flags, 1 - on) | {name: on})
@@ -270,7 +270,7 @@ class Trials:
         def of(name: str) -> Iterator[Trial]:
             found, count = self._special(name), self._counts[name]
             if count >= SETTING and set(found) == set(self._roles[name].bounds(self._sizes) or ()):
-                return  # every ordinary sample has a table's ends
+                return  # the ordinary samples already index the first and last row
             for start in range(0, len(found), count)[:_EACH]:
                 items = found[start : start + count]
                 what = f"{name} among {some(map(repr, items), 4)}"
@@ -298,7 +298,7 @@ class Trials:
                 ("largest", Pattern("among", [min(most, _LARGE_INTEGER)])),
                 ("smallest", Pattern("among", [max(least, -_LARGE_INTEGER)])),
             ):
-                # As extreme as floats, once a model converts them.
+                # A model may cast these to floats, so they count as extreme values.
                 if self._most_gain > _LARGE_INTEGER or what == "negative" or most < 256:
                     gain = abs(np.ravel(pattern.value)[0].item())
                     yield Trial(f"{what} {name}", [self._sizes], {name: pattern}, True, gain)
@@ -321,7 +321,7 @@ class Trials:
         for name in self._of("index")[:_EACH]:
             low, high = self._roles[name].bounds(self._sizes) or (0, 0)
             sizes = []
-            # Any free dimension can make room; the batch costs least, as it is never squared.
+            # Grow the batch if there is one: the cost is linear in it.
             for dim in self._batches + self._lengths:
                 if dim in self._generator.sizes.dims[name]:
                     times = math.ceil((high - low + 1) / max(self._counts[name], 1))
