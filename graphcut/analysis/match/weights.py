@@ -15,7 +15,7 @@ from graphcut.ir.stored import BITS, stored
 from graphcut.ir.walk import Weight
 
 #: The elements that are in memory at once. A multiple of 8, so that every block starts on a byte.
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 #: A fingerprint reads this many elements at the start, the middle and the end of a large weight.
 _SAMPLE = 1024
 #: A weight this far from its twin, relative to its length, may be its transpose.

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["input", "output", "opset", "node", "weight", "model"]
+#: Details of changes that hardly matter, which are shown last and in one row.
+COMMUTED, ROUNDED = "operands swapped, with the same result", "rounding only"
 
 
 @dataclass(frozen=True)

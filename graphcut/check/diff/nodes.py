@@ -16,7 +16,7 @@ from graphcut.analysis.match.graph import DISTINCTIVE, NONE, FlatNode
 from graphcut.analysis.match.matcher import Matching, Pair
 from graphcut.analysis.match.weights import fingerprint, is_equal, likeness, size_of
 from graphcut.analysis.scopes import Scopes
-from graphcut.check.diff.change import Change, Changes
+from graphcut.check.diff.change import COMMUTED, Change, Changes
 from graphcut.check.diff.values import attribute_changes, show_attribute, show_weight, weight_change
 from graphcut.ir import walk
 
@@ -110,8 +110,7 @@ class GraphDiff:
             for side, values in enumerate((before, after))
         ]
         if keys[0] != keys[1] and sorted(keys[0]) == sorted(keys[1]):
-            harmless = walk.is_op(ours.proto, *_COMMUTATIVE)
-            yield "operands in another order" + ", which gives the same result" * harmless
+            yield COMMUTED if walk.is_op(ours.proto, *_COMMUTATIVE) else "operands in another order"
             before, after = (
                 [value for _, value in sorted(zip(own, values, strict=True))]
                 for own, values in zip(keys, (before, after), strict=True)
@@ -159,6 +158,8 @@ class GraphDiff:
             return "none"
         if value in self._weights[side]:
             return f"the constant {show_weight(graph.weights[value])}"
+        if self._is_unpaired(side, value):
+            return f"the result of {graph.nodes[graph.producer[value]].op}"
         return f"'{graph.names[value]}'"
 
     # Nodes that one side lacks

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphcut.check.diff.change import Change
+from graphcut.check.diff.change import COMMUTED, ROUNDED, Change
 from graphcut.errors import MismatchError, some
 from graphcut.shown import Result, Section, Table
 from graphcut.units import count, show_size
@@ -70,8 +70,8 @@ class DiffResult(Result, shown_by="diff"):
             [place, f"{len(changes):,}", *what]
             for place, what, changes in _folded(_node_rows(self._of("node")))
         ]
-        yield _section("Nodes", ["nodes in", ">times", "op", "change"], rows)
-        header = ["weights of", ">times", "op", ">moved by", ">largest difference", "change"]
+        yield _section("Nodes", ["node", ">times", "op", "change"], rows)
+        header = ["weight", ">times", "op", ">moved by", ">largest difference", "change"]
         yield _section("Weights", header, _weight_rows(self._of("weight")))
         notes = [f"also differs, but does not count: {'; '.join(self.notes)}"] if self.notes else []
         yield Section("Apart from the graph", notes)
@@ -82,31 +82,35 @@ class _Row(NamedTuple):
     place: str
     what: tuple[str, ...]
     change: Change
+    #: Whether the row is about that one item, and so may be named after it.
+    is_single: bool = True
 
 
 def _section(title: str, header: list[str], rows: list[list[str]]) -> Section:
     return Section(title, [Table(header, rows), ""] if rows else [])
 
 
-def _node_rows(listed: Sequence[tuple[str, Change]]) -> Iterator[_Row]:
-    """Yield a row for each changed node and each replacement, and for the rest of each module."""
+def _node_rows(listed: Sequence[tuple[str, Change]]) -> list[_Row]:
+    """Return a row for each changed node and each replacement, and for the rest of each module.
+
+    Other ops and attributes come first, and other operands, which often follow from the rest, last.
+    """
+    first, middle, last, least = (list[_Row]() for _ in range(4))
     groups = defaultdict[object, tuple[list[Change], list[Change]]](lambda: ([], []))
     for verb, change in listed:
-        if verb == "changed":
-            yield _Row(change.scope, (change.op or "", change.detail), change)
+        if verb != "changed":
+            key = (verb, change.scope or change.name)
+            groups[key if change.replacement is None else change.replacement][verb == "added"].append(change)
+        elif change.detail == COMMUTED:
+            least.append(_Row("", (change.op or "", change.detail), change))
         else:
-            key = (
-                (verb, change.scope or change.name)
-                if change.replacement is None
-                else change.replacement
-            )
-            groups[key][verb == "added"].append(change)
+            rows = last if change.detail.startswith("input") else first
+            rows.append(_Row(change.scope, (change.op or "", change.detail), change))
     for removed, added in groups.values():
-        last = (removed or added)[-1]
-        verb = (
-            f"replaced by {_ops(added)}" if removed and added else "added" if added else "removed"
-        )
-        yield _Row(last.scope, (_ops(removed or added), verb), last)
+        verb = "added" if not removed else f"replaced by {_ops(added)}" if added else "removed"
+        nodes = removed or added
+        middle.append(_Row(nodes[-1].scope, (_ops(nodes), verb), nodes[-1], len(nodes) == 1))
+    return [*first, *middle, *last, *least]
 
 
 def _ops(changes: Iterable[Change]) -> str:
@@ -117,7 +121,7 @@ def _ops(changes: Iterable[Change]) -> str:
 def _weight_rows(listed: Sequence[tuple[str, Change]]) -> list[list[str]]:
     """Return the weights that moved furthest first. A folded row has its largest figures."""
     rows = (
-        _Row(c.scope, (c.op or "", c.detail if verb == "changed" else f"{verb}: {c.detail}"), c)
+        _Row(c.scope * (c.detail != ROUNDED), (c.op or "", c.detail if verb == "changed" else f"{verb}: {c.detail}"), c)
         for verb, c in listed
     )
     found = []
@@ -142,8 +146,19 @@ def _folded(rows: Iterable[_Row]) -> Iterator[tuple[str, tuple[str, ...], list[C
     for members in groups.values():
         pieces = zip(*(_NUMBER.split(row.place) for row in members), strict=True)
         place = "".join(_alternatives(list(dict.fromkeys(texts))) for texts in pieces)
-        names = (row.change.node or row.change.name for row in members)
-        yield place or some(names, 1), members[0].what, [row.change for row in members]
+        first = members[0]
+        if len(members) == 1 and first.is_single:
+            place = _full_name(first.change)
+        elif not place:
+            place = some((row.change.name for row in members), 1)
+        yield place, first.what, [row.change for row in members]
+
+
+def _full_name(change: Change) -> str:
+    """Return a node's or a weight's name, with its module unless the name spells that."""
+    spelt = all(part in change.name for part in change.scope.split("."))
+    owner = change.node if change.node and not change.scope else None if spelt else change.scope
+    return f"{owner}: {change.name}" if owner else change.name
 
 
 def _alternatives(texts: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.analysis.match.weights import Distance
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,17 @@ import numpy as np
 from graphcut.analysis.match import attributes
 from graphcut.analysis.match.graph import DISTINCTIVE, FlatNode
 from graphcut.analysis.match.weights import distance, element_type, elements, is_equal, size_of
-from graphcut.check.diff.change import Change
+from graphcut.check.diff.change import ROUNDED, Change
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
 from graphcut.ir.values import show_type, type_name
 
 #: A longer value is cut short in a line of text; --json has all of an attribute.
 _WIDEST = 48
+#: Where less than this share of a weight's elements differs, they are counted.
+_FEW = 0.25
+#: Exporters that fold the same float32 weights end up this close, by rounding in another order.
+_ROUNDING = 3e-7
 
 
 def show_weight(weight: walk.Weight) -> str:
@@ -41,21 +46,28 @@ def weight_change(about: Change, one: walk.Weight, other: walk.Weight) -> Change
     found, words = distance(one, other), []
     if element_type(one) != element_type(other):
         words.append(f"{type_name(element_type(one))} -> {type_name(element_type(other))}")
-    if max(size_of(one), size_of(other)) < DISTINCTIVE or type(one) is not type(other):
+    is_small = max(size_of(one), size_of(other)) < DISTINCTIVE
+    if is_small or type(one) is not type(other):
         if (before := show_weight(one)) != (after := show_weight(other)):
             words.append(f"{_cut(before)} -> {_cut(after)}")
     elif found and found.transposed:
         words.append("transposed")
     elif list(one.dims) != list(other.dims):
         words.append(f"shape {list(one.dims)} -> {list(other.dims)}")
-    elif found and 0 < 2 * found.changed < size_of(one):
+    elif found and found.changed and not words and _is_rounding(found, one):
+        words.append(ROUNDED)
+    elif found and 0 < found.changed < _FEW * size_of(one):
         words.append(f"{found.changed:,} of {size_of(one):,} elements")
     if not words:
         words.append("other values" if not found or found.changed else "other zeros or NaNs")
     about = replace(about, detail=", ".join(words))
-    if not found:
+    if not found or (is_small and element_type(one) == pb.TensorProto.INT64):  # a shape or an axis
         return about
     return replace(about, distance=found.relative, max_abs_difference=found.max_abs)
+
+
+def _is_rounding(found: Distance, weight: walk.Weight) -> bool:
+    return found.relative < _ROUNDING and element_type(weight) == pb.TensorProto.FLOAT
 
 
 def attribute_changes(one: FlatNode, other: FlatNode) -> dict[str, list[Any]]:
