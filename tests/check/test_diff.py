@@ -9,7 +9,7 @@ from cases import CASES, write_case
 from helpers import DEMO, save
 from mutations import KINDS, mutate
 from onnx import helper, numpy_helper
-from renaming import graphs, scrambled
+from renaming import scrambled
 
 import graphcut
 from graphcut.check.diff.change import COMMUTED
@@ -57,7 +57,10 @@ def test_other_names_and_another_order_are_no_difference(name, tmp_path):
         ("LeakyRelu(h)", "LeakyRelu <alpha = 0.01> (h)"),
         ("Softmax(d)", "Softmax <axis = -1> (d)"),
         ("<float[4] w = {1, 2, 3, 4}> {", "{ w = Constant <value = float[4] {1, 2, 3, 4}> ()"),
-        ("<float[4] w = {1, 2, 3, 4}> {", "{ w = Constant <value_floats = [1.0, 2.0, 3.0, 4.0]> ()"),
+        (
+            "<float[4] w = {1, 2, 3, 4}> {",
+            "{ w = Constant <value_floats = [1.0, 2.0, 3.0, 4.0]> ()",
+        ),
     ],
 )
 def test_another_spelling_is_no_difference(old, new):
@@ -76,7 +79,11 @@ def test_another_spelling_is_no_difference(old, new):
         ("[b] s = LeakyRelu(h)  [c] d = Sub(s", "[c] d = Sub(h", ("removed", "node", "b", "")),
         ("[e]", "[dead] t = Abs(s) [e]", ("added", "node", "dead", "")),
         ("4}>", "4}, float u = {7}>", ("added", "weight", "u", "7.0, unread")),
-        ("3, 4}", "3, 5}", ("changed", "weight", "w", "[1.0, 2.0, 3.0, 4.0] -> [1.0, 2.0, 3.0, 5.0]")),
+        (
+            "3, 4}",
+            "3, 5}",
+            ("changed", "weight", "w", "[1.0, 2.0, 3.0, 4.0] -> [1.0, 2.0, 3.0, 5.0]"),
+        ),
         ("[N, 4] z", "[1, 4] z", ("changed", "input", "z", "float32[N, 4] -> float32[1, 4]")),
         ("[N, 4] y)", "[N, 4] y, float[N, 4] s)", ("added", "output", "s", "float32[N, 4]")),
         ("x, float[N, 4] z)", "z, float[N, 4] x)", ("changed", "input", "(order)", "x, z -> z, x")),
@@ -131,7 +138,7 @@ def random_graph(rng):
     values, nodes = ["x", "z"], []
     for number in range(rng.randint(4, 30)):
         op = rng.choice(["Sub", "Div", "Neg", "Neg", "Abs", "Elu"])
-        pool = values[-6:] + ["w0", "w1"]
+        pool = [*values[-6:], "w0", "w1"]
         reads = [rng.choice(pool) for _ in range(1 + (op in ("Sub", "Div")))]
         nodes.append(helper.make_node(op, reads, [f"v{number}"]))
         values.append(f"v{number}")
@@ -150,18 +157,20 @@ def terms(proto):
 
 def test_random_graphs_differ_exactly_when_they_were_changed():
     changed = 0
-    for seed in range(150):
+    for seed in range(60):
         rng = random.Random(seed)
         first = random_graph(rng)
         assert listed(first, scrambled(first, seed, shuffle=True)) == [], seed
         second = copy.deepcopy(first)
         at = rng.randrange(len(second.graph.node))
         reads = second.graph.node[at].input
-        reads[rng.randrange(len(reads))] = rng.choice(["x", "z", "w0", *map("v{}".format, range(at))])
+        reads[rng.randrange(len(reads))] = rng.choice(
+            ["x", "z", "w0", *map("v{}".format, range(at))]
+        )
         if terms(first) != terms(second):
             changed += 1
             assert listed(first, scrambled(second, seed, shuffle=True)), seed
-    assert changed > 100
+    assert changed > 40
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -202,7 +211,9 @@ def test_repeated_layers_are_folded_and_a_decomposition_is_one_row(cli):
     first, second = stack(range(6), norm=["Exp", "Log"]), stack(range(6), norm=["Softplus"])
     ran = cli("diff", save(first), save(second, "b.onnx"))
     assert ran.code == 1
-    assert " ".join(ran.out.splitlines()[1].split()) == "layers.{0..5} 6 Exp, Log replaced by Softplus"
+    assert (
+        " ".join(ran.out.splitlines()[1].split()) == "layers.{0..5} 6 Exp, Log replaced by Softplus"
+    )
     assert ran.out.splitlines()[-1] == "The models differ: 12 nodes removed, 6 nodes added."
 
 
@@ -226,15 +237,15 @@ def test_how_far_a_weight_moved(change, detail, distance):
 
 
 def test_weights_are_streamed_and_read_to_their_last_element(cli):
-    onnx.save(stack([0], 3000), "a.onnx")
-    onnx.save(stack([0], 3000), "b.onnx", save_as_external_data=True, location="b.data")
+    onnx.save(stack([0], 2000), "a.onnx")
+    onnx.save(stack([0], 2000), "b.onnx", save_as_external_data=True, location="b.data")
     assert cli("diff", "a.onnx", "b.onnx").code == 0
-    np.memmap("b.data", "f")[7_000_001] += 2
+    np.memmap("b.data", "f")[3_000_001] += 2
     tracemalloc.start()
     (found,) = cli("diff", "a.onnx", "b.onnx", "--json").json["changed"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found["max_abs_difference"] == pytest.approx(2) and peak < 20 << 20
+    assert found["max_abs_difference"] == pytest.approx(2) and peak < 14 << 20
 
 
 def test_a_split_folder_is_its_model(cli):

@@ -100,7 +100,9 @@ def _node_rows(listed: Sequence[tuple[str, Change]]) -> list[_Row]:
     for verb, change in listed:
         if verb != "changed":
             key = (verb, change.scope or change.name)
-            groups[key if change.replacement is None else change.replacement][verb == "added"].append(change)
+            groups[key if change.replacement is None else change.replacement][
+                verb == "added"
+            ].append(change)
         elif change.detail == COMMUTED:
             least.append(_Row("", (change.op or "", change.detail), change))
         else:
@@ -121,7 +123,11 @@ def _ops(changes: Iterable[Change]) -> str:
 def _weight_rows(listed: Sequence[tuple[str, Change]]) -> list[list[str]]:
     """Return the weights that moved furthest first. A folded row has its largest figures."""
     rows = (
-        _Row(c.scope * (c.detail != ROUNDED), (c.op or "", c.detail if verb == "changed" else f"{verb}: {c.detail}"), c)
+        _Row(
+            c.scope * (c.detail != ROUNDED),
+            (c.op or "", c.detail if verb == "changed" else f"{verb}: {c.detail}"),
+            c,
+        )
         for verb, c in listed
     )
     found = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.analysis.match.weights import Distance
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,14 @@ import numpy as np
 
 from graphcut.analysis.match import attributes
 from graphcut.analysis.match.graph import DISTINCTIVE, FlatNode
-from graphcut.analysis.match.weights import distance, element_type, elements, is_equal, size_of
+from graphcut.analysis.match.weights import (
+    Distance,
+    distance,
+    element_type,
+    elements,
+    is_equal,
+    size_of,
+)
 from graphcut.check.diff.change import ROUNDED, Change
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
