@@ -76,6 +76,9 @@ class Carver:
         given = {value.name for value in graph.input}
         ends = given.union(value.name for value in graph.output)
         written = [index.names[value] for node in nodes for value in index.dag.writes[node]]
+        # A node with several outputs may write an input again, beside a value that is needed.
+        for node in () if given.isdisjoint(written) else graph.node:
+            node.output[:] = [walk.fresh(n, index.ids) if n in given else n for n in node.output]
         names = dict.fromkeys([*self.needs(nodes), *written, *(v.name for v in graph.output)])
         for name in list(names):
             for note in self._notes.get(name, ()):

@@ -338,14 +338,6 @@ class Rewriter:
         if version is not None:
             self.import_opsets([pb.OperatorSetIdProto(domain=domain, version=version)])
 
-    def add_function(self, function: pb.FunctionProto) -> None:
-        """Define a function. New nodes that call it import its domain."""
-        self.proto.functions.append(function)
-
-    def rename_functions(self, new_names: Mapping[walk.FunctionKey, str]) -> None:
-        """Rename functions, and the calls in the source's nodes and in added functions."""
-        rename_functions(self.proto, new_names)
-
     def remove_functions(self, keys: Collection[walk.FunctionKey]) -> None:
         _ = self._functions  # pairs them with their indexes while none is missing
         walk.drop(self.proto.functions, lambda function: walk.function_key(function) in keys)

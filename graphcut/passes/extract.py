@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphcut.errors import InputError, some
-from graphcut.ir import walk
 from graphcut.ir.carve import Carver
 from graphcut.ir.contract import Contract
 from graphcut.ir.model import Model
-from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.selection import Listed, select_tensors
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
@@ -80,14 +78,7 @@ class Extract:
             (outs[name] for name in outputs),
             without_weights=set(inputs) - feedable,
         )
-        # A node with several outputs may write an input again, beside a value that is needed.
-        edit, given_names = Rewriter(subgraph), set(inputs)
-        for number, made in enumerate(subgraph.graph.node):
-            if not given_names.isdisjoint(made.output):
-                edit.graph.node[number].output[:] = [
-                    walk.fresh(n, index.ids) if n in given_names else n for n in made.output
-                ]
-        return Outcome(edit.finish(), None, Contract(subgraph=True))
+        return Outcome(subgraph, None, Contract(subgraph=True))
 
 
 def _frontier(model: Model, nodes: list[int], given: set[int]) -> str:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from graphcut.analysis.order import default_order, pin_for, pinned_nodes
 from graphcut.ir import walk
+from graphcut.ir.facts import FactStore
 from graphcut.ir.functions import FUNCTION_INFO_IR, FUNCTIONS_IR, rename_functions
 from graphcut.ir.inline import PARTS_DOMAIN
-from graphcut.ir.model import Model
+from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.proto import pb
-from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pin import UnenforcedError, made_loadable, warn_across
 from graphcut.passes.pipeline import PassContext, verify
 from graphcut.passes.split.cut import PartModel, Split
@@ -18,8 +18,8 @@ from graphcut.storage.manifest import file_stems
 
 
 def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
-    edit = Rewriter(split.whole.unindexed())
-    proto, graph = edit.proto, edit.graph
+    proto = walk.copied(split.whole.proto)
+    graph = proto.graph
     graph.ClearField("node")
     if proto.ir_version >= 4:  # raising IR 3 would make its weights overridable inputs
         proto.ir_version = max(proto.ir_version, FUNCTIONS_IR)
@@ -70,8 +70,9 @@ def build_parent(split: Split, context: PassContext, pin: bool) -> Model:
     cuts = {value.name: value for part in split.parts for value in part.model.inputs}
     graph.value_info.extend(value for name, value in cuts.items() if name not in stated)
     _rename_overloads(proto)
-    edit.set_control_edges(edges)
-    parent = edit.finish(dict.fromkeys(name for pinned in pins for name in pinned))
+    store_control_edges(proto, edges)
+    all_pins = tuple(dict.fromkeys(name for pinned in pins for name in pinned))
+    parent = Model(proto, all_pins, facts=FactStore(split.whole.facts))
     verify(parent.unindexed(), "parent")
     if ordered:
         parent, _ = made_loadable(parent, context)
