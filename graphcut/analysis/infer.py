@@ -155,7 +155,7 @@ class _Inference:
                     self._outdated |= name in rewritten and outdates(fact, inherited[name])
                     facts[name] = inherited[name]
                 elif name:
-                    facts[name] = _named(fact)
+                    facts[name] = named(fact)
                     self._open |= bool(old) and fact.shape is None and not fact.other
         return Facts(facts, inner)
 
@@ -239,7 +239,7 @@ class _Inference:
             ):
                 if not fact.typed or (self._concrete and fact.dims is None):
                     fact = self._with_declared(fact, facts_of(value.type))
-                facts[value.name] = (old and old.get(value.name)) or _named(fact)
+                facts[value.name] = (old and old.get(value.name)) or named(fact)
             found = self._walk(body, facts, opsets, old, bound)
             self._conflict = conflict  # these inputs may never run the body
             return found, [facts.get(value.name, UNKNOWN) for value in graph.output]
@@ -302,7 +302,7 @@ def _is_plugin(node: pb.NodeProto, opsets: Opsets) -> bool:
     return schema_of(node, opsets) is None
 
 
-def _named(fact: ValueFacts) -> ValueFacts:
+def named(fact: ValueFacts) -> ValueFacts:
     """Give each unknown a variable of its own, so that it is recognised where it reappears."""
     if fact.dims and None in fact.dims:
         fact = fact._replace(dims=tuple(unknown() if n is None else n for n in fact.dims))
@@ -324,7 +324,7 @@ def assume(model: Model, given: Mapping[str, ValueFacts]) -> Facts:
     """Infer the model's symbolic facts again, with those of some values taken as given."""
     store = model.facts
     before = store.own.get(_ASSUMED) or store.inherited(_ASSUMED) or Facts({})
-    store.own[_ASSUMED] = assumed = Facts({**before, **{n: _named(f) for n, f in given.items()}})
+    store.own[_ASSUMED] = assumed = Facts({**before, **{n: named(f) for n, f in given.items()}})
     store.own[None] = _Inference(model, False).run(model, {}, assumed)
     return store.own[None]
 
