@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint lint-action test-browser test-device test-gpu test-webgpu test-providers bench
+.PHONY: demo test lint lint-action test-browser test-cuda-stub test-device test-gpu test-webgpu test-providers bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,7 +22,12 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal -m 'not browser and not device'
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal \
+	  -m 'not browser and not device' --ignore tests/ort/test_cuda_stub.py
+
+# The real CUDA provider's placement and copies, over stand-ins that compute no values.
+test-cuda-stub: $(VENV)/installed
+	$(BIN)/pytest --quiet tests/ort/test_cuda_stub.py
 
 lint-action: $(VENV)/installed
 	actionlint
