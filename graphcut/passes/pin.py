@@ -9,8 +9,9 @@ from typing import ClassVar
 
 from graphcut.analysis.order import pin_for, pin_on, pinned_nodes, valid_default_order
 from graphcut.errors import InputError, some
+from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.ir.pins import body_pins, drop_body_pins
+from graphcut.ir.pins import body_pins, is_body_pin
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
@@ -82,8 +83,12 @@ def enforced(model: Model, context: PassContext) -> Model:
 
 def unpinned(model: Model) -> Model:
     edit = Rewriter(model)
-    if body_pins(model.proto):
-        drop_body_pins(edit.proto)
+    for body in model.index.graphs() if body_pins(model.proto) else ():
+        if pins := [node for node in body.nodes if is_body_pin(node)]:
+            # The bounds of an empty Slice, which nothing else reads.
+            read = {name for node in body.nodes if not is_body_pin(node) for name in node.input}
+            bounds = {name for node in pins for name in node.input[1:]} - read
+            edit.remove([*pins, *(n for n in body.nodes if walk.first_output(n) in bounds)])
     return edit.finish(pins=())
 
 

@@ -3,16 +3,20 @@
 import json
 import os
 import shutil
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime_ep_webgpu
 import pytest
+from device_models import MODELS, assert_slices_stay_on_the_device, fitted
 from helpers import X, manifest, parts_of, run, save
 from test_device import ML, ROWS, SANDWICH, WIDE, assert_close
 
 import graphcut
+from graphcut.ir import walk
 from graphcut.ort.sessions import Runtime
 from graphcut.storage.read import read_model
 
@@ -181,3 +185,26 @@ def test_ray_runs_parts_on_the_provider():
         assert list(runner.providers.values()) == ["webgpu", "cpu", "webgpu"]
         assert_close(run(source, ROWS), runner.run(ROWS))
         assert [*runner.cpu_nodes.values()] == [["y"]]
+
+
+@pytest.fixture
+def planned_ops():
+    """Count the ops of the graph that a default session would run, copies included."""
+    with closing(Runtime("webgpu")) as runtime:
+
+        def count(path):
+            with runtime.open(read_model(path), "default", save=True) as session:
+                ran = onnx.load(session.folder / "optimised.onnx", load_external_data=False)
+            return Counter(node.op_type for node in walk.all_nodes(ran))
+
+        yield count
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "aligned corners"])
+def test_a_fit_for_webgpu_copies_no_more_to_the_host(name, planned_ops):
+    source, result = fitted(MODELS[name], "webgpu")
+    assert planned_ops(result.output)["MemcpyToHost"] <= planned_ops(source)["MemcpyToHost"]
+
+
+def test_each_tiling_that_webgpu_is_given_stays_on_it(planned_ops):
+    assert_slices_stay_on_the_device("webgpu", planned_ops)

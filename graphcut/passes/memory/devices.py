@@ -60,6 +60,9 @@ def device_named(name: str) -> Device:
         lacks |= _UNCOMPILED
     if not traits.dynamic_shapes:  # the bounds of its slices must be numbers
         lacks |= {"Shape"}
+    if provider.kind == "webgpu":
+        # It would download the tables of a respelt Resize, each of which starts as a Range.
+        lacks |= {"Range"}
     # Hiding a shape takes the Size of a tensor on the device.
     return Device(provider.kind, lacks, bool(traits.pin), hides_shapes=traits.pin == "Size")
 

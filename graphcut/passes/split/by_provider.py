@@ -14,7 +14,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN, type_name
-from graphcut.measure.placement import is_arithmetic, placement
+from graphcut.measure.placement import Placed, is_arithmetic, placement
 from graphcut.measure.probe import Probe
 from graphcut.ort.worker import RunError
 from graphcut.passes.memory.devices import fitted_for
@@ -44,10 +44,7 @@ def ask_provider(model: Model, probe: Probe) -> Support:
             f"the model was fitted for {fitted}, so its slices and pins may leave {provider.kind}\n"
             f"fit the original with --for {provider.kind}, and split that"
         )
-    try:
-        placed = placement(probe.runtime, model, provider)
-    except RunError as error:
-        raise CheckError(f"the model does not load on {provider.name}: {error}") from None
+    placed = _placed(model, probe)
     if not placed.takes_any:
         raise CheckError(provider.took_nothing("the model"))
     facts, constant = probe.types.typed(model, index.names), model.constant_nodes()
@@ -68,6 +65,22 @@ def ask_provider(model: Model, probe: Probe) -> Support:
     }
     note = "onnxruntime runs it, or shape arithmetic in it, on the CPU by choice"
     return Support(refusals, anywhere, dict.fromkeys(placed.left, note))
+
+
+def refused_nodes(model: Model, probe: Probe) -> list[pb.NodeProto]:
+    """Return the nodes, at any depth, that the provider cannot run and that are worth running there."""
+    placed, constant = _placed(model, probe), model.constant_nodes()
+    shapes = _shape_values(model, probe.types.typed(model, model.index.names), constant)
+    nodes = (node for top, inner in placed.refused.items() if not constant[top] for node in inner)
+    return [node for node in nodes if walk.first_output(node) not in shapes]
+
+
+def _placed(model: Model, probe: Probe) -> Placed:
+    provider = probe.runtime.provider
+    try:
+        return placement(probe.runtime, model, provider)
+    except RunError as error:
+        raise CheckError(f"the model does not load on {provider.name}: {error}") from None
 
 
 def _shape_values(model: Model, facts: Facts, constant: list[bool]) -> set[str]:
