@@ -1,13 +1,15 @@
 """What the CUDA provider makes of a model. The stand-ins must be on the LD_LIBRARY_PATH.
 
-LD_LIBRARY_PATH=FOLDER python tests/cuda_stub/count.py FEEDS.npz MODEL.onnx...
+LD_LIBRARY_PATH=FOLDER python tests/cuda_stub/count.py FEEDS.npz MODEL.onnx
 """
 
 import ctypes
+import json
 import os
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from typing import NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -62,13 +64,20 @@ def planned_ops(path):
     with tempfile.TemporaryDirectory() as folder:
         options = ort.SessionOptions()
         options.optimized_model_filepath = os.path.join(folder, "optimised.onnx")
+        weights = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(weights, "optimised.data")
         _session(path, options)
-        nodes = list(onnx.load(options.optimized_model_filepath).graph.node)
+        nodes = list(
+            onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node
+        )
     for node in nodes:
         nodes += (inner for attribute in node.attribute for inner in attribute.g.node)
     return Counter(node.op_type for node in nodes)
 
 
 if __name__ == "__main__":
-    for model in sys.argv[2:]:
-        print(model, traffic(model, dict(np.load(sys.argv[1]))))
+    found = {"to_host_nodes": planned_ops(sys.argv[2])["MemcpyToHost"]}
+    with suppress(Exception):  # a convolution, or a size that is computed on the device
+        run = traffic(sys.argv[2], dict(np.load(sys.argv[1])))
+        found |= {"to_host": run.to_host.calls, "traffic": run._asdict()}
+    print(json.dumps(found))

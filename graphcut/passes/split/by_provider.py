@@ -41,7 +41,7 @@ def ask_provider(model: Model, probe: Probe) -> Support:
     provider, index = probe.runtime.provider, model.index
     if (fitted := fitted_for(model)) not in (None, provider.kind):
         probe.warn(
-            f"the model was fitted for {fitted}, so its slices and pins may leave {provider.kind}\n"
+            f"the model was fitted for {fitted}, so what fit added may not run on {provider.kind}\n"
             f"fit the original with --for {provider.kind}, and split that"
         )
     placed = _placed(model, probe)
