@@ -193,6 +193,7 @@ def inspect(
                 context.assumed(probe.dims),
                 len(index.nodes),
                 model.weight_bytes(),
+                None if parts or branches else context.name,
             ),
             nested_nodes=nested - body_pins(whole.proto),
             branches=[Branch(b.model.index.label(b.node), b.branch, b.nodes) for b in branches],

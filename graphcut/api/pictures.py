@@ -42,6 +42,8 @@ class Pictures:
     #: Those of the model that `modules` are of.
     nodes: int = 0
     weight_bytes: int = 0
+    #: The file that `split` can cut those modules out of, if there is one.
+    file: str | None = None
 
 
 def total_bytes(facts: Mapping[str, ValueFacts], names: Iterable[str]) -> int | None:
@@ -89,7 +91,7 @@ def of_split(
     signature = Model(decoded(manifest.signature or ""))
     whole, parts = as_they_run(SplitFolder(manifest, list(parts), signature))
     pictures = draw(context, whole, {"parts": whole}, parts)
-    return replace(pictures, flows=flows_between(manifest, facts))
+    return replace(pictures, flows=flows_between(manifest, facts), file=context.name)
 
 
 def draw(

@@ -6,6 +6,10 @@ const [BLUE, ORANGE, GREY, RED, INK] = ["#2f6db5", "#d9822b", "#7b8794", "#b3261
 const CHARACTER_PIXELS = 7.5;
 // A smaller share of a step's memory is not listed.
 const NOTABLE = 0.001;
+// A finger is not exact, so a tap this near to a peak or a plan means that.
+const FINGER_PIXELS = 14;
+// A tile too small for a label of this size gets none.
+const LEAST_FONT = 11;
 
 const text = (name) => String(name).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const short = (name, most) => text(name.length > most ? "…" + name.slice(1 - most) : name);
@@ -34,7 +38,7 @@ function legend(parent, entries) {
   for (const [label, style] of entries) {
     const entry = add(element, "span");
     Object.assign(add(entry, "i").style, style);
-    entry.append(label);
+    write(entry, label);
   }
 }
 
@@ -46,6 +50,7 @@ function plot(parent, id, traces, layout) {
     margin: { l: 8, r: 20, t: 12, b: 8 },
     font: { family: "system-ui, sans-serif", color: INK },
     showlegend: false,
+    dragmode: false, // or a swipe would not scroll the page
     ...layout,
     xaxis: axis(layout.xaxis),
     yaxis: axis(layout.yaxis),
@@ -54,8 +59,15 @@ function plot(parent, id, traces, layout) {
   return Plotly.newPlot(element, quiet, whole, { displayModeBar: false, responsive: true });
 }
 
+// Call `show` with the pointer's place in the plotting area, in pixels, and that area. A mouse
+// points as it moves, and a finger when it lifts: a swipe that scrolls the page is cancelled before.
 function onPoint(chart, show) {
-  for (const event of ["plotly_hover", "plotly_click"]) chart.on(event, ({ points }) => show(points));
+  const point = (event) => {
+    const area = chart.querySelector(".nsewdrag").getBoundingClientRect();
+    show(event.clientX - area.left, event.clientY - area.top, area, event.pointerType !== "mouse");
+  };
+  chart.addEventListener("pointermove", (event) => event.pointerType === "mouse" && point(event));
+  chart.addEventListener("pointerup", point);
 }
 
 async function timeline(parent, { lines, budget, marks }) {
@@ -101,27 +113,26 @@ async function timeline(parent, { lines, budget, marks }) {
   legend(parent, entries);
   const limit = { type: "line", xref: "paper", x0: 0, x1: 1, y0: budget / scale, y1: budget / scale };
   const drawing = plot(parent, "timeline", [...traces, marked], {
-    hovermode: "x",
-    hoverdistance: -1,
+    hovermode: false,
     annotations: peaks,
     shapes: budget ? [{ ...limit, line: { color: RED, width: 1.5, dash: "dash" } }] : [],
     xaxis: {
       title: { text: lines.length > 1 ? "share of the nodes run" : "nodes run" },
       tickformat: lines.length > 1 ? ".0%" : ",d",
       range: [0, place(lines[0], lines[0].length)],
-      showspikes: true,
-      spikemode: "across",
-      spikethickness: 1,
+      nticks: 6,
     },
     yaxis: { title: { text: `${name}, ${lines[0].measured ? "measured" : "estimated"}` }, range: [0, (1.18 * top) / scale] },
   });
-  const readout = add(parent, "div", "", "readout");
+  const back = add(parent, "button", "Back to the peak");
+  const readout = Object.assign(add(parent, "div", "", "readout"), { ariaLive: "polite" });
   const show = (line, point) => {
     const box = add(readout, "div");
     const where = point === line.peak ? "at the peak, in" : "in";
     const title = add(box, "p");
     add(title, "b", `${lines.length > 1 ? `${line.name}: ` : ""}${size(line.bytes[point])}`).style.color = colour(line);
-    title.append(` ${where} ${line.nodes[point]}`);
+    title.append(` ${where} `);
+    breakable(title, line.nodes[point]);
     const rows = line.alive[point]
       .map((number) => line.tensors[number])
       .filter(([, bytes]) => bytes === null || bytes >= line.bytes[point] * NOTABLE);
@@ -131,21 +142,44 @@ async function timeline(parent, { lines, budget, marks }) {
     for (const [tensor, bytes] of rows) {
       const row = add(list, "tr");
       add(row, "td", size(bytes), "figure");
-      add(row, "td", tensor);
+      breakable(add(row, "td"), tensor);
     }
   };
+  const chart = await drawing;
+  const cursor = add(chart, "div", "", "cursor");
+  const [first, end] = [lines[0], place(lines[0], lines[0].length)];
+  const middle = (line, point) => place(line, line.steps[point] + 0.5);
+  const pointAt = (line, x) => Math.max(line.steps.findLastIndex((step) => place(line, step) <= x), 0);
+  let current = first.peak;
   const showPeaks = () => {
     readout.replaceChildren();
     for (const line of lines) show(line, line.peak);
+    [current, cursor.hidden, back.style.visibility] = [first.peak, true, "hidden"];
+  };
+  const showAt = (x) => {
+    readout.replaceChildren();
+    for (const line of lines) show(line, pointAt(line, x));
+    [current, cursor.hidden, back.style.visibility] = [pointAt(first, x), false, "visible"];
+    const [area, outer] = [chart.querySelector(".nsewdrag"), chart].map((element) => element.getBoundingClientRect());
+    const left = area.left - outer.left + (area.width * x) / end;
+    Object.assign(cursor.style, { left: `${left}px`, top: `${area.top - outer.top}px`, height: `${area.height}px` });
   };
   showPeaks();
   readout.style.minHeight = `${readout.offsetHeight}px`;
-  const chart = await drawing;
-  onPoint(chart, ([{ x }]) => {
-    readout.replaceChildren();
-    for (const line of lines) show(line, line.steps.findLastIndex((step) => place(line, step) <= x));
+  onPoint(chart, (left, _, area, isFinger) => {
+    const x = (end * Math.min(Math.max(left, 0), area.width)) / area.width;
+    // A peak may be narrower than a pixel.
+    const reach = ((isFinger ? FINGER_PIXELS : 0.5) * end) / area.width;
+    showAt(lines.map((line) => middle(line, line.peak)).find((peak) => Math.abs(peak - x) <= reach) ?? x);
   });
-  chart.addEventListener("mouseleave", showPeaks);
+  chart.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && showPeaks());
+  back.onclick = showPeaks;
+  Object.assign(chart, { tabIndex: 0, ariaLabel: "Memory at each step. The arrow keys move from step to step." });
+  chart.onkeydown = ({ key }) => {
+    const next = current + { ArrowLeft: -1, ArrowRight: 1 }[key];
+    if (next in first.steps) showAt(middle(first, next));
+    if (key === "Escape") showPeaks();
+  };
 }
 
 async function curve(parent, { plans, measured, budget }) {
@@ -153,7 +187,6 @@ async function curve(parent, { plans, measured, budget }) {
   const trace = (points, rest) => ({
     x: points.map((point) => point.bytes / scale),
     y: points.map((point) => point.time),
-    customdata: points,
     cliponaxis: false,
     ...rest,
   });
@@ -169,13 +202,22 @@ async function curve(parent, { plans, measured, budget }) {
   ]);
   const limit = { type: "line", yref: "paper", y0: 0, y1: 1, x0: budget / scale, x1: budget / scale };
   const drawing = plot(parent, "curve", traces, {
-    hovermode: "closest",
+    hovermode: false,
     shapes: budget ? [{ ...limit, line: { color: RED, width: 1.5, dash: "dash" } }] : [],
-    xaxis: { title: { text: `peak, ${name}` }, rangemode: "tozero" },
+    xaxis: { title: { text: `peak, ${name}` }, rangemode: "tozero", nticks: 6 },
     yaxis: { title: { text: "time, over the original's" }, tickformat: ".2f", ticksuffix: "x" },
   });
-  const readout = add(parent, "p", "Point at a plan for its figures.", "note");
-  onPoint(await drawing, ([point]) => (readout.textContent = describe(point.customdata)));
+  const readout = add(parent, "p", "Point at a plan, or tap it, for its figures.", "note");
+  const chart = await drawing;
+  onPoint(chart, (left, top, area) => {
+    const share = (value, { range: [low, high] }) => (value - low) / (high - low);
+    const away = ({ bytes, time }) =>
+      Math.hypot(share(bytes / scale, chart.layout.xaxis) * area.width - left, (1 - share(time, chart.layout.yaxis)) * area.height - top);
+    const nearest = [...measured, ...plans].reduce((best, point) => (away(point) < away(best) ? point : best));
+    if (away(nearest) > 2 * FINGER_PIXELS) return;
+    readout.replaceChildren();
+    write(readout, describe(nearest));
+  });
 }
 
 function parts(parent, { parts, flows }) {
@@ -237,14 +279,20 @@ async function modules(parent, { modules, measures }) {
       maxdepth: parent.clientWidth < 600 ? 3 : 4,
     };
   };
+  const hovered = add(parent, "p", "Point at a module for its figures.", "note hovered");
   const drawing = plot(parent, "modules", [treemap(measures[0])], {
     height: 400,
     margin: { l: 0, r: 0, t: 24, b: 0 },
+    uniformtext: { minsize: LEAST_FONT, mode: "hide" },
     treemapcolorway: ["#8fb8e3", "#f0bd8a", "#9fd1b5", "#c6b3e0", "#e8a9a9", "#c3cbd3"],
   });
   const omitted = add(parent, "p", "", "note");
-  const readout = add(parent, "p", "Click a module to open it, and to get its --tag.");
-  const chosen = Object.assign(add(parent, "div"), { id: "tag" });
+  const label = add(add(parent, "p"), "label", "Click a module to open it and to get its --tag, or choose one: ");
+  const list = add(label, "select");
+  add(list, "option", "").value = "";
+  const sorted = [...modules].sort((a, b) => a.scope.localeCompare(b.scope, "en", { numeric: true }));
+  for (const module of sorted) add(list, "option", module.scope).value = modules.indexOf(module);
+  const chosen = Object.assign(add(parent, "div"), { id: "tag", ariaLive: "polite" });
   const chart = await drawing;
   const choose = (measure) => {
     for (const button of choices.children) button.ariaPressed = button.textContent === measure.name;
@@ -258,17 +306,13 @@ async function modules(parent, { modules, measures }) {
     };
   }
   choose(measures[0]);
-  const describe = ({ points }) => {
-    const module = points[0].customdata?.module;
-    if (module) readout.textContent = module.about;
-    return module;
+  const pick = (module) => {
+    list.value = module ? modules.findIndex(({ scope }) => scope === module.scope) : "";
+    module ? offer(chosen, module.about, module.tag) : chosen.replaceChildren();
   };
-  chart.on("plotly_hover", describe);
-  chart.on("plotly_treemapclick", (event) => {
-    const module = describe(event);
-    chosen.replaceChildren();
-    if (module) command(chosen, module.tag);
-  });
+  list.onchange = () => pick(modules[list.value]);
+  chart.on("plotly_treemapclick", ({ points }) => pick(points[0].customdata?.module));
+  chart.on("plotly_hover", ({ points }) => (hovered.textContent = points[0].customdata?.module?.about ?? hovered.textContent));
 }
 
 async function errors(parent, { bars, axis, shares, kinds }) {
@@ -306,6 +350,7 @@ async function errors(parent, { bars, axis, shares, kinds }) {
     height: 64 + 40 * bars.length,
     margin: { l: 14, r: 14, t: 0, b: 8 },
     barmode: "overlay",
+    hovermode: false,
     annotations: names,
     xaxis: { title: { text: axis }, range: [0, end], tickformat: shares ? ".0%" : ".3~g", nticks: 6 },
     yaxis: { range: [bars.length - 0.6, -0.7], visible: false },

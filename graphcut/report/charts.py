@@ -114,7 +114,7 @@ def parts(all_parts: Sequence[Part], flows: Sequence[Flow]) -> Chart:
     return Chart("parts", {"parts": boxes, "flows": arcs})
 
 
-def modules(found: Sequence[Module], totals: Mapping[str, int]) -> Chart:
+def modules(found: Sequence[Module], totals: Mapping[str, int], file: str | None) -> Chart:
     """Keep the largest modules by each measure. They form a tree, as none exceeds its parent.
 
     `totals` has the whole model's figure for a measure, nodes with no scope included.
@@ -144,7 +144,20 @@ def modules(found: Sequence[Module], totals: Mapping[str, int]) -> Chart:
                     "rest": [item for item in rest.items() if item[1] > 0],
                 }
             )
-    return Chart("modules", {"modules": list(map(_tile, listed)), "measures": measures})
+    tiles = [
+        _tile(module) | {"tag": split_command(module.scope, [module], totals["nodes"], file)}
+        for module in listed
+    ]
+    return Chart("modules", {"modules": tiles, "measures": measures})
+
+
+def split_command(pattern: str, group: Sequence[Module], nodes: int, file: str | None) -> str:
+    """Return the command that cuts modules out of a model of `nodes` nodes, if one would."""
+    computes = any(module.activation_bytes or module.unknown_sizes for module in group)
+    if not file or not computes or sum(module.nodes for module in group) == nodes:
+        return ""
+    tag = re.sub(r"\W+", "_", pattern).strip("_") or "module"
+    return shlex.join(["graphcut", "split", file, "--tag", f"{tag}={pattern}"])
 
 
 def _tile(module: Module) -> dict[str, Any]:
@@ -155,12 +168,10 @@ def _tile(module: Module) -> dict[str, Any]:
         f"{show_size(module.activation_bytes)} of activations" * bool(module.activation_bytes),
         f"{count(module.unknown_sizes, 'tensor')} of unknown size" * bool(module.unknown_sizes),
     ]
-    tag = re.sub(r"\W+", "_", module.scope)
     return {
         "scope": module.scope,
         "parent": module.parent,
         "about": ", ".join(filter(None, about)),
-        "tag": shlex.join(["--tag", f"{tag}={module.scope}"]),
         **{key: getattr(module, key) for key in _MEASURES.values()},
     }
 

@@ -14,7 +14,7 @@ from typing import Any
 from graphcut.errors import InputError
 from graphcut.report.charts import Chart
 from graphcut.report.glossary import terms_in
-from graphcut.report.page import Command, Content, Note, Section
+from graphcut.report.page import Command, CommandTable, Content, Note, Section
 from graphcut.report.pages import AnyResult, page_of
 from graphcut.report.text import plain, safe
 from graphcut.shown import Table, capital
@@ -23,6 +23,7 @@ from graphcut.storage.staging import write_text
 
 #: The most rows of a table.
 _ROWS = 1000
+_WITH_COMMAND = re.compile(r"((?:try|.*\bto [\w ]+|reproduce with):) (graphcut .*)")
 _LABELLED = re.compile(r"([a-z][\w ]{0,40}: )(.*)")
 
 
@@ -51,10 +52,14 @@ def _block(content: Content) -> dict[str, Any]:
                 "rows": cells,
                 "more": len(rows) - len(cells),
             }
+        case CommandTable(table, button, commands):
+            return _block(table) | {"button": button, "commands": list(map(safe, commands[:_ROWS]))}
         case Command(text):
             return {"command": safe(text)}
         case Note(text):
             return {"note": safe(text)}
+        case str() if found := _WITH_COMMAND.fullmatch(content):
+            return {"lead": safe(capital(found[1])), "command": safe(found[2])}
         case _:  # a line of the terminal's starts in lower case, and often with a label
             label, text = found.groups() if (found := _LABELLED.match(content)) else ("", content)
             return {"label": capital(label), "text": safe(text if label else capital(text))}
@@ -64,6 +69,7 @@ def _section(section: Section, explained: set[str]) -> dict[str, Any]:
     """Explain each term below the first section that uses it."""
     words = [section.title]
     for content in section.contents:
+        content = content.table if isinstance(content, CommandTable) else content
         if isinstance(content, Table):  # other cells hold the model's names
             words += [*content.header, *(row[0] for row in content.rows if not content.header[0])]
         elif isinstance(content, Note | str):

@@ -12,10 +12,11 @@ from graphcut.analysis.survey import Module
 from graphcut.analysis.timeline import highest_of
 from graphcut.api.inspect import InspectResult
 from graphcut.errors import some
+from graphcut.report.advice import again
 from graphcut.report.split import show_flows, show_parts
 from graphcut.report.terminal import line, table
 from graphcut.report.text import columns
-from graphcut.shown import show_dims
+from graphcut.shown import Table, show_dims
 from graphcut.units import count, show_size
 
 #: The most rows of each kind, so that the report fits on one screen.
@@ -27,8 +28,11 @@ _NOTABLE = 0.001
 _BARS = "▁▂▃▄▅▆▇█"
 
 
-def _tree(modules: list[Module]) -> list[list[str]]:
-    """Return rows for the top modules, opening the largest for as long as the rows fit."""
+def outline(modules: list[Module]) -> list[tuple[int, str, list[Module]]]:
+    """Return the depth, the pattern and the modules of each row.
+
+    Rows are for the top modules, opening the largest for as long as the rows fit.
+    """
     children: dict[str, list[Module]] = {}
     for module in modules:
         children.setdefault(module.parent, []).append(module)
@@ -47,6 +51,10 @@ def _tree(modules: list[Module]) -> list[list[str]]:
         if len(rows) + len(inner) <= _MODULES:
             at = rows.index(row) + 1
             rows[at:at] = inner
+    return rows
+
+
+def _module_rows(modules: list[Module]) -> list[list[str]]:
     return [
         [
             "  " * depth + name,
@@ -60,7 +68,7 @@ def _tree(modules: list[Module]) -> list[list[str]]:
                 else ""
             ),
         ]
-        for depth, name, group in rows
+        for depth, name, group in outline(modules)
     ]
 
 
@@ -90,10 +98,10 @@ def _signature(result: InspectResult) -> None:
             line(f"  {label}  {item}")
 
 
-def show_modules(modules: list[Module]) -> None:
-    header, rows = ["scope", ">nodes", ">weights", ">shared", ">activations"], _tree(modules)
+def module_table(modules: list[Module]) -> Table:
+    header, rows = ["scope", ">nodes", ">weights", ">shared", ">activations"], _module_rows(modules)
     kept = [n for n in range(len(header)) if any(row[n] for row in rows)]
-    table([header[n] for n in kept], ([row[n] for n in kept] for row in rows), _MODULES)
+    return Table([header[n] for n in kept], [[row[n] for n in kept] for row in rows])
 
 
 def show_cuts(result: InspectResult) -> None:
@@ -212,11 +220,11 @@ def show(result: InspectResult) -> None:
         line()
         show_flows(result.flows, _PARTS)
     elif result.modules:
-        show_modules(result.modules)
+        table(*module_table(result.modules), _MODULES)
         if any(module.shared_bytes for module in result.modules):
             line("a weight counts in the first module that reads it, and is shared with the others")
     if len(result.modules) < 2 and not result.parts:
-        line("no scopes tell the nodes apart; --nodes '*' lists them with their tensors")
+        line(f"no scopes tell the nodes apart; to list them: {again('--nodes', '*')}")
     line()
     show_loose_ends(result)
     show_cuts(result)

@@ -9,14 +9,26 @@ const ROWS = 20;
 const WORD = 14;
 const NAME_PIXELS = 130;
 
+// What must not break across lines: a flag, or a number with its unit.
+const WHOLE = /((?<![\w-])--?[a-z][\w-]{0,28}|(?<![\w.])\d[\d,]{0,18}(?:\.\d{1,16})?(?:e[+-]\d+|%|x| (?:[KMGT]iB|B|ms|dB)\b)?|\btop-1)/;
+
+function write(element, content) {
+  content.split(WHOLE).forEach((piece, at) => {
+    if (at % 2) element.append(Object.assign(document.createElement("span"), { textContent: piece, className: "whole" }));
+    else if (piece) element.append(piece);
+  });
+  return element;
+}
+
 function add(parent, tag, content = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: content, className }));
+  const element = parent.appendChild(Object.assign(document.createElement(tag), { className }));
+  return tag === "option" ? Object.assign(element, { textContent: content }) : write(element, content);
 }
 
 // Let a long name break between its components.
 function breakable(element, name) {
   for (const piece of name ? name.split(/(?=[/.][^\d])/) : []) {
-    element.append(piece);
+    write(element, piece);
     if (!element.matches(".figure, .word")) add(element, "wbr");
   }
 }
@@ -31,8 +43,16 @@ function command(parent, words) {
   }
 }
 
-function table(parent, { header, rows, more }) {
+// Show a command with its own caption in `box`, in place of what was there.
+function offer(box, caption, words) {
+  box.replaceChildren();
+  add(box, "p", caption);
+  if (words) command(box, words);
+}
+
+function table(parent, { header, rows, more, button, commands }) {
   const element = add(parent, "table");
+  const offered = commands && Object.assign(add(parent, "div", "", "offer"), { ariaLive: "polite" });
   const titles = header.map((title) => title.replace(/^>/, ""));
   const kinds = header.map((title, at) =>
     title.startsWith(">") ? "figure" : rows.every((row) => row[at].length <= WORD) ? "word" : "",
@@ -52,6 +72,14 @@ function table(parent, { header, rows, more }) {
       made.dataset.title = at || kinds[at] === "figure" ? titles[at] : "";
       if (!kinds[at]) made.style.minWidth = `${NAME_PIXELS}px`;
     });
+    if (commands?.[number]) {
+      const name = cells[0].trim();
+      const made = Object.assign(add(add(row, "td", "", "action"), "button", button), { ariaLabel: `${button} ${name}` });
+      made.onclick = () => {
+        offer(offered, name, commands[number]);
+        offered.scrollIntoView({ block: "nearest" });
+      };
+    }
   });
   const fit = () => {
     element.className = "";
@@ -60,10 +88,10 @@ function table(parent, { header, rows, more }) {
   fit();
   addEventListener("resize", fit);
   if (rows.length > ROWS) {
-    const button = add(parent, "button", `Show all ${rows.length} rows`);
-    button.onclick = () => {
+    const all = add(parent, "button", `Show all ${rows.length} rows`);
+    all.onclick = () => {
       for (const row of body.children) row.hidden = false;
-      button.remove();
+      all.remove();
       fit();
     };
   }
@@ -76,11 +104,12 @@ function section(parent, { title, blocks, terms }) {
   const drawn = blocks.map((block) => {
     if (block.chart) return charts[block.chart](element, block.data);
     if (block.header) return table(element, block);
+    if (block.lead) add(element, "p", block.lead);
     if (block.command) return command(element, block.command);
     if (block.note) return add(element, "p", block.note, "note");
     const paragraph = add(element, "p");
     add(paragraph, "b", block.label);
-    return paragraph.append(block.text);
+    return write(paragraph, block.text);
   });
   const list = terms.length ? add(element, "dl") : null;
   for (const [term, meaning] of terms) {
@@ -93,8 +122,8 @@ function section(parent, { title, blocks, terms }) {
 
 const main = document.querySelector("main");
 const head = add(main, "header");
-document.title = data.command;
-command(head, data.command);
+document.title = data.command || "graphcut";
+if (data.command) command(head, data.command);
 add(head, "h1", data.finding);
 if (data.sizes) add(head, "p", data.sizes).id = "sizes";
 add(head, "p", data.verdict, `banner ${data.tone}`).id = "verdict";

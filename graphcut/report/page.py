@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from graphcut.report.charts import Chart
 from graphcut.report.terminal import Block
+from graphcut.shown import Table
 
 
 class Note(NamedTuple):
@@ -21,7 +22,16 @@ class Command(NamedTuple):
     text: str
 
 
-Content = Block | Chart | Note | Command
+class CommandTable(NamedTuple):
+    """A table whose rows have a button, which shows a command for that row."""
+
+    table: Table
+    button: str
+    #: Empty for a row that has none.
+    commands: Sequence[str]
+
+
+Content = Block | Chart | Note | Command | CommandTable
 
 
 class Section(NamedTuple):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from graphcut.check.results import Conversion, OutputCheck, Validation
+from graphcut.check.results import Conversion, FailingSample, OutputCheck, Validation
 from graphcut.errors import some
+from graphcut.report.advice import again, typed, unused_name
 from graphcut.report.terminal import figure, line, show_cpu_nodes, show_device, table, verbose
 from graphcut.shown import Table, show_dims
 from graphcut.units import count
@@ -163,21 +163,34 @@ def next_steps(result: Validation) -> list[str]:
     if failing := result.failing_sample:
         sizes = f" ({show_dims(failing.dims)})" if failing.dims else ""
         lines.append(f"first seen in the sample '{failing.name}'{sizes}")
-        if failing.file:
-            lines.append(f"to run it again, add --feeds {shlex.quote(str(failing.file))}")
-        elif not failing.given:
-            lines.append("to keep that sample for --feeds, add --save-sample sample.npz")
+        lines += _commands(result, failing)
     return lines + (advice(result.conversion) if result.conversion else [])
 
 
+def _commands(result: Validation, failing: FailingSample) -> Iterator[str]:
+    feeds, replaced = list[str](), list[str]()
+    if failing.file:
+        feeds, replaced = ["--feeds", str(failing.file)], ["--feeds", "--dim"]
+        yield f"to run it again: {again(*feeds, without=replaced)}"
+    elif not failing.given and not failing.name.startswith("ordinary"):
+        yield f"to keep that sample: {again('--save-sample', unused_name('sample', '.npz'))}"
+        return  # bisect would not try it
+    values_differ = any(not output.ok for output in result.outputs)
+    if (
+        values_differ
+        and typed()[:1] == ["validate"]
+        and result.provider == result.reference_provider
+    ):
+        yield f"to find where: {again(*feeds, command='bisect', without=replaced)}"
+
+
 def advice(found: Conversion) -> list[str]:
-    figures, flags = f"cosine {found.cosine:.6f}", "--min-cosine 0.99"
-    if found.top1 is not None:
-        figures += f", top-1 agreement {found.top1:.2%}"
-        flags += " or --min-top1 0.99"
+    figures = f"cosine {found.cosine:.6f}"
+    figures += "" if found.top1 is None else f", top-1 agreement {found.top1:.2%}"
+    least = "0.99" if found.kind == "quantised" else "0.999"
     return [
         f"the candidate is {found.kind}, and the default tolerance is for exact rewrites",
-        f"on ordinary inputs it has {figures}; to judge by that, add a limit such as {flags}",
+        f"on ordinary inputs it has {figures}; to judge by that: {again('--min-cosine', least)}",
     ]
 
 

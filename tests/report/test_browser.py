@@ -38,6 +38,20 @@ CUT_OFF = """() => [...document.querySelectorAll("main :is(td, th, p, h1, code, 
     .filter(([, box]) => box.width && (box.left < 0 || box.right > innerWidth))
     .map(([text]) => text)"""
 
+#: The charts' labels that are too small to read or overlap, and figures or flags on two lines.
+UNREADABLE = """() => {
+    const labels = [...document.querySelectorAll("main svg text")]
+        .map((e) => [e.textContent, e.getBoundingClientRect()])
+        .filter(([text, box]) => text && box.width > 1);
+    const overlap = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 2
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4;
+    return [
+        ...labels.filter(([, a]) => a.height < 9 || labels.some(([, b]) => a !== b && overlap(a, b))),
+        ...[...document.querySelectorAll(".whole")]
+            .filter((e) => e.getClientRects().length > 1).map((e) => [e.textContent]),
+    ].map(([text]) => text);
+}"""
+
 
 @pytest.fixture
 def pages(browser, cli, request):
@@ -45,7 +59,8 @@ def pages(browser, cli, request):
 
     It must not fail, ask for a file or reach past the window.
     """
-    context, trouble = browser.new_context(offline=True), []
+    touch = "touch" in request.node.name
+    context, trouble = browser.new_context(offline=True, has_touch=touch), []
     page = context.new_page()
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
@@ -63,6 +78,7 @@ def pages(browser, cli, request):
             page.screenshot(path=ROOT / "build" / "screenshots" / name, full_page=True)
             assert text(page, "header code") == shlex.join(["graphcut", *words])
             assert page.locator("header .warning").count() == ran.err.count("warning: ")
+            assert page.evaluate(UNREADABLE) == []
             yield page
             assert page.evaluate(CUT_OFF) == []
 
@@ -102,15 +118,63 @@ def assert_peaks_agree(page):
     assert rows(page, "Before and after")[0][:3] == ["peak, measured", before, after]
 
 
-def test_inspect(pages):
+def test_inspect(pages, cli):
     for page in pages("inspect", DEMO, "--dim", "batch=3"):
         assert charts(page) == ["timeline", "modules"]
         assert "batch=3, sequence=64 (assumed)" in text(page, "#sizes")
         assert text(page, "#timeline .annotation-text").removeprefix("peak ") in text(page, "h1")
         assert "leaves out inputs and weights" in text(page, "dl")
-        assert "96.0 KiB/encoder/layer.0/mlp/up/MatMul_out" in under_the_pointer(page)
         page.locator("#modules text.slicetext", has_text="layer.2 · 19.1 KiB").click(force=True)
-        assert text(page, "#tag code") == "--tag encoder_layer_2=encoder.layer.2"
+        command = f"graphcut split {DEMO} --tag encoder_layer_2=encoder.layer.2"
+        assert text(page, "#tag code") == command
+        page.locator("#modules").hover(position={"x": 30, "y": 300})
+        assert text(page, "#tag p").startswith("encoder.layer.2: ")
+    assert "3 parts" in cli(*shlex.split(command)[1:], "--no-validate").out
+
+
+def place_of(page, share):
+    page.locator("#timeline").scroll_into_view_if_needed()
+    area = page.locator("#timeline .nsewdrag").bounding_box()
+    return area["x"] + area["width"] * share, area["y"] + area["height"] / 2
+
+
+def test_pointing_reports_the_step_under_the_pointer(pages):
+    for page in pages("inspect", DEMO, "--no-run"):
+        nodes = page.evaluate("data.sections[0].blocks[1].data.lines[0].nodes")
+        for step in (0, 20, len(nodes) - 1):
+            for within in (0.3, 0.7):
+                page.mouse.move(*place_of(page, (step + within) / len(nodes)))
+                assert text(page, ".readout p").endswith(f"in {nodes[step]}")
+        page.locator("#timeline").press("ArrowLeft")
+        assert text(page, ".readout p").endswith(f"in {nodes[-2]}")
+
+
+def test_tags_by_keyboard_and_from_the_table(pages):
+    for page in pages("inspect", DEMO, "--no-run"):
+        page.locator("select").press("ArrowDown")
+        assert text(page, "#tag code").endswith("--tag embed=embed")
+        page.get_by_label("Tag head", exact=True).press("Enter")
+        assert text(page, ".offer code").endswith("--tag head=head")
+
+
+def test_on_a_touch_screen_charts_scroll_and_the_peak_comes_back(pages):
+    for page in pages("inspect", DEMO, "--no-run"):
+        peak = text(page, ".readout")
+        page.touchscreen.tap(*place_of(page, 0.99))
+        assert "at the peak" not in text(page, ".readout")
+        page.get_by_text("Back to the peak").tap()
+        assert text(page, ".readout") == peak
+        screen = page.context.new_cdp_session(page)
+        for chart in ("#timeline", "#modules"):
+            page.locator(chart).evaluate("(e) => e.scrollIntoView({block: 'end'})")
+            box, before = page.locator(chart).bounding_box(), page.evaluate("scrollY")
+            x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+            for kind, rise in [("touchStart", 0), *(("touchMove", n) for n in (30, 60, 90))]:
+                points = [{"x": x, "y": y - rise}]
+                screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+            screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+            page.wait_for_function(f"() => scrollY > {before}")
+        assert text(page, ".readout") == peak
 
 
 def test_topo(pages):

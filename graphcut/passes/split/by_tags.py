@@ -14,7 +14,7 @@ from graphcut.ir.index import Index
 from graphcut.ir.model import Model
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.split.cut import Choice, Split, bonds, crossing_costs
-from graphcut.plan.dag import reach
+from graphcut.plan.dag import Dag, reach
 from graphcut.plan.partition import labels as plan
 
 OnCycle = Literal["runs", "absorb", "error"]
@@ -61,6 +61,8 @@ class ByTags:
                 f"no part for {some(only_weights)}: it has only weights, which go where they are read"
             )
 
+        if len(names) == 1 and self.tags is not True:
+            names, labels = _around(dag, names[0], labels, constant)
         if ring := plan.label_cycle(dag, labels, len(names)):
             cycle = " -> ".join(names[label] for label in (*ring, ring[0]))
             path = _witness(model.index, labels, ring)
@@ -99,6 +101,16 @@ def _compact(names: list[str], of: list[int], constant: list[bool]) -> tuple[lis
         for tag, fixed in zip(of, constant, strict=True)
     ]
     return [names[tag] for tag in used], labels
+
+
+def _around(
+    dag: Dag, name: str, labels: list[int], constant: list[bool]
+) -> tuple[list[str], list[int]]:
+    """Cut a single tag out: what leads to it is the part `before`, and the rest `after`."""
+    tagged = [node for node, label in enumerate(labels) if label == 0]
+    earlier, later = reach(tagged, dag.preds), reach(tagged, dag.succs)
+    of = [2 if node not in earlier else 1 if node in later else 0 for node in range(len(labels))]
+    return _compact([walk.fresh("before", {name}), name, walk.fresh("after", {name})], of, constant)
 
 
 def run_names(names: list[str], labels: list[int]) -> list[str]:

@@ -11,9 +11,11 @@ from graphcut.report.page import Page
 from graphcut.report.pages.checks import bisect_page, validate_page
 from graphcut.report.pages.inspect import inspect_page
 from graphcut.report.pages.rewrite import rewrite_page
+from graphcut.report.pages.shared import report_page
 from graphcut.report.pages.split import split_page
+from graphcut.shown import Report
 
-AnyResult = BisectResult | InspectResult | RewriteResult | SplitResult | Validation
+AnyResult = BisectResult | InspectResult | Report | RewriteResult | SplitResult | Validation
 
 
 def page_of(result: AnyResult) -> Page:
@@ -28,3 +30,5 @@ def page_of(result: AnyResult) -> Page:
             return split_page(result)
         case Validation():
             return validate_page(result)
+        case Report():
+            return report_page(result)

@@ -8,12 +8,12 @@ from graphcut.api.parts import Part
 from graphcut.api.pictures import Pictures
 from graphcut.check.results import Validation
 from graphcut.report import charts
-from graphcut.report.inspect import show_modules
-from graphcut.report.page import Content, Note, Section, Verdict
+from graphcut.report.inspect import module_table, outline
+from graphcut.report.page import CommandTable, Content, Note, Page, Section, Verdict
 from graphcut.report.split import show_flows, show_parts
 from graphcut.report.terminal import recorded
 from graphcut.report.validation import details, differences, verdict
-from graphcut.shown import Curve, Report, Table, sentence, show_dims
+from graphcut.shown import Curve, Report, Table, capital, sentence, show_dims
 
 
 def sizes(pictures: Pictures) -> str:
@@ -55,9 +55,7 @@ def timeline(
         if all(line.measured for line in lines.values())
         else "Estimated for the graph as written"
     )
-    note = (
-        f"{how}, node by node, with the peak marked. {remark}Point at a step to see what is alive."
-    )
+    note = f"{how}, node by node, with the peak marked. {remark}Point at a step, or tap it, to see what is alive."
     return Section("Memory of activations", [Note(note), charts.timeline(lines, budget, marked)])
 
 
@@ -66,8 +64,13 @@ def modules(pictures: Pictures) -> Section:
         return Section("", [])
     totals = {"weights": pictures.weight_bytes, "nodes": pictures.nodes}
     note = "A module's activations are all that it computes in a run, so they can exceed the peak."
-    chart = charts.modules(pictures.modules, totals)
-    return Section("Modules", [chart, *recorded(show_modules, pictures.modules), Note(note)])
+    chart = charts.modules(pictures.modules, totals, pictures.file)
+    rows = [
+        charts.split_command(pattern, group, pictures.nodes, pictures.file)
+        for _, pattern, group in outline(pictures.modules)
+    ]
+    table = CommandTable(module_table(pictures.modules), "Tag", rows)
+    return Section("Modules", [chart, table, Note(note)])
 
 
 def parts(found: list[Part], pictures: Pictures) -> list[Section]:
@@ -79,6 +82,16 @@ def parts(found: list[Part], pictures: Pictures) -> list[Section]:
         Section("Parts", [*contents, *recorded(show_parts, found, {})]),
         Section("Flows between parts", recorded(show_flows, pictures.flows, None)),
     ]
+
+
+def report_page(report: Report) -> Page:
+    """Return the page of a result that is a report itself, and that ran nothing."""
+    same = getattr(report, "exit_code", 0) == 0
+    text = "No difference was found." if same else "The models differ."
+    verdict = Verdict(
+        f"{text} The files were compared, and nothing was run.", "good" if same else "bad"
+    )
+    return Page(capital(report.finding()), "", verdict, list(sections_of(report)))
 
 
 def sections_of(report: Report | None, suffix: str = "") -> Iterator[Section]:
