@@ -6,12 +6,8 @@ import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from graphcut.errors import some
-
 #: The most rows of a table, or items of a list, that are printed; --json has them all.
 ROWS = 20
-#: A decoder has dozens of inputs and outputs for its cache.
-_SIGNATURE_ROWS = 4
 
 
 class Table(NamedTuple):
@@ -28,10 +24,17 @@ class Curve(NamedTuple):
     budget: int | None
 
 
+class Signature(NamedTuple):
+    """The type of each input and output, as text. A page lists all, and the terminal a few."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
 class Section(NamedTuple):
     title: str
     #: With none, the section is left out.
-    blocks: Sequence[str | Table | Curve]
+    blocks: Sequence[str | Table | Curve | Signature]
     #: Whether the terminal shows it only with --verbose.
     detail: bool = False
 
@@ -88,9 +91,4 @@ def show_dims(dims: Mapping[str, int], assumed: Sequence[str] = ()) -> str:
 
 
 def signature(inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Section:
-    lines = []
-    for label, values in (("in ", inputs), ("out", outputs)):
-        items = [f"{name} {kind}" for name, kind in values.items()]
-        shown = [*items[: _SIGNATURE_ROWS - 1], some(items[_SIGNATURE_ROWS - 1 :], 1)]
-        lines += [f"  {label}  {item}" for item in shown if item]
-    return Section("Inputs and outputs", lines)
+    return Section("Inputs and outputs", [Signature(inputs, outputs)])

@@ -15,8 +15,11 @@ _CULPRITS, _MODULES = 6, 40
 
 
 def _row(culprit: Culprit) -> list[str]:
-    before = f"with {count(len(culprit.includes), 'node')} before it" if culprit.includes else ""
-    note = f"CRASH: {culprit.problem}" if culprit.kind == "crash" else culprit.problem or before
+    notes = [f"together with {count(len(culprit.includes), 'other node')}"] * bool(culprit.includes)
+    if culprit.reference_node not in (None, culprit.node):
+        notes.append(f"the reference calls it {culprit.reference_node}")
+    crash = "CRASH: " * (culprit.kind == "crash")
+    note = crash + culprit.problem if culprit.problem else "; ".join(notes)
     return [culprit.node, culprit.op, figure(culprit.error), figure(culprit.max_abs_error), note]
 
 

@@ -44,7 +44,7 @@ function legend(parent, entries) {
 
 function plot(parent, id, traces, layout) {
   const element = Object.assign(add(parent, "div"), { id });
-  const axis = (own) => ({ fixedrange: true, automargin: true, ...own, title: { ...own?.title, standoff: 8 } });
+  const axis = (own) => ({ fixedrange: true, automargin: true, ticklabelstandoff: 5, ...own, title: { ...own?.title, standoff: 8 } });
   const whole = {
     height: 300,
     margin: { l: 8, r: 20, t: 12, b: 8 },

@@ -14,13 +14,13 @@ from graphcut.api.inspect import InspectResult
 from graphcut.errors import some
 from graphcut.report.advice import again
 from graphcut.report.split import show_flows, show_parts
-from graphcut.report.terminal import line, table
+from graphcut.report.terminal import line, show_signature, table
 from graphcut.report.text import columns
 from graphcut.shown import Table, show_dims
 from graphcut.units import count, show_size
 
 #: The most rows of each kind, so that the report fits on one screen.
-_MODULES, _TENSORS, _PARTS, _BRANCHES, _VALUES = 11, 4, 12, 3, 3
+_MODULES, _TENSORS, _PARTS, _BRANCHES = 11, 4, 12, 3
 #: Up to this many numbered modules are listed one by one, if there is room.
 _UNFOLDED = 6
 #: A smaller share of the peak is not listed.
@@ -89,13 +89,6 @@ def _folded(siblings: list[Module], tight: bool = False) -> list[tuple[str, list
         )
         for (name, folded), group in groups.items()
     ]
-
-
-def _signature(result: InspectResult) -> None:
-    for label, values in (("in ", result.inputs), ("out", result.outputs)):
-        items = [f"{name} {kind}" for name, kind in values.items()]
-        for item in items if len(items) <= _VALUES else [items[0], some(items[1:], 1)]:
-            line(f"  {label}  {item}")
 
 
 def module_table(modules: list[Module]) -> Table:
@@ -209,7 +202,7 @@ def headline(result: InspectResult) -> str:
 def show(result: InspectResult) -> None:
     at = f"; sizes at {show_dims(result.dims, result.assumed_dims)}" if result.dims else ""
     line(f"{result.path or 'a model'}: {contents(result)}{at}")
-    _signature(result)
+    show_signature(result.inputs, result.outputs)
     show_branches(result)
     line()
     if result.listed_nodes:

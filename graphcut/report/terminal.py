@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +11,7 @@ import click
 
 from graphcut.errors import some
 from graphcut.report.text import columns, safe, wrapped
-from graphcut.shown import ROWS, Section, Table
+from graphcut.shown import ROWS, Section, Signature, Table
 from graphcut.units import count
 
 #: The width of a table in a pipe or a file, where rows should not wrap.
@@ -20,6 +20,8 @@ _UNWRAPPED_WIDTH = 1000
 _NARROWEST = 18
 #: The blanks between two columns.
 _GAP = 2
+#: A decoder has dozens of inputs and outputs for its cache.
+_SIGNATURE_ROWS = 3
 
 
 Block = str | Table
@@ -68,8 +70,19 @@ def show_sections(sections: Iterable[Section]) -> None:
         for block in section.blocks if verbose.get() or not section.detail else ():
             if isinstance(block, Table):
                 table(*block)
+            elif isinstance(block, Signature):
+                show_signature(*block)
             elif isinstance(block, str):
                 line(block)
+
+
+def show_signature(inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+    for label, values in (("in ", inputs), ("out", outputs)):
+        items = [f"{name} {kind}" for name, kind in values.items()]
+        if len(items) > _SIGNATURE_ROWS and not verbose.get():
+            items[_SIGNATURE_ROWS - 1 :] = [some(items[_SIGNATURE_ROWS - 1 :], 1)]
+        for item in items:
+            line(f"  {label}  {item}")
 
 
 def _least_widths(shown: Table) -> list[int]:

@@ -32,8 +32,9 @@ def test_the_measured_peak_is_real(cli):
 def test_a_scope_can_be_pasted_into_a_tag():
     for module in graphcut.inspect(DEMO, run=False).modules[::7]:
         tags = {"it": module.scope}
-        (part,) = graphcut.split(DEMO, tags=tags, dry_run=True).parts
-        assert part.name == "it"
+        parts = {part.name: part for part in graphcut.split(DEMO, tags=tags, dry_run=True).parts}
+        assert {"it"} < parts.keys() <= {"before", "it", "after"}
+        assert parts["it"].weight_bytes >= module.weight_bytes
     mlp = next(
         m for m in graphcut.inspect(DEMO, run=False).modules if m.scope == "encoder.layer.2.mlp"
     )

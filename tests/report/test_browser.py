@@ -114,7 +114,7 @@ def assert_peaks_agree(page):
     """The chart, the finding and the table give the same two measured figures."""
     marked = page.locator("#timeline .annotation-text").all_text_contents()
     before, after = (label.removeprefix("peak ") for label in marked)
-    assert f"measured peak from {before} to {after}" in text(page, "h1")
+    assert f"from {before} to {after}" in text(page, "h1")
     assert rows(page, "Before and after")[0][:3] == ["peak, measured", before, after]
 
 

@@ -6,16 +6,16 @@ from graphcut.api.inspect import InspectResult
 from graphcut.api.rewrite import RewriteResult
 from graphcut.api.split import SplitResult
 from graphcut.check.bisect_result import BisectResult
+from graphcut.check.diff.result import DiffResult
 from graphcut.check.results import Validation
 from graphcut.report.page import Page
 from graphcut.report.pages.checks import bisect_page, validate_page
+from graphcut.report.pages.diff import diff_page
 from graphcut.report.pages.inspect import inspect_page
 from graphcut.report.pages.rewrite import rewrite_page
-from graphcut.report.pages.shared import report_page
 from graphcut.report.pages.split import split_page
-from graphcut.shown import Report
 
-AnyResult = BisectResult | InspectResult | Report | RewriteResult | SplitResult | Validation
+AnyResult = BisectResult | InspectResult | DiffResult | RewriteResult | SplitResult | Validation
 
 
 def page_of(result: AnyResult) -> Page:
@@ -30,5 +30,5 @@ def page_of(result: AnyResult) -> Page:
             return split_page(result)
         case Validation():
             return validate_page(result)
-        case Report():
-            return report_page(result)
+        case DiffResult():
+            return diff_page(result)

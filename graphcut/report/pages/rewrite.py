@@ -25,7 +25,7 @@ def _finding(result: RewriteResult) -> str:
 
 def rewrite_page(result: RewriteResult) -> Page:
     pictures, memory = result._pictures or Pictures(), report_of(MemoryReport, result._reports)
-    pictures = replace(pictures, file=result.output and str(result.output))
+    pictures = replace(pictures, file=str(result.output) if result.output else None)
     sections = [section for report in result._reports for section in shared.sections_of(report)]
     sliced = [region.tensor for region in memory.regions] if memory else []
     timeline = shared.timeline(pictures, memory.budget if memory else None, sliced)

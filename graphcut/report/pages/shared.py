@@ -9,11 +9,11 @@ from graphcut.api.pictures import Pictures
 from graphcut.check.results import Validation
 from graphcut.report import charts
 from graphcut.report.inspect import module_table, outline
-from graphcut.report.page import CommandTable, Content, Note, Page, Section, Verdict
+from graphcut.report.page import CommandTable, Content, Note, Section, Verdict
 from graphcut.report.split import show_flows, show_parts
 from graphcut.report.terminal import recorded
 from graphcut.report.validation import details, differences, verdict
-from graphcut.shown import Curve, Report, Table, capital, sentence, show_dims
+from graphcut.shown import Curve, Report, Signature, Table, sentence, show_dims
 
 
 def sizes(pictures: Pictures) -> str:
@@ -84,16 +84,6 @@ def parts(found: list[Part], pictures: Pictures) -> list[Section]:
     ]
 
 
-def report_page(report: Report) -> Page:
-    """Return the page of a result that is a report itself, and that ran nothing."""
-    same = getattr(report, "exit_code", 0) == 0
-    text = "No difference was found." if same else "The models differ."
-    verdict = Verdict(
-        f"{text} The files were compared, and nothing was run.", "good" if same else "bad"
-    )
-    return Page(capital(report.finding()), "", verdict, list(sections_of(report)))
-
-
 def sections_of(report: Report | None, suffix: str = "") -> Iterator[Section]:
     note = "Each small point is a plan, estimated for the graph as written. A --budget takes the quickest that fits."
     for section in report.sections() if report else ():
@@ -101,6 +91,8 @@ def sections_of(report: Report | None, suffix: str = "") -> Iterator[Section]:
         for block in section.blocks:
             if isinstance(block, Curve):
                 contents += [Note(note), charts.curve(*block)]
+            elif isinstance(block, Signature):
+                contents += signature(*block).contents
             else:
                 contents.append(block.strip() if isinstance(block, str) else block)
         yield Section(section.title + suffix, contents)
