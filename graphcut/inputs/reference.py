@@ -56,6 +56,8 @@ class Subject:
     #: What runs in its place, if anything, and how its values follow from those.
     stages: Sequence[Stage] = ()
     relation: Relation | None = None
+    #: An element type, coarser than those of its outputs, that its values were rounded to.
+    rounded_to: int = 0
 
     @property
     def running(self) -> Sequence[Stage]:
