@@ -319,6 +319,9 @@ class Rewriter:
         if value is not None:
             self.proto.metadata_props.add(key=key, value=value)
 
+    def name_graph(self, name: str, graph: Index | None = None) -> None:
+        self.twin(graph).name = name
+
     def set_ir_version(self, version: int) -> None:
         """Before IR 4 a weight is listed as an input; later that would let it be overridden."""
         if self.proto.ir_version < 4 <= version:
