@@ -19,16 +19,16 @@ _KEY = "graphcut.raw_name"
 
 def escape_names(proto: pb.ModelProto) -> None:
     owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
-    if bytes in {type(opset.domain) for owner in owners for opset in owner.opset_import}:
+    if not all(walk.is_text(opset.domain) for owner in owners for opset in owner.opset_import):
         raise InputError("an opset has a name that is not UTF-8")
-    if bytes in {type(function.name) for function in proto.functions}:
+    if not all(walk.is_text(function.name) for function in proto.functions):
         raise InputError("a function has a name that is not UTF-8")
     for node in walk.all_nodes(proto):
         name: str | bytes = node.name
         if isinstance(name, bytes):
             node.metadata_props.add(key=_KEY, value=name.hex())
             node.name = walk.text(name)
-        if type(node.op_type) is not str or type(node.domain) is not str:
+        if not (walk.is_text(node.op_type) and walk.is_text(node.domain)):
             raise InputError(f"the op of '{node.name}' has a name that is not UTF-8")
 
 
