@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphcut.errors import InputError, nearest
 from graphcut.ir import walk
+from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.selection import matching
 from graphcut.ir.values import ELEMENT_TYPES
@@ -28,6 +30,7 @@ _LONGEST = 200
 @dataclass(frozen=True)
 class OpEntry:
     text: str
+    #: In lower case. It may hold `*` and `?`.
     op: str
     #: None stands for any domain, and 0 for any element type.
     domain: str | None
@@ -36,7 +39,41 @@ class OpEntry:
     def names(self, node: pb.NodeProto) -> bool:
         """Say whether the entry is about this node's op, whatever its types."""
         domain = walk.domain(node.domain).casefold() or "ai.onnx"
-        return self.op == node.op_type.casefold() and self.domain in (None, domain)
+        return fnmatch.fnmatchcase(node.op_type.casefold(), self.op) and self.domain in (
+            None,
+            domain,
+        )
+
+
+@dataclass(frozen=True)
+class OpList:
+    entries: list[OpEntry]
+    #: Whether they are the ops that a target has, or those that it lacks.
+    supported: bool
+    _by_op: dict[tuple[str, str], list[OpEntry]] = field(default_factory=dict)
+
+    def about(self, node: pb.NodeProto) -> list[OpEntry]:
+        if (key := (node.domain, node.op_type)) not in self._by_op:
+            self._by_op[key] = [entry for entry in self.entries if entry.names(node)]
+        return self._by_op[key]
+
+    def refusal(self, node: pb.NodeProto, types: Collection[int], is_call: bool) -> str:
+        """Say why the target cannot run a node, or return "".
+
+        `types` are those of its first input and its outputs. With none, the answer is the safe one.
+        """
+        for entry in self.about(node):
+            if not entry.element or entry.element in types or not (types or self.supported):
+                return "" if self.supported else f"{entry.text} is unsupported"
+        is_free = is_call or op_of(node).constant  # a call is only its nodes
+        if not self.supported or is_free:
+            return ""
+        return f"{node.op_type} is not in the supported list"
+
+    def absent(self, proto: pb.ModelProto) -> list[str]:
+        """Return the entries that name no node of a model."""
+        present = {entry for node in walk.all_nodes(proto) for entry in self.about(node)}
+        return list(dict.fromkeys(entry.text for entry in self.entries if entry not in present))
 
 
 def _items(spec: OpSpec) -> Iterator[tuple[str, str]]:
@@ -66,10 +103,9 @@ def read_ops(
     from onnx import defs
 
     known = {schema.name.casefold(): schema.name for schema in defs.get_all_schemas()}
-    domains, used = {"ai.onnx", "ai.onnx.ml"}, set()
+    domains = {"ai.onnx", "ai.onnx.ml"}
     for node in walk.all_nodes(proto):
         known[node.op_type.casefold()] = node.op_type
-        used.add(node.op_type.casefold())
         domains.add(node.domain.casefold())
     entries = []
     for item, where in _items(spec):
@@ -86,9 +122,7 @@ def read_ops(
             if not matching(op, known):
                 raise InputError(f"{where}unknown op '{item}'{nearest(op, known.values())}")
         element = ELEMENT_TYPES.get((match["type"] or "").lower(), 0)
-        entries += [
-            OpEntry(item, name, domain, element) for name in matching(op, sorted(used)) or [op]
-        ]
+        entries.append(OpEntry(item, op, domain, element))
     if not entries:
         raise InputError("the list of ops is empty")
     return entries

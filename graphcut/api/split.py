@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Unpack
 
 from graphcut.analysis.inside import bulk_advice, pointing_inside
-from graphcut.analysis.join import joined
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
@@ -16,12 +15,13 @@ from graphcut.api.context import open_context
 from graphcut.api.held import HeldModel, model_of
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
-from graphcut.api.pictures import Pictures, draw, flows_between
+from graphcut.api.pictures import Pictures, of_split
 from graphcut.api.sources import ModelSource, SplitSource, save
+from graphcut.api.targets import accelerator, has_tolerance, op_list, warn_of_absent
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
 from graphcut.ir.proto import pb
-from graphcut.ort.providers import AUTO, CPU, parse_name
+from graphcut.passes.convert.report import Converted
 from graphcut.passes.declare import Declare
 from graphcut.passes.memory.fit import LowerMemory
 from graphcut.passes.pipeline import Pass, report_of, run_passes
@@ -31,6 +31,7 @@ from graphcut.passes.split.by_size import Balance, BySize
 from graphcut.passes.split.by_support import BySupport
 from graphcut.passes.split.by_tags import ByTags, OnCycle
 from graphcut.passes.split.cut import Placement, Splitter, split_model
+from graphcut.passes.split.lowering import lowering, suggest_lowering
 from graphcut.passes.split.parent import build_parent
 from graphcut.storage.guard import owned_files
 from graphcut.storage.manifest import MANIFEST, Manifest
@@ -57,6 +58,8 @@ class SplitResult(SplitSource):
     max_memory: int | None = None
     _manifest: Manifest | None = field(default=None, repr=False, compare=False)
     _parent: HeldModel | None = field(default=None, repr=False, compare=False)
+    #: With `lower`, what was replaced before the cut.
+    converted: Converted | None = None
 
     @property
     def model(self) -> pb.ModelProto:
@@ -83,16 +86,6 @@ class SplitResult(SplitSource):
         return scratch
 
 
-def _accelerator(named: str, provider: str | None) -> str:
-    """Return the provider of `--for`, which is also the one that the parts are checked on."""
-    name = parse_name(str(named), auto=False)
-    if name == CPU:
-        raise InputError("--for names an accelerator's provider; the CPU is the host")
-    if provider is not None and parse_name(str(provider)) not in (AUTO, name):
-        raise InputError(f"--for {name} checks the parts on {name}; leave out --provider")
-    return name
-
-
 def split(
     model: ModelSource,
     output: PathLike | None = None,
@@ -103,6 +96,7 @@ def split(
     unsupported: OpSpec | None = None,
     supported: OpSpec | None = None,
     for_provider: str | None = None,
+    lower: bool = False,
     min_nodes: int = 1,
     explain: bool = False,
     parts: int | None = None,
@@ -119,7 +113,8 @@ def split(
     """Cut a model into parts, and write them with a parent and a manifest into a folder.
 
     Give one of `tags`, `for_provider`, `unsupported`, `supported`, `parts` and `max_memory`; with
-    none, the model's own tags are taken. `types` states types that cannot be inferred.
+    none, the model's own tags are taken. `types` states types that cannot be inferred. With
+    `lower`, unsupported ops are first spelt with others, and only what is left is cut.
     """
     ways = tags, for_provider, unsupported, supported, parts, max_memory
     if sum(way is not None for way in ways) > 1:
@@ -127,14 +122,13 @@ def split(
             "choose one of --tags, --for, --unsupported, --supported, --parts and --max-memory"
         )
     if for_provider is not None:
-        options["provider"] = _accelerator(for_provider, options.get("provider"))
+        options["provider"] = accelerator(for_provider, options.get("provider"))
     one_of("--on-cycle", on_cycle, OnCycle)
     one_of("--balance", balance, Balance)
     budget = None if max_memory is None else parse_size(max_memory)
-    ops = supported if unsupported is None else unsupported
     splitter: Splitter = ByTags(True if tags is None else tags, depth, on_cycle)
-    if ops is not None or for_provider is not None:
-        splitter = BySupport(ops, unsupported is None, min_nodes)
+    if any(way is not None for way in (unsupported, supported, for_provider)):
+        splitter = BySupport(None, min_nodes)
     elif parts is not None or budget is not None:
         splitter = BySize(parts, budget, balance)
     for given, kind, message in (
@@ -144,6 +138,7 @@ def split(
             BySupport,
             "--min-nodes and --explain go with --for or an op list",
         ),
+        (lower, BySupport, "--lower goes with --for or an op list"),
         (balance != "memory", BySize, "--balance goes with --parts or --max-memory"),
     ):
         if given and not isinstance(splitter, kind):
@@ -164,8 +159,14 @@ def split(
             each_part = [LowerMemory.ordering(settings.pin, effort, whole_process=False)]
         first: list[Pass] = [Prune(), Sort()] if prune else [Sort()]
         first = [Declare(types), *first] if types else first
+        if isinstance(splitter, BySupport):
+            splitter = replace(splitter, ops=op_list(context, unsupported, supported))
+            if lower:
+                first.append(lowering(splitter, has_tolerance(context)))
+            else:
+                warn_of_absent(context, splitter.ops)
         done = run_passes(rewrite.start(context), first, passes, rewrite.dump(context))
-        pruned = report_of(Pruned, done.report)
+        pruned, converted = report_of(Pruned, done.report), report_of(Converted, done.report)
         if each_part:  # the parts inherit these sizes
             context.probe.sized(done.model)
         each_part += rewrite.pin_passes(context)
@@ -179,6 +180,8 @@ def split(
             why = "the tags do not divide the nodes" if not by_size else "it cannot be cut"
             why = why if budget is None else "the whole model fits in the budget"
             context.warn(f"nothing was cut, so there is one part: {why}")
+        if isinstance(splitter, BySupport) and not lower and len(cut.parts) > 1:
+            suggest_lowering(splitter, done.model, len(cut.parts), passes)
         contract = done.contract
         del done, splitter
         manifest = manifest_of(cut, parent and budget is None, budget)
@@ -186,13 +189,7 @@ def split(
         facts = context.probe.sized(cut.whole.unindexed(), crossing_names(manifest))
         described = describe_parts(facts, manifest, models, by_size)
         made = list(map(with_reports, described, cut.parts))
-        pictures = None
-        if (
-            settings.charts
-        ):  # parts leave out what crosses, so the original is not drawn beside them
-            whole = joined(manifest, models)
-            pictures = draw(context, whole, {"parts": whole}, models)
-            pictures = replace(pictures, flows=flows_between(manifest, facts))
+        pictures = of_split(context, manifest, models, facts) if settings.charts else None
         validation, written, held = Validation("skipped"), None, {}
         if not dry_run:
             models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
@@ -213,5 +210,6 @@ def split(
             budget,
             manifest,
             held.get(manifest.parent or ""),
+            converted,
         )
         return rewrite.checked(result)

@@ -9,9 +9,28 @@ import click
 from graphcut.cli import common
 
 
-@common.command("convert", epilog=common.example("convert model.onnx --opset 13"))
+@common.command(
+    "convert",
+    epilog=common.example(
+        "convert model.onnx --opset 13",
+        "convert model.onnx --unsupported LayerNormalization,Gelu,Add:int64",
+        "convert model.onnx --for webgpu",
+    ),
+)
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.converted.onnx")
+@click.option("--opset", type=int, metavar="N", help="The opset to write, from 11 to the newest.")
+@click.option(
+    "--ir-version", type=int, metavar="N", help="The IR version to write. [default: the opset's]"
+)
+@common.list_option("--unsupported", "OPS", "Ops to spell with others: a list, or a file.")
+@common.list_option("--supported", "OPS", "The only ops to use: a list, or a file.")
+@click.option(
+    "--for",
+    "for_provider",
+    metavar="PROVIDER",
+    help="Spell the nodes that this provider leaves on the CPU with ops that it takes.",
+)
 @common.write_options
 @common.html_option
 @common.json_option

@@ -25,7 +25,7 @@ def _patterns(
     epilog=common.example(
         "split model.onnx --tags",
         "split model.onnx --unsupported Erf,NonZero --explain",
-        "split model.onnx --for webgpu --explain",
+        "split model.onnx --for webgpu --lower",
         "split model.onnx --max-memory 512MiB",
         "split model.onnx --tag 'low=layer.{0..2}' --tag 'high=layer.{3..5}'",
     ),
@@ -62,6 +62,9 @@ def _patterns(
     "for_provider",
     metavar="PROVIDER",
     help="Ask this provider which nodes it takes, and give the rest to the host.",
+)
+@click.option(
+    "--lower", is_flag=True, help="First spell unsupported ops with others, as convert does."
 )
 @click.option(
     "--min-nodes",

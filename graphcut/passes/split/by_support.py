@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from graphcut.analysis.op_lists import OpEntry, OpSpec, read_ops
-from graphcut.errors import InputError, some
+from graphcut.analysis.op_lists import OpList
+from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.index import node_label
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
-from graphcut.ir.proto import pb
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.split.by_provider import Support, ask_provider
 from graphcut.passes.split.by_tags import run_names
@@ -28,19 +27,20 @@ _DEVICES = ["accelerator", "host"]
 @dataclass(frozen=True)
 class BySupport:
     #: None asks the provider which nodes it takes.
-    ops: OpSpec | None
-    #: Whether `ops` are those that the accelerator has, or those that it lacks.
-    supported: bool
+    ops: OpList | None
     min_nodes: int = 1
 
     def split(self, model: Model, context: PassContext, cut: Callable[[Choice], Split]) -> Split:
+        return cut(self.choose(model, context))
+
+    def choose(self, model: Model, context: PassContext) -> Choice:
         constant = model.constant_nodes()
         index = model.index
         dag = index.dag
         if self.ops is None:
             support = ask_provider(model, context.probe)
         else:
-            support = Support(self._refusals(self.ops, model, context))
+            support = Support(_refusals(self.ops, model, context))
         #: Why each node that runs on the host does.
         why = dict(support.refusals)
         copied = [False] * len(dag)
@@ -118,62 +118,31 @@ class BySupport:
         if len(devices) == 1:
             context.warn(f"every node goes to the {devices[0]}, so there is one part")
         home = [len(names) - 1 if part == COPIED else part for part in planned.part_of]
-        return cut(Choice(partition, names, home, devices, placements))
+        return Choice(partition, names, home, devices, placements)
 
-    def _refusals(self, spec: OpSpec, model: Model, context: PassContext) -> dict[int, str]:
-        index, known = model.index, walk.functions(model.proto)
-        entries: dict[str, list[OpEntry]] = defaultdict(list)
-        for item in read_ops(spec, model.proto, context.probe.runtime_ops):
-            entries[item.op].append(item)
-        by_type = any(entry.element for listed in entries.values() for entry in listed)
-        elements = _element_types(model, context) if by_type else {}
 
-        def listed(top: int, node: pb.NodeProto) -> OpEntry | None:
-            about = [
-                entry for entry in entries.get(node.op_type.casefold(), ()) if entry.names(node)
-            ]
-            types: Collection[int] = (
-                elements.get((top, node_label(node)), set()) - {0} if about else ()
-            )
-            # Where the type is unknown, the host is the safe side.
-            return next(
-                (
-                    e
-                    for e in about
-                    if not e.element or e.element in types or not (types or self.supported)
-                ),
-                None,
-            )
-
-        why = {}
-        for top, outer in enumerate(index.nodes):
-            if op_of(outer).quantisation and outer.op_type.casefold() not in entries:
-                if self.supported:
-                    context.warn(f"{outer.op_type} is not in the list; it stays with its op")
-                continue
-            queue, called = [outer], set()
-            for node in queue:
-                entry, key = listed(top, node), walk.callee(node)
-                is_free = key in known or op_of(node).constant  # a call is only its nodes
-                if not (entry or is_free) if self.supported else entry:
-                    what = (
-                        f"{entry.text} is unsupported"
-                        if entry
-                        else f"{node.op_type} is not in the supported list"
-                    )
-                    why[top] = what if node is outer else f"it holds {node_label(node)}: {what}"
-                    break
-                queue += [inner for body in walk.bodies(node.attribute) for inner in body.node]
-                if key in known and key not in called and not entry:
-                    called.add(key)
-                    queue += known[key].node
-        if not self.supported:
-            ops = {node.op_type.casefold() for node in walk.all_nodes(model.proto)}
-            if absent := [
-                entry.text for op, group in entries.items() if op not in ops for entry in group
-            ]:
-                context.warn(f"the model has no {some(absent)}")
-        return why
+def _refusals(ops: OpList, model: Model, context: PassContext) -> dict[int, str]:
+    """Say of each node of the main graph that the accelerator cannot run, why."""
+    known = walk.functions(model.proto)
+    by_type = any(entry.element for entry in ops.entries)
+    elements = _element_types(model, context) if by_type else {}
+    why = {}
+    for top, outer in enumerate(model.index.nodes):
+        if op_of(outer).quantisation and not ops.about(outer):
+            if ops.supported:
+                context.warn(f"{outer.op_type} is not in the list; it stays with its op")
+            continue
+        queue, called = [outer], set()
+        for node in queue:
+            types, key = elements.get((top, node_label(node)), set()) - {0}, walk.callee(node)
+            if what := ops.refusal(node, types, key in known):
+                why[top] = what if node is outer else f"it holds {node_label(node)}: {what}"
+                break
+            queue += [inner for body in walk.bodies(node.attribute) for inner in body.node]
+            if key in known and key not in called and not (ops.supported and ops.about(node)):
+                called.add(key)
+                queue += known[key].node
+    return why
 
 
 def _element_types(model: Model, context: PassContext) -> dict[tuple[int, str], set[int]]:

@@ -22,6 +22,7 @@ _ERF_TANH = (
 _ERF_ABOVE = (1.12837915, 0.190407908, 0.0527488698, 3.76566797e-3, 2.84882032e-4, 2.05005147e-6)
 _ERF_BELOW = (1, 0.502077356, 0.114109668, 0.0149693185, 1.16254454e-3, 3.80913087e-5)
 _ERF_IS_ONE = 3.92
+_ERF_NOTE = "with a polynomial for Erf that is good to float32's rounding"
 #: Gelu is close to x * sigmoid(this * x).
 _QUICK_GELU = 1.702
 
@@ -44,6 +45,7 @@ def _erf_by_tanh(site: Site) -> Value:
 @rule("Erf")
 def _erf_in_float32(site: Site) -> Value:
     require(site[0].element != T.DOUBLE, "no approximation is good to float64")
+    site.emitter.note(_ERF_NOTE)
     return _erf_by_tanh(site)
 
 
@@ -51,6 +53,7 @@ def _erf_in_float32(site: Site) -> Value:
 def _erf_by_ratio(site: Site) -> Value:
     require(site[0].wide().element == T.FLOAT, "no approximation is good to float64")
     x = site[0].wide().op("Clip", -_ERF_IS_ONE, _ERF_IS_ONE)
+    site.emitter.note(_ERF_NOTE)
     square = x * x
     ratio = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
     return ratio.cast(site[0].element)

@@ -77,9 +77,8 @@ def _as_power(site: Site) -> Value:
 def _power_in_one_type(site: Site) -> Value:
     """Before opset 12, base and exponent are floats of the same type."""
     base, exponent = site[0], site[1]
-    require(base.element in FLOATS, "it is of integers")
-    require(exponent.element != base.element, "")
-    wide = base.wide()
+    require(exponent.element != base.element or base.element not in FLOATS, "")
+    wide = base.wide() if base.element in FLOATS else base.cast(T.DOUBLE)  # as kernels compute
     return wide.op("Pow", exponent.cast(wide.element)).cast(base.element)
 
 
@@ -127,6 +126,7 @@ def _sum(site: Site) -> Value:
 @rule("Max Min")
 def _extreme(site: Site) -> Value:
     best, *others = site.operands
+    require(best.element != T.UINT64, "onnxruntime has no Where of uint64")
     for other in others:
         better = other > best if site.node.op_type == "Max" else other < best
         if other.element in FLOATS and (other.known is None or np.isnan(other.known).any()):
@@ -297,3 +297,21 @@ def _shifted_wave(site: Site) -> Value:
     if site.node.op_type == "Sin":
         return (site[0] - math.pi / 2).op("Cos")
     return (site[0] + math.pi / 2).op("Sin")
+
+
+@rule("Log1p")
+def _log_of_one_plus(site: Site) -> Value:
+    """The quotient makes up for the digits that the sum loses (Kahan)."""
+    x = site[0].wide()
+    total = x + 1
+    logarithm, kept = total.op("Log"), total - 1
+    mended = site.where(kept.op("Equal", 0), x, logarithm * (x / kept))
+    return site.where(x > 1, logarithm, mended).cast(site[0].element)
+
+
+@rule("Expm1")
+def _exp_less_one(site: Site) -> Value:
+    x = site[0].wide()
+    power, half = x.op("Exp"), (x * 0.5).op("Tanh")
+    near_zero = half * 2 / (1 - half)
+    return site.where(x.op("Abs") < 1, near_zero, power - 1).cast(site[0].element)

@@ -78,7 +78,9 @@ def _repeats(site: Site) -> tuple[Value, list[int]]:
     require(dims is not None, "its shape is not known")
     x = x.unsqueeze(*range(len(dims or ()) - x.rank))
     repeats = [1 if old == new else new for old, new in zip(x.dims, dims or (), strict=True)]
-    fixed = [n for old, n in zip(x.dims, repeats, strict=True) if isinstance(n, int) and 1 in (old, n)]
+    fixed = [
+        n for old, n in zip(x.dims, repeats, strict=True) if isinstance(n, int) and 1 in (old, n)
+    ]
     require(len(fixed) == len(repeats), "its shape is not fixed")
     return x, fixed
 
@@ -145,10 +147,11 @@ def _range(site: Site) -> Value:
 
     site.ignore("stash_type")
     start, limit, delta = (value.wide() for value in site.operands)
-    span = (limit - start).cast(T.DOUBLE) / delta.cast(T.DOUBLE)
-    count = span.op("Ceil").op("Max", 0).cast(T.INT64)
-    if start.known is not None and delta.known is not None and (start.known, delta.known) == (0, 1):
-        count = limit.op("Max", 0) if limit.element == T.INT64 else count
+    if limit.element == T.INT64 and delta.facts.content == (1,):
+        count = (limit - start).op("Max", 0)
+    else:
+        span = (limit - start).cast(T.DOUBLE) / delta.cast(T.DOUBLE)
+        count = span.op("Ceil").op("Max", 0).cast(T.INT64)
     one = helper.make_tensor("", start.element, [1], [1])
     ones = count.reshape(1).op("ConstantOfShape", value=one)
     return (ones.op("CumSum", site.constant(0), exclusive=1) * delta + start).cast(site[0].element)
@@ -236,7 +239,8 @@ def _enlarge_by_whole_factors(site: Site) -> Value:
         coordinates in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
     )
     require(site.attribute("mode", "nearest") == "nearest" and repeats, "it interpolates")
-    site.ignore("keep_aspect_ratio_policy") if not site.optional(3) else None
+    if not site.optional(3):
+        site.ignore("keep_aspect_ratio_policy")
     x, _, scales, sizes = (site[0], *map(site.optional, (1, 2, 3)))
     axes = site.attribute("axes") or range(x.rank)
     if sizes:

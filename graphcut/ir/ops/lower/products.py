@@ -54,7 +54,9 @@ def _parsed(equation: str, operands: list[Value]) -> tuple[list[Term], list[str]
         dots = [str(place) for place in range(hidden, 0, -1)]
         return [n for word in re.findall(r"\.\.\.|.", text) for n in (dots if word[1:] else word)]
 
-    counts = [x.rank - len(text.replace("...", "")) for x, text in zip(operands, texts, strict=True)]
+    counts = [
+        x.rank - len(text.replace("...", "")) for x, text in zip(operands, texts, strict=True)
+    ]
     terms = [(x, labels(t, n)) for x, t, n in zip(operands, texts, counts, strict=True)]
     require(all(x.rank == len(axes) for x, axes in terms), "its equation does not match its inputs")
     if not arrow:
@@ -116,4 +118,6 @@ def _contracted(left: Term, right: Term, needed: set[str]) -> Term:
 
 def _as_matrices(x: Value, batch: int, rows: int) -> Value:
     sizes = x.sizes()
-    return x.reshape(*sizes[:batch], product(sizes[batch : batch + rows]), product(sizes[batch + rows :]))
+    return x.reshape(
+        *sizes[:batch], product(sizes[batch : batch + rows]), product(sizes[batch + rows :])
+    )

@@ -80,7 +80,9 @@ def _scaled_integer_product(site: Site) -> Value:
 @rule("DynamicQuantizeMatMul", MICROSOFT)
 def _dynamic_product(site: Site) -> Value:
     x, scale, zero = site.ops("DynamicQuantizeLinear", 3, site[0])
-    result = x.op("MatMulInteger", site[1], zero, site.optional(3)).cast(T.FLOAT) * (scale * site[2])
+    result = x.op("MatMulInteger", site[1], zero, site.optional(3)).cast(T.FLOAT) * (
+        scale * site[2]
+    )
     return result + bias if (bias := site.optional(4)) else result
 
 
@@ -127,7 +129,7 @@ def _unpacked(packed: Value, bits: int) -> Value:
     if bits == 8:
         return packed.cast(T.FLOAT)
     shifted = (packed.cast(T.FLOAT).unsqueeze(-1) * shifts).op("Floor")
-    numbers = shifted - (shifted * 2.0**-bits).op("Floor") * 2**bits
+    numbers = shifted - (shifted * 2.0**-bits).op("Floor") * (1 << bits)
     return numbers.op("Reshape", [*[0] * (packed.rank - 1), -1])
 
 

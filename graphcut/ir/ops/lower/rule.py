@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from graphcut.ir.ops.lower.site import Site, Value
 
@@ -12,6 +12,7 @@ MICROSOFT = "com.microsoft"
 
 #: Returns the node's outputs, or raises `Refusal`.
 Spelling = Callable[[Site], Value | Sequence[Value | None]]
+S = TypeVar("S", bound=Spelling)
 
 
 class Rule(NamedTuple):
@@ -27,8 +28,8 @@ DOWN: dict[tuple[str, int], Spelling] = {}
 UP: dict[tuple[str, int], Spelling] = {}
 
 
-def rule(names: str, domain: str = "", caveat: str = "") -> Callable[[Spelling], Spelling]:
-    def decorate(spell: Spelling) -> Spelling:
+def rule(names: str, domain: str = "", caveat: str = "") -> Callable[[S], S]:
+    def decorate(spell: S) -> S:
         for name in names.split():
             RULES[domain, name].append(Rule(spell, caveat))
         return spell
@@ -36,10 +37,8 @@ def rule(names: str, domain: str = "", caveat: str = "") -> Callable[[Spelling],
     return decorate
 
 
-def step(
-    direction: dict[tuple[str, int], Spelling], names: str, opset: int
-) -> Callable[[Spelling], Spelling]:
-    def decorate(spell: Spelling) -> Spelling:
+def step(direction: dict[tuple[str, int], Spelling], names: str, opset: int) -> Callable[[S], S]:
+    def decorate(spell: S) -> S:
         direction.update({(name, opset): spell for name in names.split()})
         return spell
 

@@ -57,7 +57,9 @@ def _grid_sample(site: Site) -> Value:
     require(image.rank == 4, "its input is no image")
     require(mode != "cubic" and padding != "reflection", f"it is {mode} with {padding} padding")
     grid = site[1].wide().op("Reshape", [0, 1, -1, 2])
-    columns, rows = (_taps(site, grid.op("Gather", site.constant(n), axis=3), 3 - n) for n in (0, 1))
+    columns, rows = (
+        _taps(site, grid.op("Gather", site.constant(n), axis=3), 3 - n) for n in (0, 1)
+    )
     pixels, width = image.op("Reshape", [0, 0, -1]), site.scalar(image.size(3))
     terms = []
     for row, row_weight in rows:

@@ -244,7 +244,7 @@ class Site:
         _set_attributes(node, attributes)
         return [Value(self, name) for name in self.emitter.emit(node, RULE_OPSET)]
 
-    def same(self, *inputs: Operand, op_type: str = "", **attributes: Any) -> list[Value | None]:
+    def same(self, *inputs: Operand, op_type: Any = "", **attributes: Any) -> list[Value | None]:
         """In a step, add the node as the other opset has it: with these inputs, if any are
         given, and with these attributes changed."""
         assert self._then

@@ -14,7 +14,7 @@ from graphcut.ir import dims as d
 from graphcut.ir import walk
 from graphcut.ir.arrays import tensor_of
 from graphcut.ir.ops.lower.rule import DOWN, UP, step
-from graphcut.ir.ops.lower.site import FLOATS, Site, Size, T, Value, require
+from graphcut.ir.ops.lower.site import FLOATS, Refusal, Site, Size, T, Value, require
 from graphcut.ir.ops.registry import REDUCTIONS
 
 Outputs = list[Value | None]
@@ -115,7 +115,9 @@ def _split_up(site: Site) -> Outputs:
 @step(DOWN, "Split", 13)
 def _split_down(site: Site) -> Outputs:
     given = site.optional(1)
-    return site.same(site[0], split=(given.numbers("split") or None) if given else None)
+    lengths = given.numbers("split") if given else []
+    require(min(lengths, default=0) >= 0, "a length is negative")
+    return site.same(site[0], split=lengths or None)
 
 
 @step(UP, "Split", 18)
@@ -141,7 +143,10 @@ def _constant_down(site: Site) -> Outputs:
     if not name.startswith("value_"):
         return site.same()
     dtype = np.int64 if "int" in name else np.float32 if "float" in name else object
-    changed: dict[str, Any] = {name: None, "value": tensor_of(np.array(site.attribute(name), dtype))}
+    changed: dict[str, Any] = {
+        name: None,
+        "value": tensor_of(np.array(site.attribute(name), dtype)),
+    }
     return site.same(**changed)
 
 
@@ -350,6 +355,11 @@ def _reduction_down(site: Site) -> Outputs:
     reduction = site.attribute("reduction", "none")
     require(reduction in ("none", "add", "mul"), f"its reduction is {reduction}")
     return site.same()
+
+
+@step(UP, "Scan", 9)
+def _scan_up(site: Site) -> Outputs:
+    raise Refusal("it has a batch axis, which opset 9 took from Scan")
 
 
 @step(UP, "Scatter", 11)

@@ -1,0 +1,138 @@
+"""The pass behind `convert --opset`, `--ir-version`, `--unsupported`, `--supported` and `--for`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from graphcut.analysis.op_lists import OpList
+from graphcut.errors import InputError
+from graphcut.ir import walk
+from graphcut.ir.builder import opset_of
+from graphcut.ir.inline import flattened
+from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter
+from graphcut.passes.convert import opset as versions
+from graphcut.passes.convert.for_provider import lowered_for_provider
+from graphcut.passes.convert.legalise import Target
+from graphcut.passes.convert.lower import Lowered, lowered
+from graphcut.passes.convert.report import Converted, refusal_lines
+from graphcut.passes.convert.retype import NARROWED
+from graphcut.passes.convert.schemas import NEWEST, OLDEST
+from graphcut.passes.pipeline import Outcome, PassContext
+from graphcut.units import count
+
+
+@dataclass(frozen=True)
+class Convert:
+    name: ClassVar[str] = "convert"
+    opset: int | None = None
+    ir_version: int | None = None
+    ops: OpList | None = None
+    #: Whether to ask the provider of the context what it lacks.
+    ask_provider: bool = False
+    #: Whether the user gave a tolerance, which allows approximations.
+    approximate: bool = False
+    #: Whether unwanted nodes that have no other spelling stay. Otherwise they are an error.
+    partial: bool = False
+    #: The last line of that error.
+    advice: str = ""
+
+    def __post_init__(self) -> None:
+        for flag, given, low, high in (
+            ("--opset", self.opset, OLDEST, NEWEST),
+            ("--ir-version", self.ir_version, 4, pb.IR_VERSION),
+        ):
+            if given is not None and (type(given) is not int or not low <= given <= high):
+                raise InputError(f"{flag} is from {low} to {high}, not {given!r}")
+
+    def apply(self, model: Model, context: PassContext) -> Outcome[Converted]:
+        opset, ir_version = opset_of(model.proto), model.proto.ir_version
+        done = self._lowered(model, context)
+        model, inlined = done.model, done.inlined
+        if self.ir_version and self.ir_version < versions.functions_ir_version(model):
+            inlined = sorted({*inlined, *(name for _, name, _ in model.callees)})
+            model = flattened(model)
+        if done.replaced or self.opset:
+            model = _without_unused_domains(model)
+        version, reason = self._ir_version(model, opset, ir_version)
+        model = versions.at_ir_version(model, version)
+        report = Converted(
+            opset,
+            opset_of(model.proto),
+            ir_version,
+            version,
+            done.replaced,
+            inlined,
+            done.left,
+            reason,
+        )
+        return Outcome(model, report)
+
+    def _lowered(self, model: Model, context: PassContext) -> Lowered:
+        done = _at_opset(model, self.opset, context) if self.opset else Lowered(model, [], [])
+        if self.ops is None and not self.ask_provider:
+            return done
+        wanted = self._with_wanted_ops(done.model, context)
+        if opset_of(model.proto) < OLDEST and not self.opset and (wanted.replaced or wanted.left):
+            done = _at_opset(model, OLDEST, context)  # rules cannot be written in older ones
+            wanted = self._with_wanted_ops(done.model, context)
+        if wanted.left and not self.partial:
+            lines = [f"{count(len(wanted.left), 'node')} cannot be spelt with wanted ops"]
+            lines += [*refusal_lines(wanted.left, versions.MOST_NAMED), self.advice]
+            raise InputError("\n".join(filter(None, lines)))
+        return done.then(wanted)
+
+    def _with_wanted_ops(self, model: Model, context: PassContext) -> Lowered:
+        ops, functions = self.ops, walk.functions(model.proto)
+        target = Target(opset_of(model.proto) or OLDEST, approximate=self.approximate)
+        if ops is None:
+            return lowered_for_provider(model, target, context)
+
+        def unwanted(node: pb.NodeProto, types: Collection[int]) -> str:
+            # A split leaves these with their op, unless they are named.
+            stays = self.partial and op_of(node).quantisation and not ops.about(node)
+            return "" if stays else ops.refusal(node, types, walk.callee(node) in functions)
+
+        target = replace(target, unwanted=unwanted)
+        done = lowered(model, replace(target, free_casts=not self.partial), context)
+        if not self.partial and any(NARROWED in each.notes for each in done.replaced):
+            done = done.then(lowered(done.model, target, context))  # finds the casts that remain
+        return done
+
+    def _ir_version(self, model: Model, old_opset: int, old: int) -> tuple[int, str]:
+        """Return the result's IR version, and what keeps it above the opset's own."""
+        needed, reason = max(versions.ir_needs(model), default=(0, ""))
+        if self.ir_version:
+            if self.ir_version < needed:
+                raise InputError(f"the model needs IR version {needed}, as {reason}")
+            return self.ir_version, ""
+        if self.opset is None and opset_of(model.proto) == old_opset:
+            return model.proto.ir_version, ""
+        usual = versions.usual_ir_version(model)
+        if opset_of(model.proto) > old_opset:
+            return max(old, usual), ""
+        if (functions := versions.functions_ir_version(model)) > needed:
+            needed, reason = functions, "it has functions; a lower --ir-version inlines them"
+        usual = min(usual, model.proto.ir_version)
+        return (usual, "") if needed <= usual else (max(min(needed, old), usual), reason)
+
+
+def _without_unused_domains(model: Model) -> Model:
+    """A runtime may refuse a model that imports a domain which it does not know."""
+    used = {walk.domain(node.domain) for node in walk.all_nodes(model.proto)}
+    used.update(["", *(function.domain for function in model.proto.functions)])
+    edit = Rewriter(model)
+    for domain in {walk.domain(opset.domain) for opset in model.proto.opset_import} - used:
+        edit.set_opset(None, domain)
+    return edit.finish()
+
+
+def _at_opset(model: Model, opset: int, context: PassContext) -> Lowered:
+    done = lowered(versions.modernised(model), Target(opset), context)
+    if done.left:
+        raise InputError(versions.opset_refusal(done.left, opset))
+    return done
