@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from graphcut.analysis.match.graph import FlatGraph
-from graphcut.analysis.match.matcher import Matching, match
+from graphcut.analysis.match.matcher import match
+from graphcut.analysis.match.matching import Matching
 from graphcut.errors import InputError, nearest
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb

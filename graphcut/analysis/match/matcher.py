@@ -7,6 +7,8 @@ each graph has once. The surest rule that still applies always goes first. A mat
 
 from __future__ import annotations
 
+from graphcut.analysis.match.dead import pair_dead_nodes
+from graphcut.analysis.match.matching import Key, Matching, Pair
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,32 +17,11 @@ from functools import partial
 from graphcut.analysis.match.graph import NONE, FlatGraph
 from graphcut.analysis.match.weights import likeness, size_of
 
-#: One of our nodes or values, and one of theirs.
-Pair = tuple[int, int]
-#: What two nodes must share to be paired, from the side (0 or 1) and the node. None pairs nothing.
-Key = Callable[[int, int], Hashable | None]
-
 #: How many unpaired nodes are searched for the other end of a gap: a decomposed op and its readers.
 _GAP_NODES = 48
 
 
-class Matching:
-    def __init__(self, ours: FlatGraph, theirs: FlatGraph) -> None:
-        self.graphs = ours, theirs
-        #: From our nodes to theirs, and back. The same for values, weights aside.
-        self.nodes: tuple[dict[int, int], dict[int, int]] = {}, {}
-        self.values: tuple[dict[int, int], dict[int, int]] = {}, {}
 
-    def cost(self) -> int:
-        """Return the number of nodes that are unpaired, or differ from their twin."""
-        ours, theirs = self.graphs
-        total = len(ours.nodes) + len(theirs.nodes) - 2 * len(self.nodes[0])
-        for one, other in self.nodes[0].items():
-            reads = zip(ours.nodes[one].inputs, theirs.nodes[other].inputs, strict=False)
-            total += ours.labels[one] != theirs.labels[other] or any(
-                self.values[0].get(read, twin) != twin for read, twin in reads
-            )
-        return total
 
 
 def match(
@@ -48,124 +29,81 @@ def match(
 ) -> Matching:
     """Pair two graphs. `known` are values that correspond, the inputs among them."""
     # A walk back from the outputs finds the isomorphism if there is one, even if all weights differ.
-    walked = _Matcher(ours, theirs, known, outputs).run(from_outputs=True)
+    walked = _Matcher(Matching(ours, theirs, known, outputs)).run(from_outputs=True)
     if (cost := walked.cost()) <= 1:
         return walked
-    anchored = _Matcher(ours, theirs, known, outputs).run(from_outputs=False)
+    anchored = _Matcher(Matching(ours, theirs, known, outputs)).run(from_outputs=False)
     return walked if cost <= anchored.cost() else anchored
 
 
 class _Matcher:
-    def __init__(
-        self, ours: FlatGraph, theirs: FlatGraph, known: Sequence[Pair], outputs: Sequence[Pair]
-    ) -> None:
-        self._result = Matching(ours, theirs)
-        self._graphs = ours, theirs
-        self._nodes, self._values = self._result.nodes, self._result.values
-        #: For each node, how many of the values that it reads are not paired yet, constants aside.
-        self._waiting = [[len({*n.inputs} - g.constant) for n in g.nodes] for g in self._graphs]
-        #: Paired values; and operands, which paired nodes read in one place. Both only grow.
-        self._linked: list[Pair] = []
-        self._operands: list[Pair] = [*outputs, *known]
-        self._paired: list[Pair] = []
-        for pair in known:
-            self._link(*pair)
+    def __init__(self, matching: Matching) -> None:
+        self._found, self._graphs = matching, matching.graphs
 
     def run(self, from_outputs: bool) -> Matching:
-        same_producer = self._operands, partial(self._producers, self._op)
+        found = self._found
+        same_producer = found.operands, partial(found.pair_producers, self._op)
         if from_outputs:
             self._grow([same_producer])
+            pair_dead_nodes(found)
+        if found.is_exhausted:
+            return found
         self._anchor()
         self._grow(
             [
-                (self._linked, partial(self._readers, self._label_and_reads)),
-                (self._linked, partial(self._readers, self._op_and_reads)),
+                (found.linked, partial(self._readers, self._label_and_reads)),
+                (found.linked, partial(self._readers, self._op_and_reads)),
                 same_producer,
-                (self._paired, self._sources),
-                (self._linked, partial(self._readers, self._op_and_reads, in_order=True)),
-                (self._linked, partial(self._bridge, self._op_and_size, True)),
-                (self._operands, partial(self._bridge, self._op_and_size, False)),
-                (self._operands, partial(self._producers, self._reads_in_order)),
-                (self._operands, self._link_across_gap),
-                (self._linked, partial(self._bridge, self._op_and_arity, True)),
-                (self._operands, partial(self._bridge, self._op_and_arity, False)),
+                (found.paired, self._sources),
+                (found.linked, partial(self._readers, self._op_and_reads, in_order=True)),
+                (found.linked, partial(self._bridge, self._op_and_size, True)),
+                (found.operands, partial(self._bridge, self._op_and_size, False)),
+                (found.operands, partial(found.pair_producers, self._reads_in_order)),
+                (found.operands, self._link_across_gap),
+                (found.linked, partial(self._bridge, self._op_and_arity, True)),
+                (found.operands, partial(self._bridge, self._op_and_arity, False)),
             ]
         )
         # What is left hangs on nothing that is paired, as dead nodes may.
-        self._pair_among(self._unpaired(0), self._unpaired(1), self._content, in_order=True)
-        self._grow([(self._operands, partial(self._producers, self._reads_in_order))])
-        return self._result
+        self._pair_among(found.unpaired(0), found.unpaired(1), self._content, in_order=True)
+        self._grow([(found.operands, partial(found.pair_producers, self._reads_in_order))])
+        return found
 
     def _grow(self, rules: Sequence[tuple[list[Pair], Callable[[int, int], None]]]) -> None:
         """Apply each rule to each pair in its list, and go back to earlier rules when theirs grow."""
+        found = self._found
         done, level = [0] * len(rules), 0
-        while level < len(rules):
+        while level < len(rules) and not found.is_exhausted:
             pairs, rule = rules[level]
             if done[level] == len(pairs):
                 level += 1
                 continue
-            before = len(self._paired) + len(self._linked)
+            before = len(found.paired) + len(found.linked)
             rule(*pairs[done[level]])
             done[level] += 1
-            if len(self._paired) + len(self._linked) > before:
+            if len(found.paired) + len(found.linked) > before:
                 level = 0
 
-    # Recording pairs
 
-    def _link(self, one: int, other: int) -> None:
-        if NONE in (one, other) or one in self._values[0] or other in self._values[1]:
-            return
-        self._values[0][one], self._values[1][other] = other, one
-        self._linked.append((one, other))
-        for graph, waiting, value in zip(self._graphs, self._waiting, (one, other), strict=True):
-            for reader in () if value in graph.constant else graph.readers[value]:
-                waiting[reader] -= 1
 
-    def _pair(self, one: int, other: int) -> None:
-        self._nodes[0][one], self._nodes[1][other] = other, one
-        self._paired.append((one, other))
-        ours, theirs = self._graphs[0].nodes[one], self._graphs[1].nodes[other]
-        for pair in zip(ours.outputs, theirs.outputs, strict=False):
-            self._link(*pair)
-        self._operands += zip(ours.inputs, theirs.inputs, strict=False)
-        for name, entry in ours.entries.items():
-            if name in theirs.entries:
-                self._pair(entry, theirs.entries[name])
 
-    def _is_free(self, side: int, node: int) -> bool:
-        """An entry is never free: it is paired with the node that has the body."""
-        return not (
-            node == NONE or node in self._nodes[side] or self._graphs[side].nodes[node].is_entry
-        )
 
-    def _unpaired(self, side: int) -> list[int]:
-        return [n for n in range(len(self._graphs[side].nodes)) if self._is_free(side, n)]
 
-    def _groups(
-        self, ours: Iterable[int], theirs: Iterable[int], key: Key
-    ) -> list[tuple[list[int], list[int]]]:
-        """Return the free nodes of both sides that share each key."""
-        groups = defaultdict[Hashable, tuple[list[int], list[int]]](lambda: ([], []))
-        for side, nodes in enumerate((ours, theirs)):
-            for node in nodes:
-                if self._is_free(side, node) and (found := key(side, node)) is not None:
-                    groups[found][side].append(node)
-        return [group for group in groups.values() if all(group)]
 
     def _pair_among(
         self, ours: Iterable[int], theirs: Iterable[int], key: Key, in_order: bool = False
     ) -> None:
         """Pair the nodes that share a key. Ties that nothing breaks stay, unless `in_order`."""
-        for group in self._groups(ours, theirs, key):
+        for group in self._found.groups(ours, theirs, key):
             ties = (self._label_and_future, self._label, self._future, self._home, self._name)
             for tie in (self._any, *ties):
-                for ones, others in self._groups(*group, tie):
+                for ones, others in self._found.groups(*group, tie):
                     if len(ones) == len(others) == 1:
-                        self._pair(ones[0], others[0])
+                        self._found.pair(ones[0], others[0])
             for tie in (*ties[:2], self._any) if in_order else ():
-                for ones, others in self._groups(*group, tie):
+                for ones, others in self._found.groups(*group, tie):
                     for pair in zip(ones, others, strict=False):
-                        self._pair(*pair)
+                        self._found.pair(*pair)
 
     # Keys
 
@@ -206,11 +144,11 @@ class _Matcher:
 
     def _reads_in_order(self, side: int, node: int) -> tuple[int, ...] | None:
         """Return our values for those that a node reads, constants aside, if all are paired."""
-        if self._waiting[side][node]:
+        if self._found.waiting[side][node]:
             return None
         graph = self._graphs[side]
         reads = (value for value in graph.nodes[node].inputs if value not in graph.constant)
-        return tuple(self._values[1][value] if side else value for value in reads) or None
+        return tuple(self._found.values[1][value] if side else value for value in reads) or None
 
     def _label_and_reads(self, side: int, node: int) -> Hashable | None:
         reads = self._reads_in_order(side, node)
@@ -222,6 +160,7 @@ class _Matcher:
 
     # Rules
 
+
     def _anchor(self) -> None:
         """Pair the nodes whose weight each side has once: the very same, and then a rounded one."""
         ours, theirs = self._graphs
@@ -231,33 +170,25 @@ class _Matcher:
             return found and (self._op(side, node), found)
 
         for key in (self._label, similar):
-            groups = self._groups(ours.main_weights, theirs.main_weights, key)
+            groups = self._found.groups(ours.main_weights, theirs.main_weights, key)
             found = [(ones[0], others[0]) for ones, others in groups if len(ones + others) == 2]
             found.sort(key=lambda pair: (ours.depths[pair[0]], theirs.depths[pair[1]]))
             # Anchors that cross the others are weights that changed places, and not nodes.
             for at in _longest_rising([theirs.depths[other] for _, other in found]):
-                self._pair(*found[at])
+                self._found.pair(*found[at])
 
     def _readers(self, key: Key, one: int, other: int, in_order: bool = False) -> None:
         ours, theirs = self._graphs
         self._pair_among(ours.readers[one], theirs.readers[other], key, in_order)
 
-    def _producers(self, key: Key, one: int, other: int) -> None:
-        if NONE in (one, other):
-            return
-        ours, theirs = self._graphs[0].producer[one], self._graphs[1].producer[other]
-        if self._is_free(0, ours) and self._is_free(1, theirs):
-            found = key(0, ours)
-            if found is not None and found == key(1, theirs):
-                self._pair(ours, theirs)
 
     def _link_across_gap(self, one: int, other: int) -> None:
         """Take two operands for twins though their producers differ, so that other readers pair."""
         if all(
-            value not in graph.constant and self._is_free(side, graph.producer[value])
+            value not in graph.constant and self._found.is_free(side, graph.producer[value])
             for side, (graph, value) in enumerate(zip(self._graphs, (one, other), strict=True))
         ):
-            self._link(one, other)
+            self._found.link(one, other)
 
     def _sources(self, one: int, other: int) -> None:
         """Pair the producers of operands that are no longer in the same place."""
@@ -272,7 +203,7 @@ class _Matcher:
         if not (ours := self._nearby(0, one, forwards)):
             return
         theirs = self._nearby(1, other, forwards)
-        if groups := self._groups(ours, theirs, key):
+        if groups := self._found.groups(ours, theirs, key):
             ones, others = min(groups, key=lambda group: ours[group[0][0]] + theirs[group[1][0]])
             nearest = (
                 [node for node in nodes if steps[node] == steps[nodes[0]]]
@@ -288,7 +219,7 @@ class _Matcher:
             if value in graph.constant:
                 continue
             for node in graph.readers[value][:_GAP_NODES] if forwards else [graph.producer[value]]:
-                if node not in found and self._is_free(side, node):
+                if node not in found and self._found.is_free(side, node):
                     found[node] = steps
                     further = graph.nodes[node].outputs if forwards else graph.nodes[node].inputs
                     queue += [(value, steps + 1) for value in further[:_GAP_NODES]]

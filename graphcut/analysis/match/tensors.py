@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from graphcut.analysis.match.graph import NONE, FlatGraph
-from graphcut.analysis.match.matcher import Matching, Pair
+from graphcut.analysis.match.matching import Matching, Pair
 
 #: Names hold if this many agree for each that clashes. Duplicate nodes may be paired crosswise.
 _AGREEMENTS = 50

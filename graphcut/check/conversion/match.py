@@ -14,7 +14,7 @@ from functools import cached_property
 
 from graphcut.analysis.match.ends import match_from
 from graphcut.analysis.match.graph import FlatGraph
-from graphcut.analysis.match.matcher import Matching
+from graphcut.analysis.match.matching import Matching
 from graphcut.analysis.match.tensors import names_hold, tensor_pairs
 from graphcut.check.precision import is_float, is_quantised
 from graphcut.ir import walk

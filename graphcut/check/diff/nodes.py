@@ -13,7 +13,7 @@ from dataclasses import replace
 from graphcut import progress
 from graphcut.analysis.match.ends import Ends
 from graphcut.analysis.match.graph import DISTINCTIVE, NONE, FlatNode
-from graphcut.analysis.match.matcher import Matching, Pair
+from graphcut.analysis.match.matching import Matching, Pair
 from graphcut.analysis.match.weights import fingerprint, is_equal, likeness, size_of
 from graphcut.analysis.scopes import Scopes
 from graphcut.check.diff.change import COMMUTED, Change, Changes
