@@ -1,3 +1,5 @@
+import re
+from renaming import scrambled
 import tracemalloc
 from pathlib import Path
 
@@ -125,3 +127,83 @@ def test_memory_is_bounded_by_the_window(monkeypatch):
 def test_random_ops_draw_the_same_with_optimisations_on():
     text = "g (float[64] x) => (float[64] y) { p = Sigmoid(x)  k = Bernoulli(p)  y = RandomNormalLike(k) }"
     assert blamed(save(text)) == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mutation_is_located_when_every_name_is_on_another_tensor(kind):
+    original = graphcut.prune(DEMO, validate=False).output
+    mutation = mutate(onnx.load(original), kind, 0)
+    culprits = graphcut.bisect(original, scrambled(mutation.model)).culprits
+    nodes = mutation.model.graph.node
+    assert {nodes[int(c.node.removeprefix("node"))].name for c in culprits} == mutation.nodes
+
+
+def attention(fused, faults=()):
+    """Two blocks, as two exporters spell them: the scale is elsewhere, and the names collide."""
+    lines, weights, x = [], {}, "x"
+    for n in range(2):
+        for k, name in enumerate(("q", "k", "v", "gain", "bias")):
+            shape = (8, 8) if len(name) == 1 else (8,)
+            array = np.random.default_rng(10 * n + k).standard_normal(shape, "f") / 2
+            weights[f"{name}{n}"] = array * (1.25 if f"{name}{n}" in faults else 1)
+        norm = f"[norm{n}] h = LayerNormalization({x}, gain{n}, bias{n})"
+        scores = "r = Mul(q, scale)  s = MatMul(r, t)"
+        if not fused:
+            norm = f"""m = ReduceMean <axes = [-1]> ({x})  d = Sub({x}, m)  e = Mul(d, d)
+                f = ReduceMean <axes = [-1]> (e)  g = Add(f, eps)  i = Sqrt(g)  j = Div(d, i)
+                [gain{n}] l = Mul(j, gain{n})  [bias{n}] h = Add(l, bias{n})"""
+            scores = "r = MatMul(q, t)  s = Mul(r, scale)"
+        block = f"""{norm}  [q{n}] q = MatMul(h, q{n})  [k{n}] k = MatMul(h, k{n})
+            [v{n}] v = MatMul(h, v{n})  t = Transpose(k)  {scores}  p = Softmax(s)
+            o = MatMul(p, v)  y = Add(o, {x})"""
+        lines.append(re.sub(r"\b([d-v]|y)\b", rf"\1_{n}", block))
+        x = f"y_{n}"
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["" : 17]> g (float[6, 8] x) => (float[6, 8] y_1)
+        <float eps = {{1e-5}}, float scale = {{0.35}}> {{ {" ".join(lines)} }}"""
+    )
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
+    return model
+
+
+@pytest.mark.parametrize(
+    "fused, faults, nodes",
+    [
+        (True, [], []),
+        (False, [], []),
+        (True, ["q0"], ["q0"]),
+        (False, ["v1"], ["v1"]),
+        (True, ["gain1"], ["norm1"]),
+        (False, ["gain0"], ["gain0"]),
+        (False, ["k0", "bias1", "q1"], ["k0", "bias1", "q1"]),
+    ],
+)
+def test_two_spellings_of_one_network(fused, faults, nodes):
+    result = graphcut.bisect(attention(not fused), attention(fused, faults))
+    assert [culprit.node for culprit in result.culprits] == nodes
+    assert result.nodes >= 18  # all but the insides of the norms, and the scores before their scale
+
+
+def test_a_decomposed_op_is_one_culprit_with_its_fused_twin():
+    (culprit,) = graphcut.bisect(attention(True), scrambled(attention(False, ["gain0"]))).culprits
+    assert (culprit.op, culprit.reference_node, len(culprit.includes)) == ("Mul", "norm0", 8)
+
+
+def test_a_folded_scale_is_no_fault_but_a_wrong_one_is():
+    text = """g (float[3, 2] x) => (float[3, 2] y) <float[2, 2] w = {1, 2, 3, 4}, float c = {2}> {
+        a = MatMul(x, w)  b = Mul(a, c)  s = Sin(b)  y = Neg(s) }"""
+    folded = """g (float[3, 2] x) => (float[3, 2] y) <float[2, 2] w = {2, 4, 6, 8}> {
+        [product] m = MatMul(x, w)  n = Sin(m)  y = Neg(n) }"""
+    assert blamed(save(text), save(folded, "b.onnx")) == []
+    assert blamed("model.onnx", save(folded.replace("8}", "9}"), "b.onnx")) == ["product"]
+
+
+def test_inputs_and_outputs_of_other_names(cli):
+    text = "g (float[4] a, float[4] b) => (float[4] y) { [sub] d = Sub(a, b)  y = Exp(d) }"
+    other = "g (float[4] q, float[4] p) => (float[4] z) { [sub] e = Sub(p, q)  z = Exp(e) }"
+    models = save(text), save(other, "b.onnx")
+    ran = cli("bisect", *models, "--json")
+    assert ran.code == 1 and "'a' with 'q', 'b' with 'p', 'y' with 'z' by position" in ran.err
+    (culprit,) = ran.json["culprits"]
+    assert (culprit["tensor"], culprit["reference_tensor"]) == ("e", "d")
+    assert cli("bisect", *models, "--map", "a=p", "--map", "b=q").code == 0

@@ -19,7 +19,9 @@ def pair_dead_nodes(matching: Matching) -> None:
     """Pair what no output needs, if it is the same on both sides. Nodes may have duplicates."""
     free = matching.unpaired(0), matching.unpaired(1)
     colours = [
-        _refined_colours(graph, nodes, matching.values[1] if side else {v: v for v in matching.values[0]})
+        _refined_colours(
+            graph, nodes, matching.values[1] if side else {v: v for v in matching.values[0]}
+        )
         for side, (graph, nodes) in enumerate(zip(matching.graphs, free, strict=True))
     ]
 

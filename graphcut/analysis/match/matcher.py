@@ -7,21 +7,18 @@ each graph has once. The surest rule that still applies always goes first. A mat
 
 from __future__ import annotations
 
-from graphcut.analysis.match.dead import pair_dead_nodes
-from graphcut.analysis.match.matching import Key, Matching, Pair
 from bisect import bisect_right
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
+from graphcut.analysis.match.dead import pair_dead_nodes
 from graphcut.analysis.match.graph import NONE, FlatGraph
+from graphcut.analysis.match.matching import Key, Matching, Pair
 from graphcut.analysis.match.weights import likeness, size_of
 
 #: How many unpaired nodes are searched for the other end of a gap: a decomposed op and its readers.
 _GAP_NODES = 48
-
-
-
 
 
 def match(
@@ -83,12 +80,6 @@ class _Matcher:
             done[level] += 1
             if len(found.paired) + len(found.linked) > before:
                 level = 0
-
-
-
-
-
-
 
     def _pair_among(
         self, ours: Iterable[int], theirs: Iterable[int], key: Key, in_order: bool = False
@@ -160,7 +151,6 @@ class _Matcher:
 
     # Rules
 
-
     def _anchor(self) -> None:
         """Pair the nodes whose weight each side has once: the very same, and then a rounded one."""
         ours, theirs = self._graphs
@@ -180,7 +170,6 @@ class _Matcher:
     def _readers(self, key: Key, one: int, other: int, in_order: bool = False) -> None:
         ours, theirs = self._graphs
         self._pair_among(ours.readers[one], theirs.readers[other], key, in_order)
-
 
     def _link_across_gap(self, one: int, other: int) -> None:
         """Take two operands for twins though their producers differ, so that other readers pair."""
