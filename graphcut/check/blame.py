@@ -44,8 +44,14 @@ def blame(
     """
     model, runtime = context.reference, context.runtime
     feeds = context.feeds()
-    joined = other if stated is None else aligned(runtime, (model, other), pair, feeds, stated)
+    joined = other if stated is None else aligned(context, other, pair, feeds, stated)
     bisection = Bisection(runtime, (model, joined), pair, feeds, context.tolerance)
+    outputs = zip(other.output_names, joined.output_names, strict=True)
+    if lone := [n for n, twin in outputs if twin not in bisection.joints and bisection.candidate.producer(twin) >= 0]:
+        context.warn(
+            f"not compared, as the reference has no twin of the same type: {some(lone, 3)}; "
+            "--map pairs outputs"
+        )
     findings = bisection.run(_in_scope(bisection, scope), accumulate)
     for provider, used in zip(pair, bisection.assignments, strict=True):
         if used.left and not used.taken and insists:

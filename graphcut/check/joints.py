@@ -7,6 +7,10 @@ reference's value at the first tensor that differs, and run again.
 
 from __future__ import annotations
 
+from graphcut.analysis.match.weights import likeness, size_of
+from collections.abc import Iterator
+from graphcut.check.comparison import Comparison
+from graphcut.ir.ops import op_of
 import math
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -91,8 +95,8 @@ def _written(model: Model) -> list[str]:
 
 
 def aligned(
-    runtime: Runtime,
-    models: tuple[Model, Model],
+    context: Comparison,
+    candidate: Model,
     providers: tuple[Provider, Provider],
     feeds: Sequence[Values],
     stated: Collection[str],
@@ -101,7 +105,7 @@ def aligned(
 
     Its nodes keep their places. Inputs, outputs and `stated` have the reference's names already.
     """
-    reference, candidate = models
+    reference = context.reference
     ours, theirs = FlatGraph(reference), FlatGraph(candidate)
     ends = by_name(reference.feedable, candidate.feedable, {}) | {name: name for name in stated}
     outputs = by_name(reference.graph.output, candidate.graph.output, {})
@@ -121,12 +125,22 @@ def aligned(
 
     if is_complete(matching):
         pairs = tensor_pairs(matching, fixed | named)
-    elif named.keys() in (written, set(_written(candidate))):  # no other pair is left to find
-        pairs = fixed | named
     else:
-        pairs = _ByValues(runtime, models, providers, feeds[:_SAMPLES], fixed).confirm(propose)
+        values = _ByValues(context.runtime, (reference, candidate), providers, feeds[:_SAMPLES], fixed)
+        pairs = values.confirm(propose)
+        if idle := [theirs.nodes[n].name for n in _with_other_weights(ours, theirs, values.undone)]:
+            context.warn(f"other weights, whose effect later nodes undo, are in {some(idle, 3)}")
     fed = {value.name for value in candidate.inputs}
     return _renamed(candidate, pairs, avoid=reference.index.ids.keys() - fed)
+
+
+def _with_other_weights(ours: FlatGraph, theirs: FlatGraph, pairs: Mapping[str, str]) -> Iterator[int]:
+    """Yield the candidate's nodes that write a twin in `pairs` with another weight of the same size."""
+    for name, twin in pairs.items():
+        node = theirs.producer[theirs.ids[twin]]
+        one, other = ours.main_weights.get(ours.producer[ours.ids[name]]), theirs.main_weights.get(node)
+        if one and other and size_of(one) == size_of(other) and likeness(one) != likeness(other):
+            yield node
 
 
 class _ByValues:
@@ -142,6 +156,8 @@ class _ByValues:
         self._reference, self._candidate = models
         #: The pairs that stay, whatever their values.
         self._known = known
+        #: The pairs that differ, though later tensors agree.
+        self.undone: dict[str, str] = {}
         runtime.pair(models[:1], models[1:])
         self._ours = Sketcher(runtime, models[0], providers[0], feeds).run()
         self._sketcher = Sketcher(runtime, models[1], providers[1], feeds)
@@ -194,15 +210,15 @@ class _ByValues:
             },
             set(faults.values()),
         )
-        kept, differing = {}, {}
+        kept, differing, self.undone = {}, {}, {}
         for name, twin in pairs.items():
             one, other = sketches[name]
             if not one or name in faults or (other and one.agrees(other)):
                 kept[name] = twin
                 continue
-            is_undone = other and one.error(other) > _HEALS * later[twin]
-            is_likely = not other or name == twin or _may_be_twins(one, other)
-            if is_likely and not is_undone:
+            if other and one.error(other) > _HEALS * later[twin]:
+                self.undone[name] = twin
+            elif not other or name == twin or _may_be_twins(one, other):
                 differing[name] = twin
             if name in differing or name in self._known:
                 kept[name] = twin
@@ -216,7 +232,7 @@ class _ByValues:
         least = [errors.get(name, math.inf) for name in index.names]
         for node in reversed(index.order):
             after = min((least[value] for value in index.dag.writes[node]), default=math.inf)
-            for value in index.dag.reads[node]:
+            for value in () if op_of(index.nodes[node]).reads_shape else index.dag.reads[node]:
                 if index.names[value] not in given:
                     least[value] = min(least[value], after)
         return dict(zip(index.names, least, strict=True))

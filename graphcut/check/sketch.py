@@ -37,7 +37,8 @@ _NEIGHBOURS = 32
 class Sketch:
     #: The tensor's shape in each sample.
     shapes: tuple[tuple[int, ...], ...]
-    #: Elements at places that depend only on its size, and the root mean square of all.
+    #: Elements at places that depend only on its size, and the root mean square of all, with
+    #: large values compressed.
     points: Array
     #: How far a twin may be, relative to the length; 0 for integers.
     tolerance: float
@@ -48,7 +49,7 @@ class Sketch:
 
     @functools.cached_property
     def is_telling(self) -> bool:
-        return len(np.unique(self.points)) > _DISTINCT + len(self.shapes) and self.length < math.inf
+        return len(np.unique(self.points)) > _DISTINCT + len(self.shapes)
 
     def error(self, other: Sketch) -> float:
         """Return the distance to another sketch, relative to the shorter of the two."""
@@ -77,12 +78,12 @@ def _sketch(values: Sequence[object]) -> Sketch | None:
         for flat in (array.ravel() for array in arrays):
             mean_square = np.mean(np.square(flat, dtype=np.float64)) if flat.size else 0.0
             points += [flat[_places(flat.size)], np.array([math.sqrt(mean_square)])]
-    # A mask's infinity must equal itself, and its length must stay finite.
+    # Masked scores, at minus infinity or near it, must not drown out the others.
     largest = float(np.finfo(np.float32).max)
     finite = np.nan_to_num(np.concatenate(points, dtype=np.float64), False, 0, largest, -largest)
     dtype = arrays[0].dtype
     tolerance = 0 if dtype.kind != "f" else _CLOSE if dtype.itemsize > 2 else _CLOSE_IN_16_BITS
-    return Sketch(tuple(array.shape for array in arrays), finite, tolerance)
+    return Sketch(tuple(array.shape for array in arrays), np.arcsinh(finite), tolerance)
 
 
 class Sketcher:

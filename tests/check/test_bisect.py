@@ -1,5 +1,4 @@
 import re
-from renaming import scrambled
 import tracemalloc
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 from cases import CASES, write_case
 from helpers import DEMO, save
 from mutations import KINDS, mutate
+from renaming import scrambled
 
 import graphcut
 from graphcut.check import segments as engine
@@ -207,3 +207,9 @@ def test_inputs_and_outputs_of_other_names(cli):
     (culprit,) = ran.json["culprits"]
     assert (culprit["tensor"], culprit["reference_tensor"]) == ("e", "d")
     assert cli("bisect", *models, "--map", "a=p", "--map", "b=q").code == 0
+
+
+def test_an_output_without_a_twin_is_not_passed_in_silence():
+    longer = CHAIN.replace("[N, 4] y)", "[N, 4] y, float[N, 4] extra)").replace("Neg(k)", "Neg(k) extra = Cos(k)")
+    result = graphcut.bisect(save(CHAIN), save(longer, "b.onnx"))
+    assert not result.culprits and "no twin of the same type: extra" in result.warnings[0]
