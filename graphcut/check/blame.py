@@ -47,7 +47,11 @@ def blame(
     joined = other if stated is None else aligned(context, other, pair, feeds, stated)
     bisection = Bisection(runtime, (model, joined), pair, feeds, context.tolerance)
     outputs = zip(other.output_names, joined.output_names, strict=True)
-    if lone := [n for n, twin in outputs if twin not in bisection.joints and bisection.candidate.producer(twin) >= 0]:
+    if lone := [
+        n
+        for n, twin in outputs
+        if twin not in bisection.joints and bisection.candidate.producer(twin) >= 0
+    ]:
         context.warn(
             f"not compared, as the reference has no twin of the same type: {some(lone, 3)}; "
             "--map pairs outputs"

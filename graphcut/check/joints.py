@@ -7,22 +7,21 @@ reference's value at the first tensor that differs, and run again.
 
 from __future__ import annotations
 
-from graphcut.analysis.match.weights import likeness, size_of
-from collections.abc import Iterator
-from graphcut.check.comparison import Comparison
-from graphcut.ir.ops import op_of
 import math
 import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from graphcut.analysis.match.ends import by_name, by_place, check_names, match_from
 from graphcut.analysis.match.graph import FlatGraph
 from graphcut.analysis.match.tensors import MayPair, is_complete, names_hold, tensor_pairs
+from graphcut.analysis.match.weights import likeness, size_of
 from graphcut.check.candidate import needed_for
+from graphcut.check.comparison import Comparison
 from graphcut.check.sketch import Sketch, Sketcher, equal_pairs
 from graphcut.errors import InputError, some
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values
@@ -126,7 +125,9 @@ def aligned(
     if is_complete(matching):
         pairs = tensor_pairs(matching, fixed | named)
     else:
-        values = _ByValues(context.runtime, (reference, candidate), providers, feeds[:_SAMPLES], fixed)
+        values = _ByValues(
+            context.runtime, (reference, candidate), providers, feeds[:_SAMPLES], fixed
+        )
         pairs = values.confirm(propose)
         if idle := [theirs.nodes[n].name for n in _with_other_weights(ours, theirs, values.undone)]:
             context.warn(f"other weights, whose effect later nodes undo, are in {some(idle, 3)}")
@@ -134,11 +135,16 @@ def aligned(
     return _renamed(candidate, pairs, avoid=reference.index.ids.keys() - fed)
 
 
-def _with_other_weights(ours: FlatGraph, theirs: FlatGraph, pairs: Mapping[str, str]) -> Iterator[int]:
+def _with_other_weights(
+    ours: FlatGraph, theirs: FlatGraph, pairs: Mapping[str, str]
+) -> Iterator[int]:
     """Yield the candidate's nodes that write a twin in `pairs` with another weight of the same size."""
     for name, twin in pairs.items():
         node = theirs.producer[theirs.ids[twin]]
-        one, other = ours.main_weights.get(ours.producer[ours.ids[name]]), theirs.main_weights.get(node)
+        one, other = (
+            ours.main_weights.get(ours.producer[ours.ids[name]]),
+            theirs.main_weights.get(node),
+        )
         if one and other and size_of(one) == size_of(other) and likeness(one) != likeness(other):
             yield node
 

@@ -210,6 +210,8 @@ def test_inputs_and_outputs_of_other_names(cli):
 
 
 def test_an_output_without_a_twin_is_not_passed_in_silence():
-    longer = CHAIN.replace("[N, 4] y)", "[N, 4] y, float[N, 4] extra)").replace("Neg(k)", "Neg(k) extra = Cos(k)")
+    longer = CHAIN.replace("[N, 4] y)", "[N, 4] y, float[N, 4] extra)").replace(
+        "Neg(k)", "Neg(k) extra = Cos(k)"
+    )
     result = graphcut.bisect(save(CHAIN), save(longer, "b.onnx"))
     assert not result.culprits and "no twin of the same type: extra" in result.warnings[0]
