@@ -10,7 +10,7 @@ _OPTIONS = {
     "Cut by what an accelerator supports": "--for --unsupported --supported --min-nodes --explain",
     "Cut by size": "--parts --max-memory --balance",
     "Order of nodes": "--prune --mem-efficient --effort --control-edge --no-pin",
-    "Files": "--output --type --no-parent --dry-run --external-data --inline --dump-dir",
+    "Files": "--output --type --no-parent --shared-data --dry-run --external-data --inline --dump-dir",
     "Inputs": "--feeds --dim --seed",
     "Checking": "--no-validate --rtol --atol --min-cosine --min-top1 --tolerance",
     "Where models run": "--provider --provider-option --plugin --custom-ops --python",
