@@ -31,6 +31,8 @@ _CLOSE, _CLOSE_IN_16_BITS = 1e-3, 1e-2
 _DISTINCT = 4
 #: A tensor is compared with at most this many of its nearest neighbours on a random line.
 _NEIGHBOURS = 32
+#: Stand-ins that equal themselves, and are far from any float32 even when compressed.
+_NAN, _INFINITY = 1e150, 1e300
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ def _sketch(values: Sequence[object]) -> Sketch | None:
             mean_square = np.mean(np.square(flat, dtype=np.float64)) if flat.size else 0.0
             points += [flat[_places(flat.size)], np.array([math.sqrt(mean_square)])]
     # Masked scores, at minus infinity or near it, must not drown out the others.
-    largest = float(np.finfo(np.float32).max)
-    finite = np.nan_to_num(np.concatenate(points, dtype=np.float64), False, 0, largest, -largest)
+    joined = np.concatenate(points, dtype=np.float64)
+    finite = np.nan_to_num(joined, nan=_NAN, posinf=_INFINITY, neginf=-_INFINITY)
     dtype = arrays[0].dtype
     tolerance = 0 if dtype.kind != "f" else _CLOSE if dtype.itemsize > 2 else _CLOSE_IN_16_BITS
     return Sketch(tuple(array.shape for array in arrays), np.arcsinh(finite), tolerance)

@@ -215,3 +215,11 @@ def test_an_output_without_a_twin_is_not_passed_in_silence():
     )
     result = graphcut.bisect(save(CHAIN), save(longer, "b.onnx"))
     assert not result.culprits and "no twin of the same type: extra" in result.warnings[0]
+
+
+def test_two_spellings_of_a_mask():
+    text = """g (float[4, 4] x) => (float[4, 4] y) <float low = {-inf}, float zero = {0}> {
+        c = Greater(x, zero)  m = Where(c, low, zero)  z = Mul(x, x)  a = Add(z, m)
+        b = Concat <axis = 1> (a, x)  p = Softmax(b)  y, rest = Split <axis = 1, num_outputs = 2> (p) }"""
+    other = text.replace("-inf", "-3.4e38").replace("Mul(x, x)", "Mul(x, copy) copy = Identity(x)")
+    assert blamed(save(text), save(other, "b.onnx")) == []
