@@ -5,7 +5,10 @@ import onnx
 from helpers import session
 
 from graphcut.analysis.chunk.axes import follow
+from graphcut.analysis.chunk.banded import Banded
 from graphcut.analysis.chunk.dataflow import Dataflow
+from graphcut.analysis.chunk.estimate import slicings
+from graphcut.analysis.chunk.fallback import fallback_of, is_writable
 from graphcut.analysis.chunk.region import region_of
 from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.footprint import footprint
@@ -14,7 +17,7 @@ from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter, permuted
-from graphcut.passes.memory.chunk.write import write_cover
+from graphcut.passes.memory.chunk.write import CoverWriter
 from graphcut.plan.chunk.cover import Cover, Option, Span
 
 
@@ -40,23 +43,41 @@ def dataflow(proto, sizes):
     return model, Dataflow(buffers, order, symbolic_facts(model), sized, opset, weights)
 
 
-def regions(flow, seed, start=0, end=None):
-    """Yield each region between two places whose axis runs through the node `seed`."""
+def plans(flow, seed, start=0, end=None):
+    """Yield each way to slice a region between two places whose axis runs through the node `seed`."""
     for tiling in flow.tilings(seed):
         if tiling.outputs:
             axis = follow(flow, seed, tiling)
             if region := region_of(flow, axis, start, len(flow.order) if end is None else end):
-                yield region
+                yield from slicings(flow, region)
 
 
-def sliced(model, flow, region, trips, forbidden=()):
-    """Return the model with the region in slices, or None if the ops allowed cannot write it."""
+def regions(flow, seed):
+    return (plan for plan in plans(flow, seed) if not isinstance(plan, Banded))
+
+
+def sliced(model, flow, plan, trips, forbidden=(), always=False):
+    """Return the model with a region in slices, or None if the ops allowed cannot write it.
+
+    It gets an If only where it needs one, or `always`. That slices whatever can be sliced.
+    """
     style = Forms(frozenset(forbidden))
-    if not all(style.form(flow, region, loop) for loop in region.loops):
+    if not (forms := style.of(flow, plan)):
         return None
-    options = [Option(0, 0, min(trips, loop.units)) for loop in region.loops]
+    fallback = fallback_of(flow, plan, forms, style)
+    if not (fallback or is_writable(flow, plan, forms, fallback)):
+        return None
+    in_branch = 0 if always else 1
+    if isinstance(plan, Banded):
+        core = max(plan.units // (trips + 1), 1)
+        options = [Option(0, 0, plan.bands.layout(core).count(plan.units), core, in_branch)]
+        if options[0].trips < 3:
+            return None
+    else:
+        options = [Option(0, 0, min(trips, loop.units), 1, in_branch) for loop in plan.loops]
     edit = Rewriter(model)
-    write_cover(edit, flow, Cover(0, 0, [(Span(0, 1, 0, region=region), options)]), style)
+    cover = Cover(0, 0, [(Span(0, 1, 0, region=plan), options)])
+    CoverWriter(edit, flow, cover, style, pin=True).write()
     written = edit.finish()
     return permuted(written, written.index.order).proto
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from helpers import parse, run
 from onnx import TensorProto, helper, numpy_helper
-from slicing import assert_computes_the_same, dataflow, feeds_for, regions, sliced
+from slicing import assert_computes_the_same, dataflow, feeds_for, plans, sliced
 
 from graphcut.analysis.infer import concrete_facts
 from graphcut.ir.builder import END, Builder
@@ -151,11 +151,10 @@ def test_random_regions(seed):
     ]
     count, tried = len(flow.order), 0
     for start, end in [(0, count), *(sorted(rng.sample(range(count + 1), 2)) for _ in range(20))]:
-        for region in regions(flow, flow.order[rng.randrange(start, end)], start, end):
-            if tried < 5 and (
-                result := sliced(
-                    model, flow, region, rng.randint(2, 7), rng.choice([(), (), ["Loop"]])
-                )
+        for region in plans(flow, flow.order[rng.randrange(start, end)], start, end):
+            forbidden = rng.choice([(), (), ["Loop"], ["Loop", "If"]])
+            if tried < 6 and (
+                result := sliced(model, flow, region, rng.randint(2, 7), forbidden, tried % 3 == 0)
             ):
                 tried += 1
                 onnx.checker.check_model(result, full_check=True)
@@ -168,11 +167,11 @@ def test_statistics_survive_a_large_mean():
     proto = parse("""g (float[1,1,H] x) => (float[1,1,H] y) <float[1] one = {1}, float[1] zero = {0}> {
         y = InstanceNormalization(x, one, zero) }""")
     model, flow = dataflow(proto, {"H": 4000})
-    (region,) = regions(flow, 0)
     x = 3000 + np.random.default_rng(0).normal(size=(1, 1, 9001)) + np.linspace(0, 3, 9001)
-    y = run(sliced(model, flow, region, 8), {"x": x.astype(np.float32)})["y"]
-    assert len(region.loops) == 2
-    np.testing.assert_allclose(y, (x - x.mean()) / x.std(), atol=2e-3)
+    in_windows, in_bands = plans(flow, 0)
+    for plan in (in_windows, in_bands):
+        y = run(sliced(model, flow, plan, 8), {"x": x.astype(np.float32)})["y"]
+        np.testing.assert_allclose(y, (x - x.mean()) / x.std(), atol=2e-3)
 
 
 @pytest.mark.parametrize("opset", [11, 13])
@@ -182,7 +181,7 @@ def test_an_input_that_may_broadcast(opset):
     )
     proto.graph.output[0].ClearField("type")
     model, flow = dataflow(proto, {"H": 12, "W": 12})
-    region = next(regions(flow, 0))
+    region = next(plans(flow, 0))
     sizes = [{"H": h, "W": w} for h, w in ((12, 12), (40, 1), (1, 40), (0, 1), (0, 0), (41, 41))]
     for forbidden in ((), ["Loop"]):
         assert_computes_the_same(proto, sliced(model, flow, region, 4, forbidden), sizes)
@@ -195,8 +194,8 @@ def test_a_resize_to_the_size_of_a_skip_connection(mode):
         small = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)  sizes = Shape(x)
         t = Tanh(small)  up = Resize<mode="{mode}">(t, "", "", sizes)  y = Add(up, x) }}""")
     model, flow = dataflow(proto, {"H": 24, "W": 7})
-    (region,) = (r for r in regions(flow, flow.order[2], 1) if r.loops[0].results[0][1].axis == 2)
-    assert len(region.members) == 3
+    region = next(p for p in plans(flow, flow.order[2], 1) if p.region.results[0][1].axis == 2)
+    assert len(region.region.members) == 3
     for forbidden in ((), ["Loop"]):
         sizes = [
             {"H": h, "W": w} for h, w in ((24, 7), (25, 8), (2, 2), (3, 5), (240, 9), (241, 4))

@@ -30,8 +30,13 @@ class Dataflow:
         sized: Facts,
         opset: int,
         weights: Collection[str],
+        device: str = "",
     ) -> None:
-        """`weights` are the constant values that the graph holds or captures."""
+        """`weights` are the constant values that the graph holds or captures.
+
+        `device` names the provider, unless it is the CPU's. Its kernels need none of the CPU's scratch.
+        """
+        self.device = device
         self.index = index = buffers.index
         self.proved, self.sized, self.opset = proved, sized, opset
         #: All nodes, in the order that is planned for.
@@ -60,8 +65,13 @@ class Dataflow:
         )
         self.returned = set(index.dag.outputs)
         aliases = {node: value for node, value in buffers.aliases.items() if value in reads[node]}
+        #: For each view, the value whose buffer it shares.
+        self.owners: dict[int, int] = {}
+        for node in self.order:
+            if (source := aliases.get(node)) is not None:
+                self.owners[index.dag.writes[node][0]] = self.owners.get(source, source)
         size = [n if self.is_data(value) else 0 for value, n in enumerate(buffers.size)]
-        scratch = {node: n for node in self.order if (n := self._kernel_scratch(node))}
+        scratch = {n: s for n in self.order if not device and (s := self._kernel_scratch(n))}
         #: Bodies do not count: each is planned as a graph of its own.
         self.problem = build_problem(self.dag, size, aliases, buffers.in_place, (), scratch)
         self.freed_by = last_users(self.problem, self.order)
@@ -133,9 +143,8 @@ class Dataflow:
     def tilings(self, node: int) -> list[Tiling]:
         if node not in self._tilings:
             free = node in self.place and node not in self.dag.ordered
-            found = (
-                tilings_of(self.index.nodes[node], self.proved, self.opset, True) if free else []
-            )
+            proto = self.index.nodes[node]
+            found = tilings_of(proto, self.proved, self.opset, True, self.device) if free else []
             self._tilings[node] = [tiling for tiling in found if self._useful(node, tiling)]
         return self._tilings[node]
 

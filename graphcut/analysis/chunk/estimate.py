@@ -1,4 +1,4 @@
-"""The memory and time of a region, for each number of slices."""
+"""The memory and time of a region in each way of slicing it, for each number of slices."""
 
 from __future__ import annotations
 
@@ -6,30 +6,55 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from graphcut.analysis.chunk.band_estimate import band_options
+from graphcut.analysis.chunk.banded import Banded, banded
 from graphcut.analysis.chunk.dataflow import Dataflow
-from graphcut.analysis.chunk.region import LoopPlan, Region
-from graphcut.analysis.chunk.style import Form, Forms
-from graphcut.ir.ops import op_of
+from graphcut.analysis.chunk.fallback import fallback_of, is_writable
+from graphcut.analysis.chunk.overhead import COPY_TIME, NODE_TIME, cores, elements, time_per_trip
+from graphcut.analysis.chunk.region import Region
+from graphcut.analysis.chunk.style import Form, Forms, Slicing, unrolls
+from graphcut.analysis.chunk.windowed import LoopPlan, Windowed, windowed
 from graphcut.plan.chunk.cover import Option, Span
 from graphcut.plan.liveness import last_users, simulate
 
-#: Starting a node and waking its threads takes as long as reading this many elements.
-_NODE_TIME = 6000
-#: The nodes that each trip needs for itself, and for each tensor that it cuts or keeps.
-_TRIP_NODES, _CUT_NODES = 4, 1
-#: The numbers of slices that are tried grow by this factor, up to the most.
-_TRIPS_STEP, _MOST_TRIPS = 1.3, 256
-#: Unrolling may write this many nodes for one loop.
-_MOST_UNROLLED = 4000
+#: The nodes that each trip needs for itself, and for each reduction's parts.
+_TRIP_NODES, _PART_NODES = 4, 4
 #: Slicing a body again is expected to leave these shares of its peak, and to add these of its time.
 _NESTED = ((1 / 2, 0.08), (1 / 4, 0.12))
 
 
-def span_of(flow: Dataflow, region: Region, style: Forms, penalty: float) -> Span[Region] | None:
-    """Return the region's options. A trip's memory is taken to be in proportion to its window."""
-    problem, members, size = flow.problem, region.members, flow.problem.size
-    made = {buffer for node in members for buffer in problem.makes[node]}
-    in_loops = [[*loop.nodes, *loop.reductions] for loop in region.loops]
+def slicings(flow: Dataflow, region: Region) -> Iterator[Slicing]:
+    if plan := windowed(flow, region):
+        yield plan
+    yield from banded(flow, region)
+
+
+def spans_for(
+    flow: Dataflow, region: Region, style: Forms, penalty: float
+) -> Iterator[Span[Slicing]]:
+    for slicing in slicings(flow, region):
+        if not (forms := style.of(flow, slicing)):
+            continue
+        fallback = fallback_of(flow, slicing, forms, style)
+        if not is_writable(flow, slicing, forms, fallback):
+            continue
+        in_branch = bool(fallback and fallback.needed)
+        if isinstance(slicing, Banded):
+            floor, options = band_options(flow, slicing, unrolls(forms[0]), in_branch)
+            loops: Sequence[Sequence[Option]] = [options]
+        else:
+            floor, loops = _window_options(flow, slicing, forms, in_branch)
+        if all(loops):
+            yield Span(region.start, region.end, floor, loops, penalty, slicing)
+
+
+def _window_options(
+    flow: Dataflow, plan: Windowed, forms: Sequence[Form], in_branch: bool
+) -> tuple[int, list[list[Option]]]:
+    """Return the peak outside the loops, and each loop's options."""
+    region, problem, size = plan.region, flow.problem, flow.problem.size
+    made = {buffer for node in region.members for buffer in problem.makes[node]}
+    in_loops = [[*loop.nodes, *loop.reductions] for loop in plan.loops]
     turns = itertools.zip_longest(region.whole, in_loops, fillvalue=())
     order = [node for whole, inside in turns for node in (*whole, *inside)]
     # A loop holds what it reads until it ends, so buffers are freed by turns and not by nodes.
@@ -43,21 +68,20 @@ def span_of(flow: Dataflow, region: Region, style: Forms, penalty: float) -> Spa
     for turn, whole in enumerate(region.whole):
         for during, after in simulate(problem, whole, freed_by, live):
             floor, live = max(floor, during), after
-        if turn == len(region.loops):
+        if turn == region.turns:
             break
-        loop = region.loops[turn]
-        if not (form := style.form(flow, region, loop)):
-            return None
+        loop = plan.loops[turn]
         freed = sum(
             size[buffer]
             for buffer, node in freed_by.items()
             if last_turn.get(node) == turn and buffer not in made
         )
-        loops.append(list(_options(flow, region, loop, form, live, freed, done)))
+        early = 0 if in_branch else freed
+        loops.append(list(_options(flow, region, loop, forms[turn], live, early, done)))
         done.update(loop.nodes)
-        reduced = (flow.output(n, 0) for n in loop.reductions if not members[n].outputs)
+        reduced = (flow.output(n, 0) for n in loop.reductions if not region.members[n].outputs)
         live += sum(map(flow.bytes, (*(value for value, _ in loop.results), *reduced))) - freed
-    return Span(region.start, region.end, floor, loops, penalty, region) if all(loops) else None
+    return floor, loops
 
 
 def _body_peaks(flow: Dataflow, loop: LoopPlan) -> dict[int, int]:
@@ -85,17 +109,6 @@ def _body_peaks(flow: Dataflow, loop: LoopPlan) -> dict[int, int]:
     return peaks
 
 
-def _trip_counts(units: int, most: int) -> Iterator[tuple[int, int]]:
-    """Yield numbers of trips, each with the units of its longest core."""
-    trips = 2
-    while trips <= min(units, most):
-        core = -(-units // trips)
-        yield -(-units // core), core
-        if core == 1:
-            return
-        trips = min(max(math.ceil(trips * _TRIPS_STEP), -(-units // (core - 1))), units)
-
-
 def _options(
     flow: Dataflow,
     region: Region,
@@ -105,56 +118,43 @@ def _options(
     freed: int,
     done: set[int],
 ) -> Iterator[Option]:
-    """`live` bytes are in use before the loop, of which its end frees `freed`."""
+    """`live` bytes are in use before the loop, of which `freed` go before its results are joined.
+
+    A trip's memory is taken to be in proportion to its window.
+    """
     windows, peaks = loop.windows, _body_peaks(flow, loop)
-    times, repeated, per_trip = dict.fromkeys(windows.levels, 0.0), 0.0, 0.0
+    times = dict.fromkeys(windows.levels, 0.0)
     for node, level in zip(loop.nodes, windows.levels, strict=False):
         times[level] += flow.time[node]
-        repeated += flow.time[node] * (node in done)
-        if op_of(flow.index.nodes[node]).cost:  # it reads its weights or keys again in each trip
-            sliced = {value for value, _ in region.members[node].inputs.values()}
-            whole = (value for value in flow.index.dag.reads[node] if value not in sliced)
-            per_trip += _elements(flow, list(whole))
-    cuts = len(loop.inputs) + len(loop.results) + 4 * len(loop.reductions)
-    nodes = len(loop.nodes) + _TRIP_NODES + _CUT_NODES * cuts
-    per_trip += _NODE_TIME * nodes
+    repeated = sum(flow.time[node] for node in loop.nodes if node in done)
+    extra = _TRIP_NODES + len(loop.inputs) + len(loop.results) + _PART_NODES * len(loop.reductions)
+    per_trip = time_per_trip(flow, region, loop.nodes) + NODE_TIME * extra
     results = [value for value, _ in loop.results]
-    sizes, joined = list(map(flow.bytes, results)), _elements(flow, results)
-    copied = 2 * (_elements(flow, [value for value, _ in loop.inputs]) + 2 * joined)
-    copied += 3 * _elements(flow, [flow.input(node, 0) for node in loop.reductions])
+    sizes, joined = list(map(flow.bytes, results)), elements(flow, results)
+    copied = COPY_TIME * (elements(flow, (value for value, _ in loop.inputs)) + 2 * joined)
+    copied += 3 * elements(flow, (flow.input(node, 0) for node in loop.reductions))
     parts = sum(
         flow.bytes(flow.output(n, 0)) for n in loop.reductions if not region.members[n].outputs
     )
-    unrolls = form in ("static", "unrolled")
-    join = live - freed + sum(sizes) + max(sizes, default=0)
+    join_in_branch = live + sum(sizes) + max(sizes, default=0)
+    join = join_in_branch - freed
     if form == "stacked":  # the Loop joins while it still holds its inputs, and more copies follow
-        join, copied = live + 2 * sum(sizes), copied + 8 * joined
+        join = join_in_branch = live + 2 * sum(sizes)
+        copied += 4 * COPY_TIME * joined
     total, lowest = loop.units + windows.spare, math.inf
-    for trips, core in _trip_counts(
-        loop.units, _MOST_UNROLLED // nodes if unrolls else _MOST_TRIPS
-    ):
-        margins = windows.margins(core)
-        share = {
-            level: min((core + windows.spare + sum(margins[level]) / windows.unit) / total, 1)
-            for level in times
-        }
-        body = max(peak * share[level] for level, peak in peaks.items())
+    for core in cores(loop.units, (len(loop.nodes) + extra) * unrolls(form)):
+        trips, margins = -(-loop.units // core), windows.margins(core)
+        halos = {level: windows.spare + sum(margins[level]) / windows.unit for level in times}
+        body = max(peak * min((core + halos[level]) / total, 1) for level, peak in peaks.items())
         held = live + sum(sizes) * (1 - 1 / trips) + 2 * parts * trips
         added = repeated + copied + per_trip * trips
-        for level, time in times.items():  # the first and the last window lack one margin
-            added += (
-                time * (trips - 1) * (windows.spare + sum(margins[level]) / windows.unit) / total
-            )
-        if (peak := int(max(held + body, join))) < lowest:
-            lowest = peak
-            yield Option(peak, added, trips)
-        for left, more in _NESTED if core == 1 and windows.exact and not unrolls else ():
+        # The first and the last window lack one margin.
+        added += sum(time * (trips - 1) * halos[level] / total for level, time in times.items())
+        nests = core == 1 and windows.exact and not unrolls(form)
+        for left, more in ((1, 0), *(_NESTED if nests else ())):
             if (peak := int(max(held + body * left, join))) < lowest:
-                lowest = peak
-                yield Option(peak, added + more * sum(times.values()), trips, int(peak - held))
+                lowest, time = peak, added + more * sum(times.values())
+                limit = int(peak - held) if more else 0
+                yield Option(peak, time, trips, core, max(peak, join_in_branch), limit)
         if held + body <= join:
             return
-
-
-def _elements(flow: Dataflow, values: Sequence[int]) -> int:
-    return sum(math.prod(flow.shape(value) or ()) for value in values)

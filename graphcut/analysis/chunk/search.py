@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from graphcut.analysis.chunk.axes import Member, follow
 from graphcut.analysis.chunk.dataflow import Dataflow
-from graphcut.analysis.chunk.estimate import span_of
-from graphcut.analysis.chunk.region import Region, region_of
-from graphcut.analysis.chunk.style import Forms
+from graphcut.analysis.chunk.estimate import spans_for
+from graphcut.analysis.chunk.region import region_of
+from graphcut.analysis.chunk.style import Forms, Slicing
 from graphcut.analysis.scopes import Scopes
 from graphcut.ir.ops import op_of
 from graphcut.plan.chunk.cover import Span
@@ -34,7 +34,7 @@ _CROSSING = 0.01
 _Stretch = tuple[Mapping[int, Member], int, int]
 
 
-def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Region]], bool]:
+def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Slicing]], bool]:
     """Return spans between places of the order, sorted by their start, and whether the search
     was cut short."""
     if not flow.order:  # it has only constants
@@ -42,7 +42,7 @@ def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Reg
     layers = _layers(flow)
     places = _places(flow, layers)
     spans = [
-        Span[Region](start, end, max(flow.during[start:end]))
+        Span[Slicing](start, end, max(flow.during[start:end]))
         for start, end in itertools.pairwise(places)
     ]
     outputs = sum(flow.problem.size[value] for value in flow.returned)
@@ -54,8 +54,7 @@ def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Reg
     for axis, start, end in stretches:
         if region := region_of(flow, axis, start, end):
             crossings = len({layers[flow.place[node]] for node in region.members} - {""}) - 1
-            if span := span_of(flow, region, style, max(crossings, 0) * penalty):
-                spans.append(span)
+            spans += spans_for(flow, region, style, max(crossings, 0) * penalty)
     return sorted(spans, key=lambda span: span.start), cut_short
 
 

@@ -43,6 +43,10 @@ class Tiling:
     causal: bool = False
     #: It holds only where the output is `halo.up` times as long as the input, which is not proved.
     guarded: bool = False
+    #: It is a convolution that pads with zeros, and these are its `pads`, for all spatial axes.
+    pads: tuple[int, ...] | None = None
+    #: Its padding depends on the input's length modulo the stride.
+    phased: bool = False
 
 
 class Site(NamedTuple):

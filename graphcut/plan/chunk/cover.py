@@ -18,6 +18,10 @@ class Option(NamedTuple):
     peak: int
     added_time: float
     trips: int
+    #: The most units in one of them.
+    core: int = 1
+    #: The peak in a branch of an If, which holds its inputs until it ends.
+    peak_in_branch: int = 0
     #: If not 0, the peak holds only if the body is sliced again, down to so many bytes.
     body_limit: int = 0
 
@@ -32,7 +36,7 @@ class Span(Generic[T]):
     floor: int
     #: The options of each loop, the quickest first.
     loops: Sequence[Sequence[Option]] = ()
-    #: A cost that is no time, and only steers the choice.
+    #: Added to its time when paths are compared, but not reported.
     penalty: float = 0
     region: T | None = None
 

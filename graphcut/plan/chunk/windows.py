@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -28,6 +28,10 @@ class Step(NamedTuple, Generic[Tensor]):
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     halo: Halo
+    #: Whether the op can run without its padding.
+    unpadded: bool = False
+    #: The remainder, modulo the stride, that the length of its window must have.
+    phase: int = 0
 
 
 class Margins(NamedTuple):
@@ -40,7 +44,7 @@ class Margins(NamedTuple):
 @dataclass(frozen=True)
 class Windows:
     unit: int
-    #: The units at the end of the inputs that start no trip, as ops without padding use them up.
+    #: The units that unpadded ops consume at the end of the inputs. No trip starts there.
     spare: int
     #: Each step's level: 0 for the last ones, and higher before each upsampling.
     levels: Sequence[int]
@@ -48,10 +52,6 @@ class Windows:
     least: Sequence[Margins]
     #: Whether no op needs a halo.
     exact: bool
-
-    def units(self, lengths: Mapping[int, int]) -> int:
-        """Return the units to share among the trips, from the shortest input of each pitch."""
-        return min(length * pitch // self.unit for pitch, length in lengths.items()) - self.spare
 
     def margins(self, core: int) -> list[Margins]:
         """Return each level's margins for a core of so many units, without crops that gain little."""
@@ -63,20 +63,25 @@ class Windows:
         return chosen[::-1]
 
 
+def surpluses(steps: Sequence[Step[Tensor]], tensors: Iterable[Tensor]) -> dict[Tensor, int]:
+    """Return by how many elements each tensor is at least longer than the inputs' whole units."""
+    surplus = dict.fromkeys(tensors, 0)
+    for step in steps:
+        given = min((surplus[tensor] for tensor in step.inputs), default=0)
+        surplus.update(dict.fromkeys(step.outputs, step.halo.surplus(given)))
+    return surplus
+
+
 def plan_windows(steps: Sequence[Step[Tensor]], pitch: Mapping[Tensor, int]) -> Windows:
     """`steps` are in topological order. A tensor that no step writes is cut from an input."""
     unit = math.lcm(*pitch.values())
     if all(step.halo.exact for step in steps):
         return Windows(unit, 0, [0] * len(steps), [Margins(0, 0)], True)
 
-    # Forwards: by how many elements each tensor is at least longer than the inputs' whole units.
-    surplus = dict.fromkeys(pitch, 0)
-    for step in steps:
-        given = min((surplus[tensor] for tensor in step.inputs), default=0)
-        surplus.update(dict.fromkeys(step.outputs, step.halo.surplus(given)))
+    surplus = surpluses(steps, pitch)
     spare = max(0, *(-(surplus[tensor] * pitch[tensor] // unit) for tensor in pitch))
 
-    # Backwards: how many elements around the core must be right.
+    # Propagate the halos backwards: the elements around the core that must be right.
     front, back = dict.fromkeys(pitch, 0), dict.fromkeys(pitch, 0)
     least_level: dict[Tensor, int] = defaultdict(int)
     levels = []

@@ -37,16 +37,32 @@ def _windows(site: Site, kernel: Sequence[Dim]) -> Iterator[tuple[int, int, int,
             yield axis, extent, window.stride, window.before, window.after, extent != width
 
 
+def _zero_pads(site: Site, kernel: Sequence[Dim]) -> tuple[int, ...] | None:
+    """Return a float convolution's `pads`, unless they depend on the input's size."""
+    windows = list(_windows(site, kernel))
+    if site.node.op_type not in ("Conv", "FusedConv") or len(windows) != site.rank - 2:
+        return None
+    _, extents, strides, before, after, dilated = zip(*windows, strict=True)
+    if not pads_to_same(site.node):
+        return (*before, *after)
+    if set(strides) != {1} or any(dilated):
+        return None
+    less, more = [(n - 1) // 2 for n in extents], [n // 2 for n in extents]
+    return (*less, *more) if attribute(site.node, "auto_pad") == "SAME_UPPER" else (*more, *less)
+
+
 def _sliding(site: Site, kernel: Sequence[Dim]) -> Tilings:
+    same, pads = pads_to_same(site.node), _zero_pads(site, kernel)
     for axis, extent, stride, before, after, dilated in _windows(site, kernel):
-        if not pads_to_same(site.node):
+        if pads or not same:
+            before, after = pads[axis - 2 :: site.rank - 2] if pads else (before, after)
             grow = before + after - extent + stride
             halo = Halo(stride, before=before, after=extent - before - stride, grow=grow)
         elif dilated or extent < stride:  # runtimes disagree on the padding
             continue
         else:  # the padding depends on the length modulo the stride, which a window keeps
             halo = Halo(stride, before=extent // 2, after=(extent - stride + 1) // 2)
-        yield Tiling({0: axis}, {0: axis}, halo)
+        yield Tiling({0: axis}, {0: axis}, halo, pads=pads, phased=same and stride > 1)
 
 
 @rule("FusedConv QLinearConv", CONTRIB)

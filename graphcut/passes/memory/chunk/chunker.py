@@ -8,9 +8,8 @@ from functools import cached_property
 
 from graphcut import progress
 from graphcut.analysis.chunk.dataflow import Dataflow
-from graphcut.analysis.chunk.region import Region
 from graphcut.analysis.chunk.search import spans_of
-from graphcut.analysis.chunk.style import Forms
+from graphcut.analysis.chunk.style import Forms, Slicing, unrolls
 from graphcut.analysis.footprint import Footprint, footprint
 from graphcut.analysis.infer import symbolic_facts
 from graphcut.ir import walk
@@ -18,12 +17,14 @@ from graphcut.ir.builder import opset_of
 from graphcut.ir.facts import Facts
 from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
-from graphcut.ir.pins import body_pins, drop_body_pins
+from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
 from graphcut.measure.probe import Probe
-from graphcut.passes.memory.chunk.write import scope_of, write_cover
+from graphcut.passes.memory.chunk.write import CoverWriter, scope_of
 from graphcut.passes.memory.report import SlicedRegion
+from graphcut.passes.pin import unpinned
+from graphcut.passes.respell.respell import respell
 from graphcut.plan.chunk.cover import Cover, Span, cheapest, front
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import file_order
@@ -44,32 +45,32 @@ class GraphPlans:
     """The ways to chunk one graph or body."""
 
     flow: Dataflow
-    spans: Sequence[Span[Region]]
+    spans: Sequence[Span[Slicing]]
     #: Whether long regions were not looked at, for lack of time.
     cut_short: bool
 
     @cached_property
-    def _fronts(self) -> list[list[Cover[Region]]]:
+    def _fronts(self) -> list[list[Cover[Slicing]]]:
         """The covers from the quickest to the lowest: those that keep layers apart, and all."""
         apart = [span for span in self.spans if not span.penalty]
         return [list(front(spans)) for spans in (apart, self.spans)]
 
-    def added_share(self, cover: Cover[Region]) -> float:
+    def added_share(self, cover: Cover[Slicing]) -> float:
         return cover.added_time / (sum(self.flow.time.values()) or 1)
 
     @property
-    def whole(self) -> Cover[Region]:
+    def whole(self) -> Cover[Slicing]:
         return self._fronts[0][0]
 
     @property
-    def front(self) -> list[Cover[Region]]:
+    def front(self) -> list[Cover[Slicing]]:
         return self._fronts[1]
 
-    def lowest(self, share: float) -> Cover[Region]:
+    def lowest(self, share: float) -> Cover[Slicing]:
         """Return the cover with the lowest peak that adds at most `share` of the time. The last
         few bytes cost the most time, and are left: see `_WORTH_ALL_TIME`."""
 
-        def merit(cover: Cover[Region]) -> float:
+        def merit(cover: Cover[Slicing]) -> float:
             return float(cover.peak * _WORTH_ALL_TIME ** (self.added_share(cover) / share))
 
         apart, crossing = (
@@ -78,7 +79,7 @@ class GraphPlans:
         )
         return crossing if apart.peak > crossing.peak * _WORTH_CROSSING else apart
 
-    def within(self, limit: float) -> Cover[Region] | None:
+    def within(self, limit: float) -> Cover[Slicing] | None:
         """Return the quickest cover whose peak is within `limit`."""
         return cheapest(self.spans, limit)
 
@@ -113,11 +114,11 @@ class Chunker:
         self._probe, self._reorder, self._pin, self._effort = probe, reorder, pin, effort
         self._style = style
         if body_pins(model.proto):  # they would hold values that no longer exist
-            edit = Rewriter(model)
-            drop_body_pins(edit.proto)
-            model = edit.finish()
+            model = unpinned(model)
         if self._peaks_in_a_call(model) and not model.control_edges:
             model = flattened(model)
+        self._respelt = respell(model, probe.sized(model), style.forbidden, not style.device)
+        model = self._respelt.model
         self._model = permuted(model, model.index.order)
         self.plans = self._plans(next(self._graphs(self._model)))
 
@@ -162,15 +163,24 @@ class Chunker:
         if self._reorder:
             order = schedule(graph.buffers.problem(), [order], self._effort * _ORDER_EFFORT).order
         opset = opset_of(self._model.proto)
-        flow = Dataflow(graph.buffers, order, graph.proved, graph.sized, opset, graph.weights)
+        flow = Dataflow(
+            graph.buffers,
+            order,
+            graph.proved,
+            graph.sized,
+            opset,
+            graph.weights,
+            self._style.device,
+        )
         return GraphPlans(flow, *spans_of(flow, self._style, self._effort))
 
-    def write(self, cover: Cover[Region], limit: float, share: float) -> Chunked:
+    def write(self, cover: Cover[Slicing], limit: float, share: float) -> Chunked:
         """Write a cover of the main graph. Then chunk the bodies, level by level, to within `limit`
         or else as far as `share` of their time allows."""
         model, regions = self._model, list[SlicedRegion]()
         #: Each graph of this level, its cover, and the bytes in use outside it.
         level = [(self.plans, cover, 0.0, "")]
+        pins: list[str] = []
         peak, added = 0.0, self.plans.added_share(cover)
         while level:
             edit, outside = Rewriter(model), dict[str, float]()
@@ -179,7 +189,10 @@ class Chunker:
                 outside |= {key: held + live for key, live in _around_bodies(plans.flow).items()}
                 if chosen.chosen:
                     regions += self._described(plans.flow, chosen, owner)
-                    for key, option in write_cover(edit, plans.flow, chosen, self._style).items():
+                    writer = CoverWriter(edit, plans.flow, chosen, self._style, self._pin)
+                    writer.write()
+                    pins += writer.pins
+                    for key, option in writer.loops.items():
                         if option.body_limit:
                             outside[key] = held + option.peak - option.body_limit
             if (written := edit.finish()) is not model:
@@ -191,22 +204,23 @@ class Chunker:
                     chosen = plans.within(limit - held) or plans.lowest(share)
                     level.append((plans, chosen, held, graph.owner))
             added += max((plans.added_share(chosen) for plans, chosen, _, _ in level), default=0)
+        model = self._respelt.restored(model.with_pins(pins) if pins else model)
         return Chunked(model, int(peak), added, regions)
 
     def _ordered(self, model: Model) -> Model:
         """Sort every graph, so that a runtime comes closest to the order that its nodes are in."""
         edit = Rewriter(model)
         for graph in model.index.graphs():
-            edit.keep_nodes(graph, file_order(graph.dag, graph.order) if self._pin else graph.order)
+            edit.arrange(file_order(graph.dag, graph.order) if self._pin else graph.order, graph)
         return edit.finish()
 
     def _described(
-        self, flow: Dataflow, cover: Cover[Region], owner: str
+        self, flow: Dataflow, cover: Cover[Slicing], owner: str
     ) -> Iterator[SlicedRegion]:
         for span, options in cover.chosen:
-            region = span.region
-            assert region
-            nodes, loop = list(region.members), region.loops[-1]
+            assert span.region
+            region, forms = span.region.region, self._style.of(flow, span.region)
+            nodes = list(region.members)
             tensors = (tensor for own in region.members.values() for tensor in own.outputs.values())
             value, label = max(tensors, key=lambda tensor: flow.bytes(tensor[0]))
             yield SlicedRegion(
@@ -219,8 +233,8 @@ class Chunker:
                 tensor_bytes=flow.bytes(value),
                 axis=label.axis,
                 slices=options[-1].trips,
-                passes=len(region.loops),
-                unrolled=self._style.form(flow, region, loop) in ("static", "unrolled"),
+                passes=region.turns,
+                unrolled=any(map(unrolls, forms or ())),
             )
 
 

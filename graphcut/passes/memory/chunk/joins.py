@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ class LoopNode:
         self._initial: list[str] = []
         self._finals: list[str] = []
         self._stacks: list[str] = []
+        self.value_info: list[pb.ValueInfoProto] = []
 
     def carry(self, initial: str, before: str, after: str, kind: pb.TypeProto) -> str:
         """Add a value that each trip reads as `before` and leaves as `after`; return the last."""
@@ -46,9 +46,9 @@ class LoopNode:
         self._stacks.append(self.outer.fresh(f"{name}_stacked"))
         return self._stacks[-1]
 
-    def finish(self, trips: str, value_info: Iterable[pb.ValueInfoProto]) -> pb.NodeProto:
+    def finish(self, trips: str) -> pb.NodeProto:
         graph = self.body.graph(self._inputs, [*self._carried, *self._stacked])
-        graph.value_info.extend(value_info)
+        graph.value_info.extend(self.value_info)
         count = self.outer.with_axes("Squeeze", trips, [0])
         self.outer.add("Loop", count, "", *self._initial, body=graph)
         node = self.outer.nodes[-1]
@@ -61,7 +61,7 @@ def _value(name: str, kind: pb.TypeProto) -> pb.ValueInfoProto:
     return pb.ValueInfoProto(name=name, type=kind)
 
 
-class Result(NamedTuple):
+class Joined(NamedTuple):
     """A whole value, and the name of its slice in the body."""
 
     name: str
@@ -70,7 +70,7 @@ class Result(NamedTuple):
     piece: str
 
 
-def in_sequence(loop: LoopNode, result: Result) -> None:
+def in_sequence(loop: LoopNode, result: Joined) -> None:
     element, so_far = result.fact.element, loop.outer.fresh(f"{result.name}_slices")
     kind = pb.TypeProto(sequence_type={"elem_type": ValueFacts(element).type_proto()})
     grown = loop.body.add("SequenceInsert", so_far, result.piece)
@@ -78,8 +78,8 @@ def in_sequence(loop: LoopNode, result: Result) -> None:
     loop.after.add("ConcatFromSequence", pieces, axis=result.axis, output=result.name)
 
 
-def stacked(loop: LoopNode, result: Result, math: Arithmetic, number: Int, length: Int) -> None:
-    """Join slices of `length` elements, where a Loop carries no sequence.
+def stacked(loop: LoopNode, result: Joined, math: Arithmetic, start: Int, length: Int) -> None:
+    """Join slices of `length` elements, where a Loop carries no sequence. This one is at `start`.
 
     Stacking needs equal shapes. So the last slice is padded or cropped to `length`, what is cropped
     is carried out by itself, and what is padded is cut off the joined whole.
@@ -95,7 +95,7 @@ def stacked(loop: LoopNode, result: Result, math: Arithmetic, number: Int, lengt
         body.slice(result.piece, math.vector([length]), [END], [axis]),
         ValueFacts(element, (None,) * rank).type_proto(),
     )
-    reached = math.name(math.add(math.multiply(number, length), own))
+    reached = math.name(math.add(start, own))
     total = loop.carry(
         outer.vector([0]),
         outer.fresh(f"{result.name}_length"),

@@ -1,6 +1,6 @@
 """Reductions across slices: each slice gives parts, and the stacked parts are combined.
 
-Sums are taken in float32 at least. A variance merges the slices' own means and squared deviations
+Parts are computed in float32 at least. A variance merges the slices' own means and variances
 (Chan's parallel algorithm), so a large mean costs no precision.
 """
 
@@ -26,40 +26,51 @@ def _cast(builder: Builder, name: str, old: int, new: int) -> str:
     return name if old == new else builder.add("Cast", name, to=new)
 
 
-def parts(builder: Builder, reduction: Reduction, core: str, element: int) -> list[str]:
-    """Return one slice's parts. Their shapes are the same in every trip."""
+def parts(builder: Builder, reduction: Reduction, core: str, element: int, axis: int) -> list[str]:
+    """Return the parts of a slice along `axis`. Their shapes are the same in every trip."""
     add, kind = builder.add, wide(element)
     core = _cast(builder, core, element, kind)
-    part = builder.with_axes(reduction.part, core, reduction.axes)
     if reduction.then in ("", "root"):
-        return [part]
-    count = add("Gather", add("Shape", core), builder.vector(reduction.axes))
-    count = builder.with_axes("ReduceProd", add("Cast", count, to=kind), [0], keepdims=0)
+        return [builder.with_axes(reduction.part, core, reduction.axes)]
+    length = add("Cast", builder.dim(core, axis), to=kind)
+    mean = builder.with_axes("ReduceMean", core, reduction.axes)
     if reduction.then == "mean":
-        return [part, count]
-    mean = add("Div", part, add("Max", count, builder.constant(1, kind)))  # a slice may be empty
+        return [length, mean]
+    # onnxruntime's ReduceSumSquare adds serially, which loses digits; its ReduceMean does not.
     deviations = add("Sub", core, mean)
-    return [part, count, mean, builder.with_axes("ReduceSumSquare", deviations, reduction.axes)]
+    squares = add("Mul", deviations, deviations)
+    return [length, mean, builder.with_axes("ReduceMean", squares, reduction.axes)]
 
 
 def combine(
-    builder: Builder, reduction: Reduction, stacked: Sequence[str], element: int, output: str
+    builder: Builder, reduction: Reduction, stacked: Sequence[str], data: ValueFacts, output: str
 ) -> None:
     """Write a plain reduction's result to `output`."""
-    result = builder.with_axes(reduction.combine, stacked[0], [0], keepdims=0)
     if reduction.then == "mean":
-        result = builder.add("Div", result, _total(builder, stacked[1]))
-    elif reduction.then == "root":
+        result = _average(builder, stacked[1], _shares(builder, stacked[0], data), data)
+    else:
+        result = builder.with_axes(reduction.combine, stacked[0], [0], keepdims=0)
+    if reduction.then == "root":
         result = builder.add("Sqrt", result)
-    result = _cast(builder, result, wide(element), element)
+    result = _cast(builder, result, wide(data.element), data.element)
     if reduction.keep:
         builder.add("Identity", result, output=output)
     else:
         builder.with_axes("Squeeze", result, reduction.axes, output=output)
 
 
-def _total(builder: Builder, stacked: str) -> str:
-    return builder.with_axes("ReduceSum", stacked, [0], keepdims=0)
+def _shares(builder: Builder, lengths: str, data: ValueFacts) -> str:
+    """Return each slice's share of the whole, in a shape that broadcasts over the stacked parts."""
+    shares = builder.add("Div", lengths, builder.with_axes("ReduceSum", lengths, [0]))
+    return builder.add("Reshape", shares, builder.vector([-1, *[1] * len(data.dims or ())]))
+
+
+def _average(builder: Builder, stacked: str, shares: str, data: ValueFacts) -> str:
+    weighted = builder.add("Mul", stacked, shares)
+    if data.shape is None and builder.opset >= 9:  # an empty slice has no mean
+        zero = builder.constant(0, wide(data.element))
+        weighted = builder.add("Where", builder.add("Greater", shares, zero), weighted, zero)
+    return builder.with_axes("ReduceSum", weighted, [0], keepdims=0)
 
 
 def scale_and_shift(
@@ -67,13 +78,11 @@ def scale_and_shift(
 ) -> tuple[str, str]:
     """Return what an instance or group normalisation multiplies each channel by, and adds."""
     add, kind, dims = builder.add, wide(data.element), data.dims or ()
-    sums, counts, means, squares = stacked
-    count = _total(builder, counts)
-    mean = add("Div", _total(builder, sums), count)
+    lengths, means, variances = stacked
+    shares = _shares(builder, lengths, data)
+    mean = _average(builder, means, shares, data)
     apart = add("Sub", means, mean)
-    weights = add("Reshape", counts, builder.vector([-1, *[1] * len(dims)]))
-    squares = add("Add", squares, add("Mul", weights, add("Mul", apart, apart)))
-    variance = add("Div", _total(builder, squares), count)
+    variance = _average(builder, add("Add", variances, add("Mul", apart, apart)), shares, data)
 
     # The channels of a group have equal counts, so their statistics merge in the same way.
     channels = dims[1]

@@ -1,29 +1,26 @@
-"""One trip of a loop: cut the windows, run the region's own nodes on them, and keep the core."""
+"""One trip over a region: running its nodes on a slice. Subclasses say how slices are cut."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphcut.analysis.chunk.axes import Sliced
 from graphcut.analysis.chunk.dataflow import Dataflow
-from graphcut.analysis.chunk.region import LoopPlan, Region, Target
+from graphcut.analysis.chunk.region import Region
+from graphcut.analysis.chunk.targets import Target
 from graphcut.analysis.chunk.terms import Source, Term
 from graphcut.ir import walk
-from graphcut.ir.builder import Builder
+from graphcut.ir.builder import Builder, set_attributes
 from graphcut.ir.proto import pb
 from graphcut.passes.memory.chunk import reduction
 from graphcut.passes.memory.chunk.arithmetic import Arithmetic, Int
 from graphcut.passes.memory.chunk.declare import declaration, works_in_place
-from graphcut.passes.memory.clone import mark
-from graphcut.plan.chunk.windows import Margins
+from graphcut.passes.memory.chunk.joins import LoopNode
 
-#: The last trip's slice ends this far on, which is past the end of any tensor.
-_BEYOND = 2**40
-
-#: A window's margins. None is the core: the part that the trip keeps.
-Window = Margins | None
+#: A bound that is past the end of any tensor, and leaves room for arithmetic.
+BEYOND = 2**40
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,14 @@ class Outside:
     region: Region
     math: Arithmetic
     #: For all regions of the graph, the shapes of values that no longer exist whole.
-    shapes: Mapping[int, list[Term]]
+    shapes: Mapping[int, Sequence[Term]]
     #: The scale and shift of each normalisation whose statistics have been gathered.
     normalisers: dict[int, tuple[str, str]] = field(default_factory=dict)
+    #: What the writers leave for the graph: declarations, the values to compute in this order, and
+    #: the Loop of each turn that has one.
+    value_info: list[pb.ValueInfoProto] = field(default_factory=list)
+    pins: list[str] = field(default_factory=list)
+    loops: dict[int, pb.NodeProto] = field(default_factory=dict)
 
     def size(self, source: Source) -> Int:
         if isinstance(dim := (self.flow.fact(source.value).dims or ())[source.axis], int):
@@ -45,8 +47,40 @@ class Outside:
             return self.evaluate(self.shapes[source.value][source.axis])
         return self.math.dim(self.flow.index.names[source.value], source.axis)
 
+    def length(self, tensor: Sliced) -> Int:
+        return self.size(Source(tensor[0], tensor[1].axis))
+
     def evaluate(self, term: Term) -> Int:
         return _evaluate(self.math, term, list(map(self.size, term.sources)))
+
+    def lengths(
+        self, inputs: Sequence[Sliced], nodes: Sequence[int] | None = None
+    ) -> list[tuple[Sliced, Int]]:
+        """Return the whole lengths of `inputs`, and of what `nodes` or all members generate."""
+        generated = ((t, self.evaluate(term)) for t, term in self.region.generated(nodes))
+        return [*((tensor, self.length(tensor)) for tensor in inputs), *generated]
+
+    def units(self, lengths: Sequence[tuple[Sliced, Int]], unit: int) -> Int:
+        """Return the whole units in the shortest. An operand that broadcasts has at most one."""
+        math, least = self.math, None
+        for (_, label), length in lengths:
+            own = math.divide(length, unit // int(label.pitch))
+            least = own if least is None else math.minimum(least, own)
+        assert least is not None
+        return least
+
+    def finish_reductions(self, turn: int, stacked: Sequence[Sequence[str]]) -> None:
+        """Combine the stacked parts of each reduction of a turn."""
+        builder = self.math.builder
+        for number, parts in zip(self.region.reductions[turn], stacked, strict=True):
+            own, node = self.region.members[number], self.flow.index.nodes[number]
+            data = self.flow.fact(own.inputs[0][0])
+            assert own.tiling.reduction
+            if own.outputs:
+                self.normalisers[number] = reduction.scale_and_shift(builder, node, parts, data)
+            else:
+                reduction.combine(builder, own.tiling.reduction, parts, data, node.output[0])
+                builder.nodes[-1].name = node.name
 
 
 def _evaluate(math: Arithmetic, term: Term, sizes: list[Int]) -> Int:
@@ -54,171 +88,90 @@ def _evaluate(math: Arithmetic, term: Term, sizes: list[Int]) -> Int:
     return math.add(math.divide(product, term.over), term.plus)
 
 
-@dataclass(frozen=True)
-class Division:
-    """How a loop divides its units among its trips: evenly, or `core` to each but the last."""
+class Trip(ABC):
+    """Writes a trip into the body of `loop` or, without one, into the graph around the region.
 
-    units: Int
-    trips: Int
-    margins: list[Margins]
-    #: For a loop that only gathers statistics, its number from 1.
-    turn: int
-    #: Whether there may be more trips than units. Some then keep nothing.
-    surplus_trips: bool = False
-    core: Int | None = None
+    Its nodes are named as the originals, with `suffix`. Bounds are computed with `bounds`, outside
+    any body, and `now` fetches this trip's.
+    """
 
+    def __init__(self, outside: Outside, loop: LoopNode | None, suffix: str) -> None:
+        self.outside, self.flow, self.members = outside, outside.flow, outside.region.members
+        self.loop, self.suffix, self.bounds = loop, suffix, outside.math
+        self.math = Arithmetic(loop.body) if loop else outside.math
+        self.builder: Builder = self.math.builder
+        self.value_info = loop.value_info if loop else outside.value_info
+        #: The slices of the results, and the parts of each reduction.
+        self.results: list[str] = []
+        self.parts: list[list[str]] = []
+        self._named: set[int] = set()
 
-class Trip:
-    """Writes trip `number` with `builder`. Its nodes are named as the originals, with `suffix`."""
+    @abstractmethod
+    def start_of(self, tensor: Sliced) -> Int:
+        """Return where the slice that the current node works on starts in a whole tensor."""
 
-    def __init__(
-        self,
-        outside: Outside,
-        loop: LoopPlan,
-        division: Division,
-        builder: Builder,
-        number: Int,
-        suffix: str,
-    ) -> None:
-        self._outside, self._flow, self._members = outside, outside.flow, outside.region.members
-        self._loop, self._division, self._builder, self._suffix = loop, division, builder, suffix
-        self.math = math = Arithmetic(builder)
-        units, trips, following = division.units, division.trips, math.add(number, 1)
-        if division.core is None:
-            self._first = math.divide(math.multiply(number, units), trips)
-            self._end = math.divide(math.multiply(following, units), trips)
-        else:
-            self._first = math.multiply(number, division.core)
-            self._end = math.minimum(math.add(self._first, division.core), units)
-        self._is_last = math.divide(following, trips)
-        #: The versions of each tensor. One that a node writes starts with the widest.
-        self._names: dict[Sliced, dict[Window, str]] = defaultdict(dict)
-        self._latest: dict[int, str] = {}
-        self.value_info: list[pb.ValueInfoProto] = []
-        for node, windows in self._windows().items():
-            for window in windows:
-                self._compute(node, window)
-        self.results = [self._get(tensor, None) for tensor in loop.results]
-        self.parts = []
-        for node in loop.reductions:
-            own = self._members[node]
-            assert own.tiling.reduction
-            core, element = (
-                self._get(own.inputs[0], None),
-                self._flow.fact(own.inputs[0][0]).element,
-            )
-            self.parts.append(reduction.parts(builder, own.tiling.reduction, core, element))
+    @abstractmethod
+    def generated_length(self, target: Target, result: Sliced) -> Int:
+        """Return the length of the current node's output, where it has no sliced input."""
 
-    def _windows(self) -> dict[int, list[Window]]:
-        """Return the windows that each node runs on.
+    @abstractmethod
+    def any_slice(self, value: int) -> str:
+        """Return a slice of a value, for the sizes of its other axes."""
 
-        A folded axis cannot be cropped, so a node that writes one runs on each window wanted.
-        """
-        loop, division = self._loop, self._division
-        overlaps = not loop.windows.exact or division.surplus_trips
-        wanted: dict[Sliced, dict[Window, None]] = defaultdict(dict)
-        for node in loop.reductions:
-            wanted[self._members[node].inputs[0]][None] = None
-        found: dict[int, list[Window]] = {}
-        for node, level in reversed(list(zip(loop.nodes, loop.windows.levels, strict=False))):
-            own = self._members[node]
-            folded = {w: None for t in own.outputs.values() if t[1].folded for w in wanted[t]}
-            found[node] = [*folded] or [division.margins[level] if overlaps else None]
-            for tensor in own.inputs.values():
-                wanted[tensor].update(dict.fromkeys(found[node]))
-        return dict(reversed(found.items()))
+    def now(self, bound: Int) -> Int:
+        if self.loop and isinstance(bound, str) and bound in self.bounds.columns:
+            return self.math.row(bound, self.loop.number)
+        return bound
 
-    def _scale(self, tensor: Sliced) -> int:
-        return self._loop.windows.unit // int(tensor[1].pitch)
+    def cut(self, data: str, tensor: Sliced, start: Int, stop: Int) -> str:
+        """Add a Slice of `data`, which holds some or all of `tensor`."""
+        starts, stops = (self.math.vector([self.now(bound)]) for bound in (start, stop))
+        name = self.builder.slice(data, starts, stops, [tensor[1].axis])
+        self.declare(name, tensor)
+        return name
 
-    def _front(self, tensor: Sliced, window: Window) -> Int:
-        """Return how many elements of the whole come before a window."""
-        math = self.math
-        start = math.multiply(self._first, self._scale(tensor))
-        before = window.before // int(tensor[1].pitch) if window else 0
-        return math.maximum(math.subtract(start, before), 0) if before else start
-
-    def _back(self, tensor: Sliced, window: Margins) -> Int:
-        """Return how many come after it."""
-        math, end = self.math, self._end
-        if self._division.surplus_trips:  # an op may fail on an empty window
-            end = math.maximum(end, math.add(self._first, 1))
-        rest = math.multiply(math.subtract(self._division.units, end), self._scale(tensor))
-        return math.maximum(math.subtract(rest, window.after // int(tensor[1].pitch)), 0)
-
-    def _stop(self, tensor: Sliced, window: Window, length: Int) -> Int:
-        """Return where a window ends in a whole of `length` elements."""
-        math, scale = self.math, self._scale(tensor)
-        if window is not None:
-            return math.subtract(length, self._back(tensor, window))
-        rest = math.subtract(length, math.multiply(self._division.units, scale))
-        return math.add(math.multiply(self._end, scale), math.multiply(self._is_last, rest))
-
-    def _get(self, tensor: Sliced, window: Window) -> str:
-        (value, label), versions, math = tensor, self._names[tensor], self.math
-        if window not in versions:
-            start, data = self._front(tensor, window), self._flow.index.names[value]
-            if tensor in self._loop.inputs:
-                stop = self._stop(tensor, window, self._outside.size(Source(value, label.axis)))
-            else:
-                widest, data = next(iter(versions.items()))
-                assert widest is not None
-                offset = self._front(tensor, widest)
-                start = math.subtract(start, offset)
-                if window is None:
-                    stop = math.subtract(math.multiply(self._end, self._scale(tensor)), offset)
-                    stop = math.add(stop, math.multiply(self._is_last, _BEYOND))
-                elif isinstance(cut := self._cut(tensor, widest, window), int):
-                    stop = -cut or _BEYOND
-                else:
-                    stop = math.subtract(math.dim(data, label.axis), cut)
-            bounds = math.vector([start]), math.vector([stop])
-            versions[window] = self._builder.slice(data, *bounds, [label.axis])
-            # Without a mark, onnxruntime merges it with the last loop's equal Slice.
-            if self._division.turn:
-                mark(self._builder.nodes[-1], self._division.turn)
-            self._declare(tensor, window)
-        self._latest[value] = versions[window]
-        return versions[window]
-
-    def _cut(self, tensor: Sliced, wide: Margins, narrow: Margins) -> Int:
-        return self.math.subtract(self._back(tensor, narrow), self._back(tensor, wide))
-
-    def _declare(self, tensor: Sliced, window: Window, named: bool = False) -> None:
-        name, fact = self._names[tensor][window], self._flow.fact(tensor[0])
-        if info := declaration(name, fact, self._builder.fresh, named, tensor[1].axis):
+    def declare(self, name: str, tensor: Sliced, named: bool = False) -> None:
+        fact = self.flow.fact(tensor[0])
+        if info := declaration(name, fact, self.builder.fresh, named, tensor[1].axis):
             self.value_info.append(info)
 
-    def _compute(self, number: int, window: Window) -> None:
-        own, builder, index = self._members[number], self._builder, self._flow.index
-        node = walk.copied(index.nodes[number])
-        for position, tensor in own.inputs.items():
-            node.input[position] = self._get(tensor, window)
+    def run(self, number: int, inputs: Mapping[int, str]) -> pb.NodeProto:
+        """Add a member, which reads `inputs` in place of its sliced ones. Return the last node."""
+        own, builder, index = self.members[number], self.builder, self.flow.index
         if own.tiling.reduction:
-            element, factors = self._flow.fact(own.inputs[0][0]).element, self._outside.normalisers
-            node.output[0] = reduction.normalised(builder, node.input[0], element, *factors[number])
+            element = self.flow.fact(own.inputs[0][0]).element
+            reduction.normalised(builder, inputs[0], element, *self.outside.normalisers[number])
+            node = builder.nodes[-1]
         else:
+            node = walk.copied(index.nodes[number])
+            for position, name in inputs.items():
+                node.input[position] = name
             if own.tiling.causal:
-                self._write_causal_mask(number, node, self._front(own.inputs[0], window))
+                self._write_causal_mask(number, node, self.now(self.start_of(own.inputs[0])))
             if own.tiling.target is not None:
-                target = self._outside.region.targets[number]
-                node.input[own.tiling.target] = self._shape(target, own.outputs[0], window)
-                walk.drop(node.attribute, lambda attribute: attribute.name == "allowzero")
-            node.output[:] = [
-                n and builder.fresh(f"{n}{self._suffix or '_slice'}") for n in node.output
-            ]
-            again = own.outputs[0] in self._names and bool(self._names[own.outputs[0]])
-            if self._suffix or again or not node.name:
-                node.name = builder.fresh(index.label(number) + self._suffix)
+                node.input[own.tiling.target] = self._shape(number, inputs)
+                set_attributes(node, allowzero=None)
+            suffix = self.suffix or "_slice"
+            node.output[:] = [name and builder.fresh(name + suffix) for name in node.output]
+            if self.suffix or number in self._named or not node.name:
+                node.name = builder.fresh(index.label(number) + self.suffix)
+            self._named.add(number)
             builder.nodes.append(node)
         for position, tensor in own.outputs.items():
-            self._names[tensor][window] = self._latest[tensor[0]] = node.output[position]
-            if works_in_place(self._flow, tensor[0]):
-                self._declare(tensor, window, named=True)
+            if works_in_place(self.flow, tensor[0]):
+                self.declare(node.output[position], tensor, named=True)
+        return node
+
+    def reduce(self, number: int, core: str) -> None:
+        own = self.members[number]
+        (value, label), how = own.inputs[0], own.tiling.reduction
+        assert how
+        element = self.flow.fact(value).element
+        self.parts.append(reduction.parts(self.builder, how, core, element, label.axis))
 
     def _write_causal_mask(self, number: int, node: pb.NodeProto, offset: Int) -> None:
         """Give an Attention, whose queries start at `offset`, a mask in place of `is_causal`."""
-        math, builder, axis = self.math, self._builder, self._members[number].tiling.outputs[0]
+        math, builder, axis = self.math, self.builder, self.members[number].tiling.outputs[0]
         sizes = math.vector([math.dim(name, axis) for name in node.input[:2]])
         everything = builder.add(
             "Expand", builder.constant(True, pb.TensorProto.BOOL), builder.vector(sizes)
@@ -226,7 +179,7 @@ class Trip:
         diagonal = builder.with_axes("Squeeze", math.name(offset), [0])
         mask = builder.add("Trilu", everything, diagonal, upper=0)
         if walk.has_input(node, 3):
-            element = self._flow.fact(self._flow.input(number, 3)).element
+            element = self.flow.fact(self.flow.input(number, 3)).element
             if element == pb.TensorProto.BOOL:
                 mask = builder.add("And", mask, node.input[3])
             else:
@@ -234,28 +187,52 @@ class Trip:
                     "Where", mask, node.input[3], builder.constant(float("-inf"), element)
                 )
         node.input[3:] = [mask]
-        walk.drop(node.attribute, lambda attribute: attribute.name == "is_causal")
+        set_attributes(node, is_causal=None)
 
-    def _shape(self, target: Target, result: Sliced, window: Window) -> str:
-        math, outside = self.math, self._outside
+    def _shape(self, number: int, inputs: Mapping[int, str]) -> str:
+        """Return the shape operand of a member."""
+        own, target, math = self.members[number], self.outside.region.targets[number], self.math
+        read = {own.inputs[position][0]: name for position, name in inputs.items()}
+
+        def size(source: Source) -> Int:
+            if not source.windowed:
+                return self.outside.size(source)
+            is_sliced = (source.value, source.axis) in ((v, s.axis) for v, s in own.inputs.values())
+            return math.dim(
+                read[source.value] if is_sliced else self.any_slice(source.value), source.axis
+            )
+
         sizes: list[Int] = []
         for term in target.terms:
-            if term:
-                factors = [
-                    math.dim(self._latest[s.value], s.axis) if s.windowed else outside.size(s)
-                    for s in term.sources
-                ]
-                sizes.append(_evaluate(math, term, factors))
-            elif target.like:
-                sizes.append(math.dim(self._get(target.like, window), target.like[1].axis))
+            if not term:
+                sizes.append(self.generated_length(target, own.outputs[0]))
+            elif any(source.windowed for source in term.sources):
+                sizes.append(_evaluate(math, term, list(map(size, term.sources))))
             else:
-                assert target.length
-                stop = self._stop(result, window, outside.evaluate(target.length))
-                sizes.append(math.subtract(stop, self._front(result, window)))
-        computed = [at for at, size in enumerate(sizes) if isinstance(size, str)]
-        if len(computed) != 1:
-            return self._builder.vector(math.vector(sizes))
-        # In a Concat, onnxruntime would turn a lone computed size into -1, which fails if empty.
-        fixed = self._builder.vector([size if isinstance(size, int) else 0 for size in sizes])
-        place = self._builder.vector([int(at in computed) for at in range(len(sizes))])
-        return math.name(math.add(math.multiply(sizes[computed[0]], place), fixed))
+                sizes.append(self.outside.evaluate(term))
+        varies = any(not t or any(source.windowed for source in t.sources) for t in target.terms)
+        return (math if varies else self.bounds).shape(sizes)
+
+
+def join(outside: Outside, trips: Sequence[Trip]) -> list[list[str]]:
+    """Join the results of unrolled trips. Return the stacked parts of each reduction."""
+    builder, names = outside.math.builder, outside.flow.index.names
+    for at, (value, label) in enumerate(outside.region.results if trips[0].results else ()):
+        pieces = (trip.results[at] for trip in trips)
+        builder.add("Concat", *pieces, axis=label.axis, output=names[value])
+
+    def stack(parts: Sequence[str]) -> str:
+        rows = [builder.with_axes("Unsqueeze", part, [0]) for part in parts]
+        return builder.add("Concat", *rows, axis=0)
+
+    of_nodes = zip(*(trip.parts for trip in trips), strict=True)
+    return [list(map(stack, zip(*of_node, strict=True))) for of_node in of_nodes]
+
+
+def stack_parts(trip: Trip, loop: LoopNode, turn: int) -> list[list[str]]:
+    """Return the parts of each reduction, which `loop` stacks."""
+    flow, stacked = trip.flow, []
+    for number, parts in zip(trip.outside.region.reductions[turn], trip.parts, strict=True):
+        element = reduction.wide(flow.fact(flow.input(number, 0)).element)
+        stacked.append([loop.stack(part, element) for part in parts])
+    return stacked

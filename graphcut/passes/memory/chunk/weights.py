@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 
 from graphcut.ir import walk
+from graphcut.ir.builder import Builder
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import tensor_bytes
@@ -12,6 +13,8 @@ from graphcut.ir.stored import tensor_bytes
 #: Larger weights stay outside, but for those of 2-D convolutions. A body reads them as quickly
 #: from there, and a session holds a body's own weights twice.
 _SMALL = 64 * 1024
+#: A copy of a smaller weight takes no more room in the file than a view of it.
+_TINY = 256
 
 
 def _wanted_inside(tensor: pb.TensorProto) -> bool:
@@ -23,10 +26,17 @@ def copy_constants(
     weights: Mapping[str, pb.TensorProto],
     writers: Mapping[str, pb.NodeProto],
     constant: Container[str],
-    fresh: Callable[[str], str],
+    builder: Builder,
+    as_views: bool,
 ) -> None:
-    """Copy into `body` what it reads of `weights`, and of the `constant` values of `writers`."""
-    read = dict.fromkeys(name for node in body.node for name in node.input if name in constant)
+    """Copy into `body` what it reads of `weights`, and of the `constant` values of `writers`.
+
+    With `as_views`, a large weight is not stored again: the body reads it through a Reshape, which
+    onnxruntime folds into a constant of the body's own.
+    """
+    fresh = builder.fresh
+    own_nodes = (node for node in body.node if not walk.bodies(node.attribute))
+    read = dict.fromkeys(name for node in own_nodes for name in node.input if name in constant)
     closure, queue = set(read), list(read)
     for name in queue:
         for source in writers[name].input if name in writers else ():
@@ -51,14 +61,16 @@ def copy_constants(
             needed.update(inside.intersection([*node.input, *node.output]))
             copies.append(walk.copied(node))
     names = {name: fresh(f"{name}_local") for name in sorted(needed) if name}
-    for name in names.keys() & weights.keys():
-        body.initializer.append(weights[name])
-        body.initializer[-1].name = names[name]
-    body.initializer.sort(key=lambda tensor: tensor.name)
+    for name in sorted(names.keys() & weights.keys()):
+        if as_views and tensor_bytes(weights[name]) > _TINY:
+            builder.add("Reshape", name, builder.vector(weights[name].dims), output=names[name])
+        else:
+            body.initializer.append(weights[name])
+            body.initializer[-1].name = names[name]
     for node in copies:
         node.output[:] = [names.get(name, name) for name in node.output]
         node.name = node.name and fresh(f"{walk.text(node.name)}_local")
-    rest = list(map(walk.copied, body.node))
+    rest = [*reversed(copies), *map(walk.copied, body.node)]
+    walk.rename_reads(rest, names)
     body.ClearField("node")
-    body.node.extend([*reversed(copies), *rest])
-    walk.rename_reads(body.node, names)
+    body.node.extend([*builder.nodes, *rest])
