@@ -19,7 +19,7 @@ from graphcut.analysis.timeline import Tensor, Timeline, build_timeline, highest
 from graphcut.api.context import CommandContext, as_list, open_context
 from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
-from graphcut.api.pictures import Flow, Pictures, flows_between
+from graphcut.api.pictures import PartFlow, Pictures, flows_between
 from graphcut.api.sources import FolderSource, ModelSource, is_path, on_disk
 from graphcut.errors import some
 from graphcut.execute.folder import Folder
@@ -87,7 +87,7 @@ class InspectResult(Result, shown_by="inspect"):
     timeline: list[int]
     unknown_sizes: int
     parts: list[Part]
-    flows: list[Flow]
+    flows: list[PartFlow]
     #: Commands that would help, each with a comment that says how.
     suggestions: list[str]
     warnings: list[str]

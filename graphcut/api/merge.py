@@ -59,8 +59,8 @@ def _merge_parts(
     with on_disk(source, "split") as path:
         if path.is_file():
             raise InputError(
-                f"{path} is a file; give the folder that `split` wrote, or two or more models\n"
-                "in Python, give models as a list"
+                f"{path} is a file; give the folder that `split` wrote, or two or more models "
+                "(in Python, as a list)"
             )
         split = read_split(path, warnings.append)
         done = merged(split, warnings.append)

@@ -22,7 +22,7 @@ from graphcut.storage.split_folder import SplitFolder, decoded
 
 
 @dataclass(frozen=True)
-class Flow:
+class PartFlow:
     """What goes from one part to another: tensors or, if there are none, a control edge."""
 
     source: str
@@ -35,7 +35,7 @@ class Flow:
 class Pictures:
     timelines: dict[str, Timeline] = field(default_factory=dict)
     modules: list[Module] = field(default_factory=list)
-    flows: list[Flow] = field(default_factory=list)
+    flows: list[PartFlow] = field(default_factory=list)
     #: The sizes that the figures are for, and those among them that the caller did not give.
     dims: dict[str, int] = field(default_factory=dict)
     assumed: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ def total_bytes(facts: Mapping[str, ValueFacts], names: Iterable[str]) -> int | 
     return None if None in sizes else sum(size or 0 for size in sizes)
 
 
-def flows_between(manifest: Manifest, facts: Mapping[str, ValueFacts]) -> list[Flow]:
+def flows_between(manifest: Manifest, facts: Mapping[str, ValueFacts]) -> list[PartFlow]:
     flows = []
     maker: dict[str, str] = {}
     for part in manifest.parts:
@@ -59,10 +59,10 @@ def flows_between(manifest: Manifest, facts: Mapping[str, ValueFacts]) -> list[F
         for name in filter(maker.__contains__, part.inputs):
             taken.setdefault(maker[name], []).append(name)
         flows += [
-            Flow(source, part.name, names, total_bytes(facts, names))
+            PartFlow(source, part.name, names, total_bytes(facts, names))
             for source, names in taken.items()
         ]
-        flows += [Flow(source, part.name, [], 0) for source in part.after]
+        flows += [PartFlow(source, part.name, [], 0) for source in part.after]
         maker |= dict.fromkeys(part.outputs, part.name)
     return flows
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphcut.analysis.survey import Module
 from graphcut.analysis.timeline import Timeline
 from graphcut.api.parts import Part
-from graphcut.api.pictures import Flow
+from graphcut.api.pictures import PartFlow
 from graphcut.units import count, show_size
 
 #: The most that a chart holds, so that a page opens at once whatever the model's size.
@@ -94,7 +94,7 @@ def curve(
     )
 
 
-def parts(all_parts: Sequence[Part], flows: Sequence[Flow]) -> Chart:
+def parts(all_parts: Sequence[Part], flows: Sequence[PartFlow]) -> Chart:
     place = {part.name: at for at, part in enumerate(all_parts[:PARTS])}
     boxes = [
         {

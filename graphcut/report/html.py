@@ -14,7 +14,7 @@ from typing import Any
 from graphcut.errors import InputError
 from graphcut.report.charts import Chart
 from graphcut.report.glossary import terms_in
-from graphcut.report.page import Command, CommandTable, Content, Note, Section
+from graphcut.report.page import CommandTable, Content, Note, Section, ShellCommand
 from graphcut.report.pages import AnyResult, page_of
 from graphcut.report.text import plain, safe
 from graphcut.shown import Table, capital
@@ -54,7 +54,7 @@ def _block(content: Content) -> dict[str, Any]:
             }
         case CommandTable(table, button, commands):
             return _block(table) | {"button": button, "commands": list(map(safe, commands[:_ROWS]))}
-        case Command(text):
+        case ShellCommand(text):
             return {"command": safe(text)}
         case Note(text):
             return {"note": safe(text)}

@@ -16,7 +16,7 @@ class Note(NamedTuple):
     text: str
 
 
-class Command(NamedTuple):
+class ShellCommand(NamedTuple):
     """Words that the reader can copy into a shell."""
 
     text: str
@@ -31,7 +31,7 @@ class CommandTable(NamedTuple):
     commands: Sequence[str]
 
 
-Content = Block | Chart | Note | Command | CommandTable
+Content = Block | Chart | Note | ShellCommand | CommandTable
 
 
 class Section(NamedTuple):

@@ -7,6 +7,7 @@ import math
 
 from graphcut.check.bisect_result import BisectResult, LayerSearch, RankedLayer, Repair
 from graphcut.errors import some
+from graphcut.report.advice import again, unused_name
 from graphcut.report.terminal import figure, line, show_cpu_nodes, table
 from graphcut.report.validation import advice, verdict
 from graphcut.units import count, show_size
@@ -76,7 +77,8 @@ def show_search(result: BisectResult, search: LayerSearch, where: str) -> None:
     if culprits and (share := sum(c.share or 0 for c in result.culprits)) < _CONCENTRATED:
         line(f"the error is spread over many layers: the culprits have {share:.0%} of it")
     if culprits and not result.repair:
-        line("--repair OUT takes as few layers as it can from the reference")
+        command = again("--repair", unused_name("repaired", ".onnx"), without=["--scope"])
+        line(f"to take the fewest layers back from the reference: {command}")
 
 
 def show_repair(repair: Repair, search: LayerSearch) -> None:

@@ -16,12 +16,12 @@ from graphcut.errors import CheckError
 from graphcut.report.text import notice, plain, print_json, safe
 
 
-class Result(Protocol):
+class Printable(Protocol):
     @property
     def warnings(self) -> list[str]: ...
 
 
-R = TypeVar("R", bound=Result)
+R = TypeVar("R", bound=Printable)
 
 #: With no terminal, the work in hand is logged this often, so a quick command logs nothing.
 LOG_SECONDS = 10.0

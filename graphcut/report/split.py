@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphcut.api.parts import Part
-from graphcut.api.pictures import Flow
+from graphcut.api.pictures import PartFlow
 from graphcut.api.split import SplitResult
 from graphcut.errors import some
 from graphcut.passes.split.cut import Placement
@@ -53,7 +53,7 @@ def show_parts(parts: list[Part], dims: dict[str, int], most: int = _PARTS) -> N
         line(f"sizes at {show_dims(dims)}")
 
 
-def show_flows(flows: list[Flow], most: int | None) -> None:
+def show_flows(flows: list[PartFlow], most: int | None) -> None:
     rows = [
         [
             f"{flow.source} -> {flow.target}",
@@ -90,8 +90,8 @@ def headline(result: SplitResult) -> str:
 
 
 def show(result: SplitResult) -> None:
-    if result.pruned:
-        show_sections(result.pruned.sections())
+    for report in filter(None, (result.pruned, result.converted)):
+        show_sections(report.sections())
     if result.placements:
         show_placements(result.placements)
         line()

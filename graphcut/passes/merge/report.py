@@ -55,9 +55,10 @@ class Merged(Report):
         lines = [f"{first}: {some(links, 3)}" if links else first]
         if self.converted:
             lines += [f"brought {some(self.converted)} to the opset of the others"]
-        if self.shared_weights or self.shared_nodes:
-            copies = [f"{count(self.shared_weights, 'weight')} ({show_size(self.shared_bytes)})"]
-            copies += [count(self.shared_nodes, "node")] * bool(self.shared_nodes)
+        weights = f"{count(self.shared_weights, 'weight')} ({show_size(self.shared_bytes)})"
+        copies = [weights] * bool(self.shared_weights)
+        copies += [count(self.shared_nodes, "node")] * bool(self.shared_nodes)
+        if copies:
             lines += [f"dropped the copies of {' and of '.join(copies)}"]
         yield Section("What was merged", lines)
         if self.outputs:

@@ -9,7 +9,7 @@ from graphcut.check.results import Validation
 from graphcut.errors import some
 from graphcut.report import bisect, charts, ranking, validation
 from graphcut.report.charts import Bar
-from graphcut.report.page import Command, Content, Note, Page, Section, Verdict
+from graphcut.report.page import Content, Note, Page, Section, ShellCommand, Verdict
 from graphcut.report.pages import shared
 from graphcut.report.terminal import recorded, show_cpu_nodes
 from graphcut.shown import sentence
@@ -155,7 +155,7 @@ def bisect_page(result: BisectResult) -> Page:
     if result.cpu_nodes:
         sections.append(Section("Where nodes ran", [show_cpu_nodes(result.cpu_nodes)]))
     if command := bisect.reproducing_command(result):
-        sections.append(Section("To reproduce it", [Command(command)]))
+        sections.append(Section("To reproduce it", [ShellCommand(command)]))
     sizes = validation.size_ranges(result.dims, result.assumed_dims)
     samples = f"Compared on {count(result.samples, 'sample')}{sizes and f', at {sizes}'}."
     return Page(finding, samples, verdict, sections)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphcut.api.inspect import InspectResult
 from graphcut.api.pictures import Pictures
 from graphcut.report import inspect
-from graphcut.report.page import Command, Content, Page, Section, Verdict
+from graphcut.report.page import Content, Page, Section, ShellCommand, Verdict
 from graphcut.report.pages import shared
 from graphcut.report.terminal import recorded
 from graphcut.shown import Table, sentence
@@ -53,7 +53,7 @@ def inspect_page(result: InspectResult) -> Page:
     advice: list[Content] = []
     for suggestion in result.suggestions:
         command, _, why = suggestion.rpartition("  # ")
-        advice += [sentence(why), Command(command)]
+        advice += [sentence(why), ShellCommand(command)]
     ran = (
         f"Memory was measured on {result.provider}"
         if measured

@@ -51,6 +51,7 @@ def split_page(result: SplitResult) -> Page:
                 recorded(show_placements, result.placements) if result.placements else [],
             ),
             *shared.sections_of(result.pruned),
+            *shared.sections_of(result.converted),
             shared.timeline(pictures, remark=remark),
             *(s for p in result.parts for s in shared.sections_of(p.memory, f": {p.name}")),
             shared.modules(pictures),
