@@ -25,7 +25,7 @@ def diff(bench: Bench) -> None:
     header("`diff` of large models with themselves", "Model", "CPU time", "Peak memory")
     for name in ("10k", "100k", "3g"):
         used = bench.graphcut("diff", bench.model(name), bench.model(name))
-        row(f"`{name}`", f"{used.cpu:.1f} s" if used.code == 0 else "failed", f"{used.mib:.0f} MiB")
+        row(f"`{name}`", f"{used.cpu:.1f} s" if used.code == 0 else "failed", f"{used.rss:.0f} MiB")
 
 
 def without_names(bench: Bench, name: str) -> None:

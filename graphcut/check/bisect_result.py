@@ -151,6 +151,10 @@ class BisectResult(Result, shown_by="bisect"):
     #: The dynamic dimensions of each sample, and those among them that the caller gave no size.
     dims: list[dict[str, int]] = field(default_factory=list)
     assumed_dims: list[str] = field(default_factory=list)
+    #: A whole command that shows the fault in `reproducer`.
+    reproduce_with: str | None = None
+    #: Whether `repair` would be accepted for these two models.
+    repairable: bool = False
 
     @property
     def exit_code(self) -> int:

@@ -251,3 +251,15 @@ def test_weights_are_streamed_and_read_to_their_last_element(cli):
 def test_a_split_folder_is_its_model(cli):
     assert cli("split", DEMO, "--parts", "2", "-o", "parts", "--no-validate").code == 0
     assert cli("diff", DEMO, "parts").code == 0
+
+
+def test_a_function_that_is_never_called():
+    unused = NESTED.replace("own.f <alpha = 0.5> (p, q)", "Add(p, q)")
+    assert edited(unused, "Div(", "Mul(") == [("changed", "model", "function f", "never called")]
+
+
+def test_a_damaged_weight_is_named():
+    damaged = model(PLAIN)
+    damaged.graph.initializer[0].float_data.pop()
+    with pytest.raises(graphcut.InputError, match=r"'w' is damaged: its data is not float32\[4\]"):
+        graphcut.diff(model(PLAIN), damaged)

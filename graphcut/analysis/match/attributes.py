@@ -24,6 +24,7 @@ _WINDOW_OPS = (*_CONVOLUTIONS, "QLinearConv", "AveragePool", "MaxPool", "LpPool"
 def defaults(domain: str, op: str, opset: int) -> Attributes:
     """Return the defaults in an op's schema. onnx has none for other domains' ops."""
     schemas = importlib.import_module(EXTENSION).defs
+    opset = min(max(opset, 0), 2**31 - 1)  # the lookup takes a C int
     if not schemas.has_schema(op, opset, domain):
         return {}
     attributes = schemas.get_schema(op, opset, domain).attributes.items()

@@ -68,6 +68,7 @@ class FlatGraph:
         self.weights: dict[int, walk.Weight] = {}
         #: The values of the main graph.
         self.ids = {value.name: self._new_value(value.name) for value in model.inputs}
+        self.ids[""] = NONE
         self._add_weights(model.graph, self.ids)
         self._add_nodes(model.index, self.ids, NONE)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from graphcut.ir.values import type_name
+from graphcut.errors import InputError
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -65,12 +67,18 @@ def elements(tensor: pb.TensorProto, start: int = 0, stop: int | None = None) ->
     stop = size_of(tensor) if stop is None else min(stop, size_of(tensor))
     if tensor.data_type == _T.STRING:
         return np.array(tensor.string_data[start:stop], object)
-    if (where := stored(tensor)) is None:
-        return to_array(tensor).ravel()[start:stop]
-    bits = BITS[tensor.data_type]
-    first, last = start * bits // 8, (stop * bits + 7) // 8
-    data = replace(where, offset=where.offset + first, length=last - first).read()
-    return to_array(_T(data_type=tensor.data_type, dims=[stop - start], raw_data=data))
+    try:
+        if (where := stored(tensor)) is None:
+            return to_array(tensor).ravel()[start:stop]
+        bits = BITS[tensor.data_type]
+        first, last = start * bits // 8, min((stop * bits + 7) // 8, where.length)
+        data = replace(where, offset=where.offset + first, length=max(last - first, 0)).read()
+        return to_array(_T(data_type=tensor.data_type, dims=[stop - start], raw_data=data))
+    except (ValueError, TypeError, KeyError):
+        raise InputError(
+            f"the weight '{walk.text(tensor.name)}' is damaged: its data is not "
+            f"{type_name(tensor.data_type)}{list(tensor.dims)}"
+        ) from None
 
 
 def _blocks(tensor: pb.TensorProto) -> Iterator[Array]:
@@ -125,7 +133,7 @@ def _is_real(tensor: pb.TensorProto) -> bool:
 
 
 def _is_integer(tensor: pb.TensorProto) -> bool:
-    return "INT" in _T.DataType.Name(tensor.data_type)
+    return "int" in type_name(tensor.data_type)
 
 
 def distance(one: Weight, other: Weight) -> Distance | None:

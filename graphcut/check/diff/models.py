@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.ir.functions import redefined
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphcut import progress
@@ -40,6 +41,7 @@ def compare_models(
     graphs = GraphDiff(matching, ends, changes)
     graphs.run()
     changes.changed.extend(_other_changes(ours, theirs, graphs.twins))
+    _unused_functions(first, second, changes)
     order: list[Kind] = ["input", "output", "opset", "model", "node", "weight"]
     added, removed, changed = (
         sorted(listed, key=lambda change: order.index(change.kind))
@@ -126,6 +128,22 @@ def _other_changes(
     training = [_training(graph.model) for graph in (ours, theirs)]
     if training[0] != training[1]:
         yield Change("model", "training_info", "differs, if only in its names")
+
+
+def _unused_functions(first: Model, second: Model, changes: Changes) -> None:
+    """List the functions that no node calls, and that were therefore not compared inlined."""
+    known = [walk.functions(model.proto) for model in (first, second)]
+    ours, theirs = (
+        functions.keys() - walk.called(model.graph.node, functions)
+        for model, functions in zip((first, second), known, strict=True)
+    )
+    differing = ours & theirs & set(redefined(known[0], known[1])) if ours & theirs else set()
+    for listed, keys in (
+        (changes.removed, ours - theirs),
+        (changes.added, theirs - ours),
+        (changes.changed, differing),
+    ):
+        listed += [Change("model", f"function {name}", "never called") for _, name, _ in sorted(keys)]
 
 
 def _training(model: Model) -> list[object]:

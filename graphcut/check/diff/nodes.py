@@ -53,11 +53,7 @@ class GraphDiff:
         ours, theirs = self._graphs
         for one, other in sorted(self._pairs[0].items()):
             self._compare_nodes(one, other)
-        for name, new_name in self._ends.outputs.items():
-            if detail := self._rewired(ours.ids[name], theirs.ids[new_name], NONE):
-                self._changes.changed.append(
-                    Change("output", name, f"its source: {detail}", new_name)
-                )
+        self._compare_outputs()
         for name, new_name in self._ends.inputs.items():
             default, new_default = ours.ids[name], theirs.ids[new_name]
             if default in ours.weights and new_default in theirs.weights:
@@ -69,6 +65,17 @@ class GraphDiff:
     def _about(self, side: int, number: int) -> Change:
         node = self._graphs[side].nodes[number]
         return Change("node", node.name, op=node.op, scope=".".join(self._scopes[side][number]))
+
+    def _compare_outputs(self) -> None:
+        ours, theirs = self._graphs
+        changed = self._changes.changed
+        listed = {change.name: at for at, change in enumerate(changed) if change.kind == "output"}
+        for name, new_name in self._ends.outputs.items():
+            if source := self._rewired(ours.ids[name], theirs.ids[new_name], NONE):
+                if (at := listed.get(name)) is None:
+                    changed.append(Change("output", name, f"source: {source}", new_name))
+                else:
+                    changed[at] = replace(changed[at], detail=f"{changed[at].detail}; source: {source}")
 
     # Paired nodes
 

@@ -17,6 +17,8 @@ from graphcut.units import count, show_size
 _NUMBER = re.compile(r"(\d+)")
 #: A row names this many kinds of op, or numbers of layers, and counts the rest.
 _NAMED = 5
+#: A smaller distance would need an exponent as well as a percent sign.
+_LEAST_SHOWN = 1e-5
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class DiffResult(Result, shown_by="diff"):
         for kind in ("input", "output", "opset", "node", "weight"):
             verbs = Counter(verb for verb, _ in self._of(kind))
             parts += [f"{count(number, kind)} {verb}" for verb, number in verbs.items()]
-        parts += [f"other {change.name}" for _, change in self._of("model")]
+        parts += [f"{change.name} {verb}" for verb, change in self._of("model")]
         return f"The models differ: {', '.join(parts)}."
 
     def sections(self) -> Iterator[Section]:
@@ -64,7 +66,7 @@ class DiffResult(Result, shown_by="diff"):
             for verb, c in self._of("input", "output")
         )
         rows = [[what[0], place, what[1]] for place, what, _ in _folded(ends)]
-        rows += [[f"{c.kind} {verb}", c.name, c.detail] for verb, c in self._of("opset", "model")]
+        rows += [[f"{c.kind} {verb}".removeprefix("model "), c.name, c.detail] for verb, c in self._of("opset", "model")]
         yield _section("Signature and opsets", ["signature", "name", "change"], rows)
         rows = [
             [place, f"{len(changes):,}", *what]
@@ -141,6 +143,10 @@ def _weight_rows(listed: Sequence[tuple[str, Change]]) -> list[list[str]]:
 
 
 def _share(relative: float) -> str:
+    if 0 < relative < _LEAST_SHOWN:
+        return f"<{_LEAST_SHOWN:.3%}"
+    if relative == math.inf:
+        return "not finite"
     return f"{relative * 100:.3g}%" if relative < 10 else f"{relative:.3g}x"
 
 
