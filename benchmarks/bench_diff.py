@@ -37,7 +37,9 @@ def without_names(bench: Bench, name: str) -> None:
     for node in model.graph.node:
         for value in node.input:
             readers.setdefault(value, []).append(node.name)
-    products = {node.name for node in model.graph.node if node.op_type in ("Conv", "MatMul", "Gemm")}
+    products = {
+        node.name for node in model.graph.node if node.op_type in ("Conv", "MatMul", "Gemm")
+    }
     weights = [
         weight
         for weight in model.graph.initializer
@@ -50,7 +52,9 @@ def without_names(bench: Bench, name: str) -> None:
         onnx.save(model, target)
         weight.CopyFrom(numpy_helper.from_array(array, weight.name))
         differences = bench.graphcut("diff", source, target)
-        found = [c["new_name"] for key in ("added", "removed", "changed") for c in differences.json[key]]
+        found = [
+            c["new_name"] for key in ("added", "removed", "changed") for c in differences.json[key]
+        ]
         listed += found == [weight.name]
         bisected = bench.graphcut("bisect", source, target)
         blamed += [c["node"] for c in bisected.json["culprits"]] == readers[weight.name]

@@ -11,6 +11,7 @@ from typing import Unpack
 from graphcut.api.context import CommandContext, as_list, names, open_context
 from graphcut.api.diff import whole_model
 from graphcut.api.options import CheckOptions, PathLike
+from graphcut.api.reproduce import reproducing_command
 from graphcut.api.sources import FolderSource, ModelSource
 from graphcut.check.bisect_result import (
     BisectResult,
@@ -85,6 +86,7 @@ def bisect(
             lambda m: types.typed(m, m.index.names),
             context.warn,
         )
+        repairable = _is_repairable(model, other)
         if other:
             other = with_names_of(model, other, map or {}, context.warn)
         elif map:
@@ -120,6 +122,9 @@ def bisect(
             provider=pair[1].name,
             reference_provider=pair[0].name,
             accumulate=accumulate,
+            reproduce_with=found["reproducer"]
+            and reproducing_command(found["reproducer"], compared, pair, context.settings),
+            repairable=repairable,
             samples=len(found["dims"]),
             warnings=context.warnings,
             device=pair[1].device,
@@ -129,6 +134,14 @@ def bisect(
             assumed_dims=context.assumed(next(iter(found["dims"]), ())),
             **found,
         )
+
+
+def _is_repairable(reference: Model, candidate: Model | None) -> bool:
+    try:
+        check_repair(reference, candidate)
+    except InputError:
+        return False
+    return True
 
 
 def _providers(

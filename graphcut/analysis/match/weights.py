@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from graphcut.ir.values import type_name
-from graphcut.errors import InputError
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.arrays import Array, to_array
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import BITS, stored
+from graphcut.ir.values import type_name
 from graphcut.ir.walk import Weight
 
 #: The elements that are in memory at once. A multiple of 8, so that every block starts on a byte.

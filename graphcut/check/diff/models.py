@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.ir.functions import redefined
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphcut import progress
@@ -14,6 +13,7 @@ from graphcut.check.diff.result import DiffResult
 from graphcut.errors import some
 from graphcut.ir import walk
 from graphcut.ir.contents import Contents
+from graphcut.ir.functions import redefined
 from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
@@ -143,7 +143,9 @@ def _unused_functions(first: Model, second: Model, changes: Changes) -> None:
         (changes.added, theirs - ours),
         (changes.changed, differing),
     ):
-        listed += [Change("model", f"function {name}", "never called") for _, name, _ in sorted(keys)]
+        listed += [
+            Change("model", f"function {name}", "never called") for _, name, _ in sorted(keys)
+        ]
 
 
 def _training(model: Model) -> list[object]:

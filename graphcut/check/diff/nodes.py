@@ -75,7 +75,9 @@ class GraphDiff:
                 if (at := listed.get(name)) is None:
                     changed.append(Change("output", name, f"source: {source}", new_name))
                 else:
-                    changed[at] = replace(changed[at], detail=f"{changed[at].detail}; source: {source}")
+                    changed[at] = replace(
+                        changed[at], detail=f"{changed[at].detail}; source: {source}"
+                    )
 
     # Paired nodes
 

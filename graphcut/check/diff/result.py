@@ -66,7 +66,10 @@ class DiffResult(Result, shown_by="diff"):
             for verb, c in self._of("input", "output")
         )
         rows = [[what[0], place, what[1]] for place, what, _ in _folded(ends)]
-        rows += [[f"{c.kind} {verb}".removeprefix("model "), c.name, c.detail] for verb, c in self._of("opset", "model")]
+        rows += [
+            [f"{c.kind} {verb}".removeprefix("model "), c.name, c.detail]
+            for verb, c in self._of("opset", "model")
+        ]
         yield _section("Signature and opsets", ["signature", "name", "change"], rows)
         rows = [
             [place, f"{len(changes):,}", *what]
