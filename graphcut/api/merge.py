@@ -13,7 +13,7 @@ from graphcut.api.rewrite import RewriteResult, rewrite, target_of
 from graphcut.api.sources import ModelSource, is_path, on_disk
 from graphcut.check.candidate import stages_of
 from graphcut.errors import InputError
-from graphcut.passes.merge.links import Member
+from graphcut.passes.merge.links import NamedModel
 from graphcut.passes.merge.merge import Merge, merged
 from graphcut.storage.guard import check_output
 from graphcut.storage.manifest import file_stems
@@ -89,7 +89,7 @@ def _merge_models(
         ]
         pairs = zip(own, labels, strict=True)
         names = file_stems(label if each.in_memory else each.path.stem for each, label in pairs)
-        members = list(map(Member, names, labels, (each.reference for each in own)))
+        members = list(map(NamedModel, names, labels, (each.reference for each in own)))
         done = joined(members, connect, [each.for_passes for each in own])
         context = stack.enter_context(
             open_context(own[0].path, options, WriteOptions, reference=done.model)

@@ -149,3 +149,10 @@ def test_inspect_keeps_apart_an_inner_name_of_two_parts():
     after = graphcut.inspect("out", run=False)
     assert (after.nodes, after.dead_nodes, after.peak_bytes) == (4, [], before.peak_bytes)
     assert [p.estimated_bytes for p in after.parts] == [p.estimated_bytes for p in before.parts]
+
+
+def test_random_values_of_one_name_are_drawn_apart_and_checked():
+    assert merge(*[GENERIC % "RandomNormalLike"] * 2, validate=True).validation.exact
+    assert [node.op_type for node in onnx.load("out.onnx").graph.node].count(
+        "RandomNormalLike"
+    ) == 2

@@ -9,7 +9,7 @@ from graphcut.errors import InputError, nearest, some
 from graphcut.ir.model import Model
 
 
-class Member(NamedTuple):
+class NamedModel(NamedTuple):
     """One of the models to join."""
 
     #: A name that no other has, from its file's.
@@ -30,7 +30,7 @@ class End(NamedTuple):
 Links = dict[End, End]
 
 
-def find_links(members: Sequence[Member], connect: Iterable[tuple[str, str]]) -> Links:
+def find_links(members: Sequence[NamedModel], connect: Iterable[tuple[str, str]]) -> Links:
     """Connect what `connect` names, and then outputs to inputs of the same name.
 
     An input takes the nearest earlier model's output. It takes a later model's only where no
@@ -71,7 +71,7 @@ def _ends(names: Sequence[Sequence[str]]) -> dict[str, list[End]]:
 
 
 def _named(
-    text: str, kind: str, ends: Mapping[str, list[End]], members: Sequence[Member]
+    text: str, kind: str, ends: Mapping[str, list[End]], members: Sequence[NamedModel]
 ) -> list[End]:
     """Return the ends that `NAME` or `MODEL:NAME` stands for."""
     if text in ends:

@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from graphcut.ir import walk
+from graphcut.ir import ops, walk
+from graphcut.ir.builder import opset_of
 from graphcut.ir.contents import Contents
 from graphcut.ir.contract import Contract, Stage
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import ValueFacts, facts_of, show_type
-from graphcut.passes.merge.links import End, Links, Member, find_links, running_order
+from graphcut.passes.merge.links import End, Links, NamedModel, find_links, running_order
 from graphcut.passes.merge.merge import merged
 from graphcut.passes.merge.opsets import at_one_opset
 from graphcut.passes.merge.report import Connection, Merged
@@ -27,7 +28,7 @@ Names = dict[tuple[str, End], str]
 
 
 def joined(
-    members: Sequence[Member],
+    members: Sequence[NamedModel],
     connect: Iterable[tuple[str, str]],
     contexts: Sequence[PassContext],
 ) -> Outcome[Merged]:
@@ -42,7 +43,9 @@ def joined(
         )
     names = _result_names(members, order, links)
     members = agree(members, order, names, warn)
-    wired = [m._replace(model=_wired(m, place, names, links)) for place, m in enumerate(members)]
+    wired = [
+        m._replace(model=_wired(members, place, names, links)) for place, m in enumerate(members)
+    ]
     converted = at_one_opset(wired, contexts)
     parts = [converted[place] for place in order]
     entries = [entry_of(members[place].name, "", converted[place]) for place in order]
@@ -66,7 +69,7 @@ def joined(
     return Outcome(done.model, report, Contract(stages=stages))
 
 
-def _result_names(members: Sequence[Member], order: Sequence[int], links: Links) -> Names:
+def _result_names(members: Sequence[NamedModel], order: Sequence[int], links: Links) -> Names:
     """Inputs of one name are shared. Any other end whose name is in use gets its model's too."""
     names: Names = {}
     taken: set[str] = set()
@@ -102,8 +105,9 @@ def _result_names(members: Sequence[Member], order: Sequence[int], links: Links)
     return names
 
 
-def _wired(member: Member, place: int, names: Names, links: Links) -> Model:
+def _wired(members: Sequence[NamedModel], place: int, names: Names, links: Links) -> Model:
     """Return a model whose ends have their names in the result, and whose inner values none."""
+    member, others = members[place], [*members[:place], *members[place + 1 :]]
     model, edit = member.model, Rewriter(member.model)
     new_names, readers = dict[str, str](), dict[str, str]()
     inputs = {value.name: value for value in model.graph.input}
@@ -125,7 +129,11 @@ def _wired(member: Member, place: int, names: Names, links: Links) -> Model:
     edit.set_outputs(outputs.values())
     model = edit.finish()
     edit = Rewriter(model)
-    for name in sorted(set(names.values()).intersection(model.index.ids).difference(new_names)):
+    clashing = set(names.values()).intersection(model.index.ids)
+    # A check seeds a random op by its output's name, so both sides need the new one.
+    drawn = (name for node in model.graph.node if ops.is_random(node) for name in node.output)
+    clashing.update(n for n in drawn if any(n in other.model.index.ids for other in others))
+    for name in sorted(clashing.difference(new_names)):
         new_names[name] = edit.fresh(f"{name}_{member.name}")
     edit.rename({old: new for old, new in new_names.items() if old != new})
     return edit.finish()
@@ -133,8 +141,6 @@ def _wired(member: Member, place: int, names: Names, links: Links) -> Model:
 
 def _signature(names: Sequence[str], parts: Sequence[Model], inner: set[str]) -> Model:
     """Return the ends that are not connected, and the metadata of all models."""
-    from graphcut.ir.builder import opset_of
-
     proto = pb.ModelProto(producer_name="graphcut")
     proto.doc_string = "\n".join(dict.fromkeys(filter(None, (p.proto.doc_string for p in parts))))
     proto.opset_import.add(domain="", version=max(opset_of(part.proto) for part in parts))

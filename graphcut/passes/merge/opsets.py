@@ -11,11 +11,11 @@ from graphcut.ir.model import Model
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.convert.opset import at_opset
 from graphcut.passes.merge.agreement import used_opsets
-from graphcut.passes.merge.links import Member
+from graphcut.passes.merge.links import NamedModel
 from graphcut.passes.pipeline import PassContext
 
 
-def at_one_opset(members: Sequence[Member], contexts: Sequence[PassContext]) -> list[Model]:
+def at_one_opset(members: Sequence[NamedModel], contexts: Sequence[PassContext]) -> list[Model]:
     """Return the models at the highest of their opsets that all of them can be converted to."""
     highest = used_opsets(member.model for member in members)
     members = [m._replace(model=_other_domains_raised(m, highest)) for m in members]
@@ -36,7 +36,7 @@ def at_one_opset(members: Sequence[Member], contexts: Sequence[PassContext]) -> 
     return [member.model for member in members]
 
 
-def _other_domains_raised(member: Member, highest: dict[str, int]) -> Model:
+def _other_domains_raised(member: NamedModel, highest: dict[str, int]) -> Model:
     """No converter knows the other domains, so their ops must mean the same in both versions."""
     model, edit = member.model, Rewriter(member.model)
     functions = walk.functions(model.proto)

@@ -12,23 +12,23 @@ from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, innermost, show_type, type_name
 from graphcut.passes.merge.agreement import clash
-from graphcut.passes.merge.links import End, Member
+from graphcut.passes.merge.links import End, NamedModel
 
 Size = int | str
 
 
 def agree(
-    members: Sequence[Member],
+    members: Sequence[NamedModel],
     order: Sequence[int],
     names: Mapping[tuple[str, End], str],
     warn: Callable[[str], None],
-) -> list[Member]:
+) -> list[NamedModel]:
     """Return the members with one name for each size. `names` has each end's name in the result.
 
     onnxruntime takes dimensions of one name to be equal, so two models share a name only where
     a tensor that they share proves it.
     """
-    sizes, done = _Sizes(warn), list(members)
+    sizes, done = _SharedDimensions(warn), list(members)
     for place in order:
         member, model = members[place], members[place].model
         taken = {v.name: names["input", End(place, v.name)] for v in model.feedable}
@@ -37,11 +37,11 @@ def agree(
     return [m._replace(model=_with_sizes(m.model, sizes.settled())) for m in done]
 
 
-class _Sizes:
+class _SharedDimensions:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         #: Who gives or first takes each tensor, and as what.
-        self._offers: dict[str, tuple[Member, str, pb.ValueInfoProto]] = {}
+        self._offers: dict[str, tuple[NamedModel, str, pb.ValueInfoProto]] = {}
         #: The names in use, and those among them that the result's inputs have.
         self._used, self._of_inputs = set[str](), set[str]()
         #: What a dimension of the result's inputs has turned out to equal.
@@ -55,7 +55,9 @@ class _Sizes:
     def settled(self) -> dict[str, Size]:
         return {name: self._resolved(name) for name in self._equal}
 
-    def add(self, member: Member, taken: Mapping[str, str], given: Mapping[str, str]) -> Member:
+    def add(
+        self, member: NamedModel, taken: Mapping[str, str], given: Mapping[str, str]
+    ) -> NamedModel:
         own: dict[str, Size] = {}
         for value in member.model.feedable:
             if taken[value.name] in self._offers:
@@ -77,9 +79,9 @@ class _Sizes:
 
     def _meet(
         self,
-        member: Member,
+        member: NamedModel,
         value: pb.ValueInfoProto,
-        offer: tuple[Member, str, pb.ValueInfoProto],
+        offer: tuple[NamedModel, str, pb.ValueInfoProto],
         own: dict[str, Size],
     ) -> None:
         """Check an input against what it is given, and note in `own` what its dimensions equal."""
@@ -117,7 +119,9 @@ class _Sizes:
         self._warn(f"{ends}, so the result has {one}={other}")
 
 
-def _cure(member: Member, value: pb.ValueInfoProto, offered: pb.ValueInfoProto, verb: str) -> str:
+def _cure(
+    member: NamedModel, value: pb.ValueInfoProto, offered: pb.ValueInfoProto, verb: str
+) -> str:
     ours, theirs = facts_of(value.type), facts_of(offered.type)
     if verb == "takes":
         flags = ["--rename", f"{value.name}={value.name}_{member.name}"]
