@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from graphcut.api.context import open_context
-from graphcut.api.options import CheckOptions, PathLike
+from graphcut.api.context import CommandContext, open_context
+from graphcut.api.edited import Replay, deferred, mapped, replay, samples_for
+from graphcut.api.options import CheckOptions, PathLike, Settings
 from graphcut.api.sources import FolderSource, ModelSource, on_disk
 from graphcut.check.results import Validation
 from graphcut.errors import InputError
@@ -23,35 +25,74 @@ def validate(
     candidate: ModelSource | FolderSource | None = None,
     *,
     save_sample: PathLike | None = None,
+    map: Mapping[str, str] | None = None,
+    ignore_edits: bool = False,
     **options: Unpack[CheckOptions],
 ) -> Validation:
     """Compare a model with another or with a split folder; alone, on a provider and on the CPU.
 
     A mismatch is a result, not an exception: look at `ok` or `status`. The first sample that
-    shows it is written to `save_sample`, as an `.npz`.
+    shows it is written to `save_sample`, as an `.npz`. The reference is mapped through the edits
+    that the candidate records, and `map` pairs its names with the candidate's.
     """
     if save_sample is not None and Path(save_sample).suffix != ".npz":
         raise InputError(f"--save-sample takes the name of an .npz file, not {save_sample}")
-    with open_context(reference, options, CheckOptions) as context, ExitStack() as stack:
+    if map and (candidate is None or not isinstance(map, Mapping)):
+        raise InputError("--map pairs the names of two models, as REFERENCE_NAME=CANDIDATE_NAME")
+    others, given = deferred(options, CheckOptions)
+    with open_context(reference, others, CheckOptions) as context, ExitStack() as stack:
         # These are imported while the child process starts.
         from graphcut.check import validate as checking
-        from graphcut.check.candidate import Candidate, open_candidate
+        from graphcut.check.candidate import Candidate
         from graphcut.inputs.feeds import save_npz
 
         if save_sample is not None:
-            check_output(Path(save_sample), ".npz", "--save-sample", context.feed_files)
-        model, runtime = context.reference, context.runtime
+            files = [source for source in given.feeds if isinstance(source, Path)]
+            check_output(Path(save_sample), ".npz", "--save-sample", files)
         if candidate is not None:
-            other = open_candidate(model, stack.enter_context(on_disk(candidate, "candidate")))
+            path = stack.enter_context(on_disk(candidate, "candidate"))
+            result = _compare(context, path, given, map or {}, ignore_edits)
         else:
-            other = Candidate.of(model, _against_the_cpu(runtime))
-        result = checking.validate(runtime, context.samples, other, context.tolerance)
+            samples = samples_for(context, Replay(context.reference, []), given)
+            other = Candidate.of(context.reference, _against_the_cpu(context.runtime))
+            result = checking.validate(context.runtime, samples, other, context.tolerance)
     if save_sample is not None and (failing := result.failing_sample):
         try:
             save_npz(Path(save_sample), failing.feeds)
             failing.file = Path(save_sample)
         except InputError as error:  # the verdict stands
             result.warnings.append(f"the sample was not saved: {error}")
+    return result
+
+
+def _compare(
+    context: CommandContext,
+    path: Path,
+    given: Settings,
+    pairs: Mapping[str, str],
+    ignore_edits: bool,
+) -> Validation:
+    from graphcut.check.candidate import against, open_candidate
+    from graphcut.check.given import compare_given
+
+    reference = context.reference
+    other = open_candidate(reference, path)
+    stages = other.pipelines[0] if other.pipelines else []
+    earlier = len(context.warnings)
+    done = replay(context, stages[0].model if stages else None, ignore_edits)
+    recorded = list(map(str, done.steps))
+    if pairs and stages:
+        theirs = [v.name for s in stages for v in (*s.model.graph.input, *s.model.graph.output)]
+        done = mapped(done, pairs, theirs)
+    warnings = context.warnings[earlier:]
+    if stages and not path.is_dir():
+        other = against(done.model, stages[0].model, wider=True)
+    elif done.steps:
+        other = open_candidate(done.model, path)
+    samples = samples_for(context, done, given)
+    result = compare_given(context.runtime, samples, other, context.tolerance)
+    result.edits = recorded
+    result.warnings += warnings
     return result
 
 

@@ -31,7 +31,7 @@ class Candidate:
     borrowed: list[str] = field(default_factory=list)
     #: The name of the provider to run it on, if not the reference's.
     provider: str | None = None
-    #: Inputs and outputs that are floats of another width. Their values are cast, and compared.
+    #: Inputs and outputs that are numbers of another width. Their values are cast, and compared.
     widths: list[str] = field(default_factory=list)
 
     @classmethod
@@ -47,7 +47,7 @@ def stages_of(manifest: Manifest, parts: Sequence[Model]) -> list[Stage]:
 
 def open_candidate(reference: Model, path: Path) -> Candidate:
     try:
-        return _folder(reference, path) if path.is_dir() else _model(reference, read_model(path))
+        return _folder(reference, path) if path.is_dir() else against(reference, read_model(path))
     except GraphError as error:
         return Candidate([], [f"the candidate does not load: {error}"])
 
@@ -65,20 +65,20 @@ def needed_for(reference: Model, names: Sequence[str]) -> Model:
     index, edit = reference.index, Rewriter(reference)
     makers = (index.dag.producer[index.ids[name]] for name in names)
     nodes = reach((node for node in makers if node >= 0), index.dag.sources)
-    edit.keep_nodes(index, sorted(nodes))
+    edit.arrange(sorted(nodes))
     edit.set_control_edges([])
     declared = {value.name: value for value in (*reference.graph.input, *reference.graph.output)}
-    del edit.graph.output[:]
-    edit.graph.output.extend(
+    edit.set_outputs(
         declared.get(name) or pb.ValueInfoProto(name=name) for name in dict.fromkeys(names)
     )
     return edit.finish(pins=())
 
 
-def _model(reference: Model, model: Model) -> Candidate:
-    problems = signature.differences(reference, model, widths=False)
-    widths = [found for found in signature.differences(reference, model) if found not in problems]
-    return Candidate([[Stage(model)]], problems, widths=widths)
+def against(reference: Model, model: Model, wider: bool = False) -> Candidate:
+    """With `wider`, the model may take any size where the reference takes one."""
+    problems = signature.differences(reference, model, False, wider)
+    every = signature.differences(reference, model, True, wider)
+    return Candidate([[Stage(model)]], problems, widths=[p for p in every if p not in problems])
 
 
 def _folder(reference: Model, folder: Path) -> Candidate:

@@ -14,6 +14,7 @@ from graphcut.check.tolerance import Tolerance
 from graphcut.check.validate import validate
 from graphcut.errors import CheckError, InputError
 from graphcut.inputs.branches import track_branches
+from graphcut.inputs.feeds import DataSet
 from graphcut.inputs.generate import Fixed
 from graphcut.inputs.reference import Subject
 from graphcut.inputs.samples import Samples, TooLargeError
@@ -30,6 +31,16 @@ def check_rewrite(
     runtime: Runtime, samples: Samples, staged: Path, contract: Contract, tolerance: Tolerance
 ) -> Validation:
     """Compare the model or the split at `staged` with what `contract` makes of the samples' model."""
+
+    def check(samples: Samples, candidate: Candidate) -> Validation:
+        return validate(runtime, samples, candidate, tolerance, may_shrink=True)
+
+    if contract.edits:  # the samples are those of `edited_samples`
+        from graphcut.check.edited import check_edited, under_new_names
+
+        tolerance = under_new_names(tolerance, contract.edits)
+        samples = replace(samples, slice_counts=contract.slice_counts)
+        return check_edited(check, samples, open_candidate(samples.model, staged))
     original = samples.model
     relation = Subscripted(contract.subscripts) if contract.subscripts else None
     samples = replace(
@@ -39,10 +50,6 @@ def check_rewrite(
         fixed=Fixed(contract.dims, contract.shapes, contract.values),
         slice_counts=contract.slice_counts,
     )
-
-    def check(samples: Samples, candidate: Candidate) -> Validation:
-        return validate(runtime, samples, candidate, tolerance, may_shrink=True)
-
     if contract.subgraph:
         return _check_subgraph(check, samples, open_subgraph(original, staged))
     if not (contract.narrows or relation):
@@ -50,7 +57,9 @@ def check_rewrite(
     result = read_model(staged)
     found = check(samples, Candidate.of(result))
     if found.status == "unchecked" and not found.samples and contract.narrows:
-        _refuse_if_only_these_fail(runtime, replace(samples, subject=Subject(original), given=()))
+        _refuse_if_only_these_fail(
+            runtime, replace(samples, subject=Subject(original), given=DataSet())
+        )
     _forget_branches(found, original, result)
     return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphcut.check.precision import is_float
+from graphcut.check.precision import is_castable
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import facts_of, show_type
@@ -19,8 +19,11 @@ def name_differences(what: str, expected: Sequence[str], actual: Sequence[str]) 
     return problems
 
 
-def differences(reference: Model, candidate: Model, widths: bool = True) -> list[str]:
-    """Without `widths`, a float of another width is no difference."""
+def differences(
+    reference: Model, candidate: Model, widths: bool = True, wider: bool = False
+) -> list[str]:
+    """Without `widths`, a number of another width is no difference. With `wider`, neither is an
+    input that takes any size where the reference's takes one."""
 
     def optional(model: Model) -> list[pb.ValueInfoProto]:
         required = {value.name for value in model.inputs}
@@ -38,16 +41,18 @@ def differences(reference: Model, candidate: Model, widths: bool = True) -> list
             f"the {what} '{value.name}' is {show_type(types[value.name])}, and was {show_type(value.type)}"
             for value in expected
             if value.name in types
-            and not _same(value.type, types[value.name], what != "output", widths)
+            and not _same(value.type, types[value.name], what != "output", widths, wider)
         ]
     return problems
 
 
-def _same(one: pb.TypeProto, other: pb.TypeProto, is_input: bool, widths: bool) -> bool:
+def _same(
+    one: pb.TypeProto, other: pb.TypeProto, is_input: bool, widths: bool, wider: bool
+) -> bool:
     """Names of dimensions may change. An output may say more or less, but nothing else."""
     plain = show_type(one, shapes=False), show_type(other, shapes=False)
-    floats = all(is_float(proto.tensor_type.elem_type) for proto in (one, other))
-    if plain[0] != plain[1] and (widths or not floats):
+    castable = is_castable(one.tensor_type.elem_type, other.tensor_type.elem_type)
+    if plain[0] != plain[1] and (widths or not castable):
         return "unknown" in plain and not is_input
     first, second = facts_of(one).dims, facts_of(other).dims
     if first is None or second is None:
@@ -55,5 +60,5 @@ def _same(one: pb.TypeProto, other: pb.TypeProto, is_input: bool, widths: bool) 
     if len(first) != len(second):
         return False
     needs_agreement = any if is_input else all
-    pairs = zip(first, second, strict=True)
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if not wider or isinstance(b, int)]
     return all(a == b for a, b in pairs if needs_agreement(isinstance(d, int) for d in (a, b)))

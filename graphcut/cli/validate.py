@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from graphcut.cli import common
+from graphcut.cli.diff import map_option
 from graphcut.errors import GraphcutError
 
 
@@ -24,6 +25,12 @@ from graphcut.errors import GraphcutError
     type=common.PATH,
     metavar="FILE",
     help="On a mismatch, write the inputs that show it, as an .npz for --feeds.",
+)
+@map_option
+@click.option(
+    "--ignore-edits",
+    is_flag=True,
+    help="Compare the models as they are, and not through the edits that the candidate records.",
 )
 @common.check_options
 @common.html_option

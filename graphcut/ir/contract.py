@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphcut.ir.model import Model
+
+if TYPE_CHECKING:
+    from graphcut.ir.edits import Step
+
+#: The metadata in which an edited model records its steps.
+EDITS = "graphcut.edits"
 
 
 class Stage(NamedTuple):
@@ -41,6 +47,8 @@ class Contract:
     stages: tuple[Stage, ...] = ()
     #: It cuts axes into so many slices at the sizes planned for. Their edges deserve samples.
     slice_counts: frozenset[int] = frozenset()
+    #: Its inputs and outputs follow from the original's by these steps.
+    edits: tuple[Step, ...] = ()
 
     @property
     def narrows(self) -> bool:

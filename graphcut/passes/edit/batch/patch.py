@@ -1,0 +1,155 @@
+"""One node that reads rows, and the ways in which a rule may change it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from graphcut.ir import walk
+from graphcut.ir.arrays import Array
+from graphcut.ir.builder import Builder, opset_of
+from graphcut.ir.facts import Facts
+from graphcut.ir.ops.shapes.rule import elements
+from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter
+from graphcut.ir.values import UNKNOWN
+from graphcut.passes.edit.batch.rows import STACKED, BatchError, Dims, Mover, Rows, Size, vector
+
+
+class Assumption(NamedTuple):
+    """What a rule needs of a value without rows. A run of the original tests it."""
+
+    value: str
+    holds: Callable[[Array], bool]
+    reader: pb.NodeProto
+
+
+@dataclass
+class Scope:
+    """One graph or body, as far as it has been followed."""
+
+    edit: Rewriter
+    facts: Facts
+    rows: MutableMapping[str, Rows]
+    #: The old batch size, and the name of a vector that holds the new one.
+    size: int
+    count: str
+    assumptions: list[Assumption] = field(default_factory=list)
+
+    def dims(self, name: str) -> Dims:
+        if (dims := self.facts.get(name, UNKNOWN).dims) is None:
+            raise BatchError(f"needs the shape of '{name}', which cannot be inferred")
+        return dims
+
+    def mover(self, new: Builder) -> Mover:
+        return Mover(new, self.size, self.count)
+
+    def moved(self, name: str, wanted: Rows, new: Builder, reader: pb.NodeProto) -> str:
+        """Return a value with its rows where they are wanted."""
+        rows = self.rows.get(name)
+        if rows == wanted:
+            return name
+        moved = self.mover(new).move(name, self.dims(name), rows, wanted)
+        if rows is None and self.size != 1:
+            same = partial(has_equal_rows, rows=wanted, size=self.size)
+            self.assumptions.append(Assumption(name, same, reader))
+        return moved
+
+
+def has_equal_rows(value: Array, rows: Rows, size: int) -> bool:
+    assert isinstance(rows.outer, int)
+    split = value.reshape(*value.shape[: rows.axis], rows.outer, size, -1)
+    first = np.broadcast_to(split[..., :1, :], split.shape)
+    return np.array_equal(split, first, equal_nan=value.dtype.kind == "f")
+
+
+class Patch:
+    """Operands are given by position. Nothing is edited until a rule asks for it."""
+
+    def __init__(self, scope: Scope, node: pb.NodeProto) -> None:
+        self.scope, self.node = scope, node
+        self.opset = opset_of(scope.edit.source.proto)
+        #: The operands that have rows.
+        self.rows = {at: scope.rows[n] for at, n in enumerate(node.input) if n in scope.rows}
+
+    @cached_property
+    def copy(self) -> pb.NodeProto:
+        return self.scope.edit.change(self.node)
+
+    @cached_property
+    def before(self) -> Mover:
+        return self.scope.mover(self.scope.edit.before(self.node))
+
+    @cached_property
+    def after(self) -> Mover:
+        return self.scope.mover(self.scope.edit.after(self.node))
+
+    @property
+    def operands(self) -> list[int]:
+        return [at for at, name in enumerate(self.node.input) if name]
+
+    def dims(self, position: int) -> Dims:
+        return self.scope.dims(self.node.input[position])
+
+    @property
+    def result_dims(self) -> Dims:
+        return self.scope.dims(walk.first_output(self.node))
+
+    def only(self, *positions: int) -> None:
+        """Refuse rows in any other operand."""
+        if others := self.rows.keys() - set(positions):
+            name = self.node.input[min(others)]
+            raise BatchError(f"takes one '{name}' for all rows, and each row has its own")
+
+    def move(self, position: int, wanted: Rows) -> None:
+        if self.rows.get(position) != wanted:
+            name = self.node.input[position]
+            self.copy.input[position] = self.scope.moved(name, wanted, self.before.new, self.node)
+
+    def old_size(self, position: int, axis: int) -> Size:
+        name, rows = self.node.input[position], self.rows.get(position)
+        return self.before.old_size(name, self.dims(position), rows, axis)
+
+    def entries(self, position: int) -> list[Size]:
+        """Return the elements of an operand that is a shape, or a list like one."""
+        name, new = self.node.input[position], self.before.new
+        try:
+            items = elements(self.scope.facts[name])
+        except (ValueError, TypeError):
+            items = None
+        if items is None:
+            raise BatchError(f"needs the length of '{name}', which cannot be inferred")
+        wide = self.scope.facts[name].element == pb.TensorProto.INT64
+        source = name if wide or self.scope.facts[name].exact else None
+        source = source or new.add("Cast", name, to=pb.TensorProto.INT64)
+        return [
+            item if isinstance(item, int) else new.add("Gather", source, new.vector([at]))
+            for at, item in enumerate(items)
+        ]
+
+    def set_entries(self, position: int, sizes: Sequence[Size]) -> None:
+        self.copy.input.extend([""] * (position + 1 - len(self.copy.input)))
+        self.copy.input[position] = vector(self.before.new, sizes)
+
+    def then(self, position: int, function: Callable[[str], str]) -> None:
+        """Put an output through further nodes, which `function` adds to `after`."""
+        new, name = self.after.new, self.node.output[position]
+        writers = [node for node in new.nodes if name in node.output] or [self.copy]
+        inner = new.fresh(f"{name}_rows")
+        writers[0].output[list(writers[0].output).index(name)] = inner
+        if function(inner) == inner:
+            new.add("Identity", inner)
+        new.nodes[-1].output[0] = name
+
+    def gives(self, rows: Rows, position: int | None = None) -> None:
+        """State where the rows of one output, or of all, lie. A first axis of 1 takes them back."""
+        for at, name in enumerate(self.node.output):
+            if name and position in (None, at):
+                self.scope.rows[name] = rows
+                if rows == STACKED and (dims := self.scope.dims(name))[:1] == (1,):
+                    self.then(at, partial(self.after.move, dims=dims, rows=rows, wanted=Rows(0)))
+                    self.scope.rows[name] = Rows(0)

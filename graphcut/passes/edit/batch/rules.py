@@ -1,0 +1,293 @@
+"""Nodes that keep the rows where they are: by a tiling rule, or once an operand is mended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from graphcut.analysis.tilings import tilings_of
+from graphcut.ir import walk
+from graphcut.ir.arrays import Array
+from graphcut.ir.builder import END, set_attributes
+from graphcut.ir.dims import Dim, multiply, quotient
+from graphcut.ir.ops.registry import CONTRIB, Registry
+from graphcut.ir.ops.shapes.rule import operand
+from graphcut.ir.ops.tiling import Tiling
+from graphcut.ir.proto import pb
+from graphcut.ir.values import UNKNOWN
+from graphcut.passes.edit.batch.patch import Assumption, Patch, has_equal_rows
+from graphcut.passes.edit.batch.rows import STACKED, BatchError, Dims, Rows, Size, vector
+from graphcut.plan.chunk.halo import POINTWISE
+
+#: A rule returns whether it applied. One that did not has changed nothing.
+RULES = Registry[Callable[[Patch], bool]]()
+rule = RULES.enter
+
+_ML = ("ai.onnx.ml",)
+#: Ops that have no tiling rule, with the operands whose first axis is the batch, as the results' is.
+_BATCH_FIRST = {
+    (domain, name): positions
+    for names, domains, positions in (
+        ("Col2Im STFT", walk.ONNX_DOMAINS, (0,)),
+        ("GridSample", walk.ONNX_DOMAINS + CONTRIB, (0, 1)),
+        ("DeformConv", walk.ONNX_DOMAINS, (0, 2, 4)),
+        ("BiasSplitGelu GroupNorm NhwcConv NhwcMaxPool QLinearGlobalAveragePool", CONTRIB, (0,)),
+        ("BiasAdd", CONTRIB, (0, 2)),
+        ("EmbedLayerNormalization", CONTRIB, (0, 1, 7)),
+        ("Binarizer Imputer LabelEncoder Normalizer OneHotEncoder Scaler", _ML, (0,)),
+        ("LinearClassifier LinearRegressor SVMClassifier SVMRegressor", _ML, (0,)),
+        ("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", _ML, (0,)),
+    )
+    for domain in domains
+    for name in names.split()
+}
+
+
+def recurrent_axes(node: pb.NodeProto) -> tuple[dict[int, int], dict[int, int]]:
+    """Return the batch axis of each input and output, if the node is a recurrent layer."""
+    if not walk.is_op(node, "GRU", "LSTM", "RNN"):
+        return {}, {}
+    if walk.attribute(node, "layout", 0):
+        return dict.fromkeys((0, 4, 5, 6), 0), dict.fromkeys(range(3), 0)
+    return {0: 1, 4: 0, 5: 1, 6: 1}, {0: 2, 1: 1, 2: 1}
+
+
+def _tilings(patch: Patch) -> Iterator[Tiling]:
+    """Yield the ways in which the node treats the slices along an axis each by itself."""
+    node, facts = patch.node, patch.scope.facts
+    inputs, outputs = recurrent_axes(node)
+    if (first := _BATCH_FIRST.get((node.domain, node.op_type))) and len(patch.dims(0)) > 1:
+        inputs, outputs = dict.fromkeys(first, 0), dict.fromkeys(range(len(node.output)), 0)
+    if inputs:
+        yield Tiling({at: inputs[at] for at in patch.operands if at in inputs}, outputs)
+    known = {name: facts.get(name, UNKNOWN) for name in (*node.input, *node.output)}
+    # A tiling leaves out an operand that it takes to be broadcast, so hide the 1s of those with rows.
+    hidden = dict(known)
+    for at in patch.rows:
+        dims = tuple("rows" if dim == 1 else dim for dim in patch.dims(at))
+        hidden[node.input[at]] = known[node.input[at]]._replace(dims=dims)
+    for given in (hidden, known):
+        for tiling in tilings_of(node, given, patch.opset):
+            if tiling.halo == POINTWISE and not (tiling.reduction or tiling.causal):
+                yield tiling
+
+
+def _usable(patch: Patch, tiling: Tiling) -> bool:
+    """Say whether a tiling slices all that has rows, and broadcasts none of it."""
+    sizes = {patch.dims(at)[axis] for at, axis in tiling.inputs.items()}
+    return (
+        patch.rows.keys() <= tiling.inputs.keys()
+        and all(at in tiling.outputs for at, name in enumerate(patch.node.output) if name)
+        and (len(sizes) == 1 or not any(isinstance(size, int) for size in sizes))
+    )
+
+
+def by_tiling(patch: Patch, may_move: bool) -> bool:
+    """Follow a tiling along the rows or, with `may_move`, move the rows to the axis of one."""
+    outer = next(iter(patch.rows.values())).outer
+    for tiling in _tilings(patch):
+        if not _usable(patch, tiling):
+            continue
+        in_place = all(rows == (tiling.inputs[at], outer) for at, rows in patch.rows.items())
+        if not (in_place or may_move):
+            continue
+        outer = outer if in_place else 1
+        for at, axis in tiling.inputs.items():
+            patch.move(at, Rows(axis, outer))
+        if tiling.target is not None:
+            sizes, axis = patch.entries(tiling.target), tiling.outputs[0]
+            sizes[axis] = patch.before.new_size(sizes[axis])
+            patch.set_entries(tiling.target, sizes)
+        for at, axis in tiling.outputs.items():
+            patch.gives(Rows(axis, outer), at)
+        return True
+    return False
+
+
+@rule("Shape Size")
+def _shape(patch: Patch) -> bool:
+    node, scope = patch.node, patch.scope
+    span = slice(walk.attribute(node, "start", 0), walk.attribute(node, "end"))
+    sizes = [patch.old_size(0, axis) for axis in range(len(patch.dims(0)))[span]]
+    new = scope.edit.replace(node)
+    if node.op_type == "Shape":
+        vector(new, sizes, node.output[0])
+    else:
+        new.add("ReduceProd", vector(new, [1, *sizes]), output=node.output[0], keepdims=0)
+    return True
+
+
+@rule("CastLike")
+def _cast_like(patch: Patch) -> bool:
+    if 0 in patch.rows:
+        patch.scope.rows[patch.node.output[0]] = patch.rows[0]
+    return True
+
+
+@rule("Flatten")
+def _flatten(patch: Patch) -> bool:
+    dims, rows = patch.dims(0), patch.rows[0]
+    split = walk.attribute(patch.node, "axis", 1)
+    split += len(dims) * (split < 0)
+    if rows == STACKED or (split == 0 and patch.scope.size == 1):
+        patch.move(0, STACKED)
+        set_attributes(patch.copy, axis=split + 1)
+        patch.gives(Rows(0))
+    else:
+        start = split if rows.axis >= split else 0
+        patch.gives(Rows(int(rows.axis >= split), multiply(*dims[start : rows.axis], rows.outer)))
+    return True
+
+
+def _place(before: Dim, size: int, dims: Dims, target: list[Size]) -> Rows | None:
+    """Return the axis of a new shape that has the rows, if `before` elements lie outside them."""
+    found = []
+    for axis, dim in enumerate(dims):
+        outer = quotient([before], dims[:axis])
+        if outer is not None and quotient([dim], [outer, size]) is not None:
+            found.append(Rows(axis, outer))
+
+    # A batch of 1 at the border of two axes could be in either, and both are right.
+    def unusual(rows: Rows) -> tuple[bool, ...]:
+        is_last = rows.axis == len(dims) - 1
+        return dims[rows.axis] != size, target[rows.axis] != -1, is_last, rows.outer != 1
+
+    return min(found, key=unusual, default=None)
+
+
+@rule("Reshape")
+def _reshape(patch: Patch) -> bool:
+    patch.only(0)
+    if patch.opset < 5:
+        return False
+    old, dims, rows, size = patch.dims(0), patch.result_dims, patch.rows[0], patch.scope.size
+    target = patch.entries(1)
+    before = 1 if rows == STACKED else multiply(*old[: rows.axis], rows.outer)
+    found = _place(before, size, dims, target)
+    if found is None or (rows == STACKED and dims[found.axis] != 1):
+        patch.move(0, STACKED)
+        found = STACKED
+    copies = not walk.attribute(patch.node, "allowzero")
+    for axis, dim in enumerate(dims):
+        if isinstance(dim, int) and (dim or not copies):
+            target[axis] = dim
+        elif target[axis] == 0 and copies:
+            target[axis] = patch.old_size(0, axis)
+    if found == STACKED:
+        target.insert(0, 1)
+    axis = max(found.axis, 0)
+    others = target[:axis] + target[axis + 1 :]
+    if all(isinstance(other, int) and other > 0 for other in others):
+        target[axis] = -1
+    elif target[axis] != -1:
+        target[axis] = patch.before.new_size(target[axis])
+    patch.set_entries(1, target)
+    patch.gives(found)
+    return True
+
+
+@rule("Expand")
+def _expand(patch: Patch) -> bool:
+    patch.only(0)
+    old, dims, rows = patch.dims(0), patch.result_dims, patch.rows[0]
+    target, from_end = patch.entries(1), rows.axis - len(old)
+    if rows == STACKED or (old[from_end] == 1 and dims[from_end] != 1):
+        patch.move(0, STACKED)
+        if missing := len(dims) - len(old):
+            new = patch.before.new
+            patch.copy.input[0] = new.with_axes(
+                "Unsqueeze", patch.copy.input[0], range(1, missing + 1)
+            )
+        patch.gives(STACKED)
+        return True
+    if len(target) >= -from_end and target[from_end] != 1:
+        target[from_end] = 1
+        patch.set_entries(1, target)
+    patch.gives(Rows(len(dims) + from_end, rows.outer))
+    return True
+
+
+@rule("Tile")
+def _tile(patch: Patch) -> bool:
+    patch.only(0)
+    rows, repeats = patch.rows[0], patch.scope.facts[patch.node.input[1]].content
+    if rows == STACKED or not repeats or (patch.scope.size == 1 and repeats[rows.axis] != 1):
+        return False
+    patch.gives(Rows(rows.axis, multiply(repeats[rows.axis], rows.outer)))
+    return True
+
+
+@rule("Slice")
+def _slice(patch: Patch) -> bool:
+    """Some exporters spell out that all of the batch is kept."""
+    patch.only(0)
+    node, rows, old = patch.node, patch.rows[0], patch.dims(0)
+    if rows == STACKED or old[rows.axis] != patch.result_dims[rows.axis]:
+        return False
+    given = [patch.scope.facts.get(name, UNKNOWN) for name in node.input]
+    starts = operand(node, given, 1, "starts") or ()
+    axes = operand(node, given, 3, "axes", range(len(starts))) or ()
+    steps = operand(node, given, 4, "steps", [1] * len(starts)) or ()
+    at = [n for n, axis in enumerate(axes) if axis in (rows.axis, rows.axis - len(old))]
+    if not at or starts[at[0]] != 0 or steps[at[0]] != 1:
+        return False
+    ends = patch.entries(2) if patch.opset >= 10 else walk.attribute(node, "ends")
+    ends[at[0]] = END
+    if patch.opset < 10:
+        set_attributes(patch.copy, ends=ends)
+    else:  # the lists must all have one type
+        for position in patch.operands[1:]:
+            patch.set_entries(position, ends if position == 2 else patch.entries(position))
+    patch.gives(rows)
+    return True
+
+
+@rule("GatherND")
+def _gather_nd(patch: Patch) -> bool:
+    """An attention mask is often read with indices that start with the number of their row."""
+    data, indices, size = patch.dims(0), patch.dims(1), patch.scope.size
+    if set(patch.rows.values()) != {Rows(0)} or len(indices) < 2 or data[0] != indices[0]:
+        return False
+    if walk.attribute(patch.node, "batch_dims", 0):
+        patch.move(0, Rows(0))
+        patch.move(1, Rows(0))
+    elif patch.rows.keys() == {0} and data[0] == size and indices[-1] != 1 and patch.opset >= 12:
+        name, mover = patch.node.input[1], patch.before
+        rest = mover.new.slice(name, [0, 1], [1, END], [0, len(indices) - 1])
+        patch.copy.input[1] = mover.tiled(rest, len(indices), 0)
+        set_attributes(patch.copy, batch_dims=1)
+        if size != 1:
+            own = partial(_starts_with_own_row, size=size)
+            patch.scope.assumptions.append(Assumption(name, own, patch.node))
+    else:
+        return False
+    patch.gives(Rows(0))
+    return True
+
+
+def _starts_with_own_row(indices: Array, size: int) -> bool:
+    own = (indices[..., 0].reshape(size, -1) == np.arange(size)[:, None]).all()
+    return bool(own) and has_equal_rows(indices[..., 1:], Rows(0), size)
+
+
+@rule("OneHot")
+def _one_hot(patch: Patch) -> bool:
+    patch.only(0)
+    rows, added = patch.rows[0], walk.attribute(patch.node, "axis", -1) % len(patch.result_dims)
+    if rows != STACKED:
+        patch.gives(Rows(rows.axis + (added <= rows.axis), rows.outer))
+    return rows != STACKED
+
+
+@rule(
+    "DynamicQuantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul", walk.ONNX_DOMAINS + CONTRIB
+)
+def _one_scale(patch: Patch) -> bool:
+    raise BatchError("quantises all rows with one scale, so each would change the others")
+
+
+@rule("Compress NonMaxSuppression NonZero Unique")
+def _sized_by_values(patch: Patch) -> bool:
+    raise BatchError("gives each row a result of another size")
