@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from graphcut.analysis.faults import fault_warning, passed_on
 from graphcut.api.context import CommandContext
 from graphcut.api.held import HeldModel, in_memory, model_of, release
 from graphcut.api.options import PathLike
@@ -14,7 +15,7 @@ from graphcut.api.sources import ModelResult
 from graphcut.check.results import Validation
 from graphcut.errors import CheckError, MismatchError
 from graphcut.ir import walk
-from graphcut.ir.contract import Contract
+from graphcut.ir.contract import EDITS, Contract
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
@@ -84,6 +85,7 @@ def rewrite(
     passes = [*passes, *pin_passes(context)]
     done = run_passes(start(context), passes, context.for_passes, dump(context))
     while True:
+        faults = list(passed_on(done.model))
         model, reports, contract, fallback = (
             done.model.unindexed(),
             done.report,
@@ -91,6 +93,10 @@ def rewrite(
             done.fallback,
         )
         del done
+        if EDITS in walk.metadata(model.proto):
+            from graphcut.passes.edit.record import continued
+
+            model = continued(model, contract, context.warn).unindexed()
         with staged_model(model, target, context.settings.storage) as staged:
             validation = check(context, staged.path, contract)
             if validation.status != "mismatch" or not fallback:
@@ -102,6 +108,8 @@ def rewrite(
                 written, (held,) = publish(context, staged, validation, output, model)
                 break
         done = fallback(validation.failures()[0])
+    if faults:
+        context.warn(fault_warning(faults, str(written or context.name)))
     by_key: dict[str, Any] = {report.key: report for report in reports}
     result = RewriteResult(
         output=written,
