@@ -82,7 +82,9 @@ class Judge:
         coarse, handed = pb.TensorProto.FLOAT16, [*cuts, *(m.output_names for m in models[:-1])]
         roundings = sum(any(self.elements[name] == coarse for name in cut) for cut in handed)
         least = default_rtol(coarse) * math.sqrt(min(roundings, _MOST_ROUNDINGS))
-        self._least_rtol = max([least, *map(default_rtol, self.recast.values())])
+        self._least_rtol = max(
+            [least, *map(default_rtol, (*self.recast.values(), reference.rounded_to))]
+        )
         self._floors, self._tolerance = _error_floors(reference.model), tolerance
         self._usual = [sample for sample in samples if sample.usual] or samples[:1]
         self._columns: dict[str, Columns] = {}

@@ -49,7 +49,10 @@ class OutputCheck:
         }
         judged = [figures[measure] for measure in self.judged_by or ["elements"]]
         largest = f"largest error {self.max_abs_error:.3g} at {self.where}"
-        how = self.problem or ", ".join([*judged, largest])
+        limits = ", ".join(f"{name} {limit:g}" for name, limit in self.tolerance.items())
+        how = self.problem or ", ".join([*judged, largest]) + f" (tolerance: {limits})" * bool(
+            limits
+        )
         level = " with default optimisations" * self.optimised
         sample = f", first in the sample '{self.sample}'" if self.sample else ""
         return f"'{self.name}' of {self.subject} differs{level}{sample}: {how}"

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from graphcut.errors import InputError, nearest, some
+
+#: A search leaves a cosine this share of its allowed distance from 1.
+_MARGIN = 0.9
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,23 @@ class Tolerance:
         """Whether any output is judged as a whole, by its cosine or its top-1 agreement."""
         own = self.min_cosine is not None or self.min_top1 is not None
         return own or any(other.statistical for other in self.outputs.values())
+
+    @property
+    def has_top1(self) -> bool:
+        return any(each.min_top1 is not None for each in (self, *self.outputs.values()))
+
+    def tightened(self, samples: int) -> Tolerance:
+        """Return what a search on so many samples aims at, so that new ones pass too."""
+        cosine, top1 = self.min_cosine, self.min_top1
+        return replace(
+            self,
+            min_cosine=None if cosine is None else 1 - (1 - cosine) * _MARGIN,
+            # One standard error more.
+            min_top1=None
+            if top1 is None
+            else min(top1 + math.sqrt(top1 * (1 - top1) / samples), 1),
+            outputs={name: other.tightened(samples) for name, other in self.outputs.items()},
+        )
 
     def with_outputs(
         self, patterns: Sequence[tuple[str, Tolerance]], names: Sequence[str]

@@ -54,6 +54,8 @@ class _Job:
     def cuts(self) -> list[list[str]]:
         """The inner values that the candidate is given, and those that each part hands on."""
         inner = self.source.model.index.ids.keys() - self.finals
+        if self.source.subject.relation:  # it says nothing of inner values
+            inner.clear()
         parts = (
             s.model for stages in self.candidate.pipelines for s in stages if s.part is not None
         )

@@ -16,7 +16,6 @@ from google.protobuf.message import DecodeError
 
 from graphcut import progress
 from graphcut.errors import InputError, nearest, some
-from graphcut.inputs.datasets import Feed as Feed
 from graphcut.inputs.datasets import Feeds, Spooled, samples_in, sources
 from graphcut.inputs.literals import read_npy
 from graphcut.ir.arrays import dtype_of

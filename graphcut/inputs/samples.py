@@ -61,10 +61,6 @@ class Samples:
     #: Further ones, which reach the candidate's branches.
     added: Sequence[Sample] = ()
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.given, DataSet):
-            object.__setattr__(self, "given", load_feeds(self.given, [], self.model.feedable))
-
     @classmethod
     def of(cls, model: Model, feeds: Feeds | None, dims: Mapping[str, int], seed: int) -> Samples:
         check_dims(model, dims)

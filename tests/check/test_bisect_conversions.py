@@ -102,7 +102,9 @@ def test_a_repair_reaches_a_stricter_cosine_with_some_layers(kind):
     ]
     assert repair.added_bytes == sizes[1] - sizes[0]
     again = graphcut.bisect(models[0], "out.onnx", feeds=FEEDS, min_cosine=target)
-    assert not again.culprits and {la.node for la in again.ranking[:1]}.isdisjoint(repair.layers)
+    worst = {layer.node for layer in again.ranking[:1]}
+    rounds_input = {"/stem/Conv"} if kind == "float16-io" else set()
+    assert not again.culprits and (worst - rounds_input).isdisjoint(repair.layers)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_the_listed_nodes_are_those_that_the_quantiser_leaves_out(cli):
 
 
 def test_no_file_if_only_the_whole_reference_passes(cli):
-    ran = cli("bisect", *pair("nbits"), "--repair", "out.onnx")
+    ran = cli("bisect", *pair("nbits"), "--atol", "1e-5", "--repair", "out.onnx")
     assert ran.code == 1 and "NOT REPAIRED" in ran.out and not Path("out.onnx").exists()
 
 
@@ -164,7 +166,7 @@ def test_a_candidate_that_passes_is_written_as_it_is():
 
 
 def test_a_sample_that_only_the_check_sees_joins_the_search():
-    samples = [FEEDS[0], FEEDS[1], {"x": FEEDS[2]["x"] * 3}, FEEDS[3]]  # beyond the calibration
+    samples = [FEEDS[0], {"x": FEEDS[2]["x"] * 3}, FEEDS[1], FEEDS[3]]  # beyond the calibration
     models = faulty("qdq", "y_scale", 60)
     repair = graphcut.bisect(*models, feeds=samples, min_cosine=0.99, repair="out.onnx").repair
     assert len(repair.layers) > 1 and repair.unseen_samples == 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from graphcut.check.segments import Segments
 from graphcut.ir import walk
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
+from graphcut.ir.stored import tensor_bytes
 from graphcut.plan.dag import Sets
 
 
@@ -65,6 +66,11 @@ class Pairing:
     def label(self, layer: Layer) -> str:
         return self.reference.model.index.label(layer.main)
 
+    def added_bytes(self, layer: Layer) -> int:
+        """Return how many more bytes of weights a layer has in the reference."""
+        ours = _weight_bytes(self.reference, self._ours.nodes(layer.makes))
+        return max(ours - _weight_bytes(self.candidate, layer.their_nodes), 0)
+
     def quantised_reads(self, layer: Layer) -> list[str]:
         """Return the quantised tensors of other layers that a layer's ops take as they are."""
         forms = self._theirs.reads(layer.their_nodes)
@@ -87,7 +93,9 @@ class Pairing:
                 together.join(at, place[floats[0]])
             elif all(walk.is_op(node, "Cast") for node in self._computing(name)):
                 casts.add(name)
-            for cast in casts.intersection(reads[name]):  # it goes with its first reader
+            for cast in casts.intersection(
+                reads[name]
+            ):  # a lone Cast joins its first reader's layer
                 together.join(at, place[cast])
                 casts.remove(cast)
         members: dict[int, list[str]] = {}
@@ -108,7 +116,7 @@ class Pairing:
         if joint.scale:  # a quantiser shares a scale only across ops such as MaxPool
             return not any(op_of(node).cost for node in nodes)
         if self.candidate.element(joint.held) == self.reference.element(name):
-            return all(walk.is_op(node, "Cast") for node in nodes)  # others are exact, and no layer
+            return all(walk.is_op(node, "Cast") for node in nodes)
         theirs = (self._theirs.index.nodes[node] for node in self._theirs.nodes(joint.forms))
         return all(map(_only_moves, nodes)) and not any(map(is_quantised, theirs))
 
@@ -131,3 +139,10 @@ class Pairing:
 
 def _only_moves(node: pb.NodeProto) -> bool:
     return op_of(node).moves == slice(1) or walk.is_op(node, "Cast")
+
+
+def _weight_bytes(side: Side, numbers: Iterable[int]) -> int:
+    nodes = [side.model.index.nodes[number] for number in numbers]
+    read = {name for node in walk.nested(nodes) for name in node.input}
+    tensors = [*map(side.weights.get, read), *map(walk.constant_tensor, nodes)]
+    return sum(map(tensor_bytes, filter(None, tensors)))

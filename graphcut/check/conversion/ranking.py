@@ -21,36 +21,26 @@ from graphcut.check.bisect_result import (
 )
 from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.causes import Cause, causes
-from graphcut.check.conversion.harm import Harms, Trials
+from graphcut.check.conversion.harm import Harms
+from graphcut.check.conversion.heldout import HeldOut
 from graphcut.check.conversion.layers import Layer
 from graphcut.check.conversion.pair import Compared, compare_layers, confirmed, error_of, pair
+from graphcut.check.conversion.repair import SAMPLES
+from graphcut.check.conversion.trials import optimisation_level
 from graphcut.check.precision import is_float
 from graphcut.check.reproducer import write_reproducer
-from graphcut.check.results import Validation
-from graphcut.errors import CheckError, InputError, some
+from graphcut.errors import InputError, some
 from graphcut.inputs.sizes import dims_of
 from graphcut.ir.model import Model
 from graphcut.ort.providers import Provider
-from graphcut.ort.sessions import Values
 from graphcut.ort.worker import RunError
 
-#: The most samples that a search runs on, as each of its runs takes them all.
-_SAMPLES = 8
 #: The most layers ranked, and the most named as culprits.
 _RANKED, _CULPRITS = 10, 5
 #: A culprit has at least this share of the worst layer's harm, and this share of all harm.
 _OF_WORST, _OF_ALL = 0.1, 0.01
 #: The most differences between the signatures that are listed. None of them is a culprit.
 _SIGNATURE_WARNINGS = 3
-
-
-def verdict_on(context: Comparison, model: Model, provider: Provider) -> Validation:
-    """Return what `validate` says of a model's values, whatever it says of its signature."""
-    other = None if provider == context.runtime.provider else provider.name
-    result = context.verdict(model, other)
-    if result.status == "unchecked":
-        raise CheckError("\n".join(["the outputs could not be compared", *result.problems]))
-    return result
 
 
 @dataclass(frozen=True)
@@ -74,17 +64,19 @@ class Ranking:
         kind: str | None,
         scope: Sequence[str] | None,
         accumulate: bool,
-        hold_out: bool,
+        for_repair: bool,
     ) -> None:
-        """With `hold_out`, half of the user's samples are left for checking a repair."""
+        """`for_repair` holds out half of the user's samples, and rounds float16 as a GPU does."""
         self._context, self.candidate, self.providers = context, candidate, providers
         self.kind, self.accumulate = kind, accumulate
         reference, runtime = context.reference, context.runtime
         pairing = pair(reference, candidate, context.typed)
         for problem in signature.differences(reference, candidate)[:_SIGNATURE_WARNINGS]:
             context.warn(problem)
-        self.verdict = verdict_on(context, candidate, providers[1])
-        self.trials = Trials(runtime, providers[1], self._feeds(hold_out))
+        self.held = held = HeldOut(context, providers[1], for_repair and kind == "float16")
+        self.verdict = held.verdict(candidate)
+        self.trials = held.trials(held.few(SAMPLES) if for_repair else context.feeds()[:SAMPLES])
+        held.reveal(self.verdict)
         if self.verdict.failing_sample:
             self.trials.add(self.verdict.failing_sample.feeds)
         self.pairing, self._own = confirmed(runtime, pairing, providers, self.trials.feeds)
@@ -96,9 +88,13 @@ class Ranking:
 
         self._layers = self._in_scope(scope)
         errors = self._own.errors
-        changed = [la for la in self._layers if any(errors.get(name) for name in la.makes)]
+        # Real rounding also changes the layers that the CPU computes exactly.
+        inexact = {name for name in errors if errors[name]} | (
+            self.pairing.halved if held.rounds else set()
+        )
+        changed = [layer for layer in self._layers if not inexact.isdisjoint(layer.makes)]
         failed = [output for output in self.verdict.outputs if not output.ok]
-        level = "default" if any(output.optimised for output in failed) else "off"
+        level = optimisation_level(self.verdict)
         # Labels change too rarely to rank by, so they are ranked together with the scores.
         outputs = [n for n in self.pairing.outputs if n in {output.name for output in failed}]
         if not any(is_float(self.pairing.reference.element(name)) for name in outputs):
@@ -110,10 +106,6 @@ class Ranking:
         differs = bool(failed) or (not self.verdict.ok and math.isinf(self.harms.total))
         self._guilty = self._culprits(is_whole=scope is None) if differs else []
         self._warn(level)
-
-    def _feeds(self, hold_out: bool) -> list[Values]:
-        feeds, halve = self._context.feeds(), hold_out and bool(self._context.samples.given)
-        return feeds[: min(math.ceil(len(feeds) / 2) if halve else len(feeds), _SAMPLES)]
 
     def _in_scope(self, patterns: Sequence[str] | None) -> list[Layer]:
         layers = self.pairing.layers

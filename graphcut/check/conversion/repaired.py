@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from graphcut.check import signature
-from graphcut.check.bisect_result import Repair
 from graphcut.check.comparison import Comparison
+from graphcut.check.conversion.confidence import Confidence
 from graphcut.check.conversion.layers import Layer
 from graphcut.check.conversion.match import NODE_SUFFIX
-from graphcut.check.conversion.ranking import Ranking, verdict_on
-from graphcut.check.conversion.repair import Repairer
-from graphcut.check.precision import conversion, is_quantised
+from graphcut.check.conversion.ranking import Ranking
+from graphcut.check.conversion.repair import Repairer, little_saved, search_feeds
+from graphcut.check.conversion.report import Repair
+from graphcut.check.conversion.splice import Recipe, splice
+from graphcut.check.precision import conversion, default_cosine, is_quantised
 from graphcut.check.results import Validation
+from graphcut.check.tolerance import Tolerance
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.model import Model
@@ -23,6 +27,14 @@ from graphcut.units import count
 
 #: With all inexact layers restored, a model that saves only this share is the reference again.
 _NO_SAVING = 0.01
+
+
+class RepairInterrupted(KeyboardInterrupt):
+    """Ctrl-C came during a repair. `result` has the ranking."""
+
+    def __init__(self, result: object) -> None:
+        super().__init__()
+        self.result = result
 
 
 def check_repair(reference: Model, candidate: Model | None) -> None:
@@ -38,48 +50,89 @@ def check_repair(reference: Model, candidate: Model | None) -> None:
         raise InputError(f"--repair needs the same inputs and outputs, but {problems[0]}")
 
 
+def with_repair_tolerance(context: Comparison, candidate: Model) -> Comparison:
+    """No conversion meets the default tolerance, so its repair gets that of `convert`."""
+    if context.tolerance != Tolerance() or not (kind := conversion(context.reference, [candidate])):
+        return context
+    cosine = default_cosine(kind)
+    context.warn(f"no tolerance was given, so the repair aims at --min-cosine {cosine}")
+    return replace(context, tolerance=Tolerance(min_cosine=cosine))
+
+
 def write_repair(context: Comparison, ranking: Ranking, target: Path) -> Repair:
-    """Search, check what was found, and search on with any sample that it fails."""
-    trials, layers, before = ranking.trials, ranking.harms.layers, ranking.trials.runs
-    pairing = ranking.pairing
-    branching = [pairing.label(la) for la in layers if walk.is_op(pairing.node(la), "If")]
-    if branching and not ranking.verdict.ok:
-        context.warn(
-            f"a repair takes an If whole: {some(branching, 3)}\n"
-            "to repair inside a branch, pick it in both models with graphcut specialize --value"
+    """Search for a repair and write it. Ctrl-C gives a result too, so that the ranking is kept."""
+    try:
+        return _Repairing(context, ranking).write(target)
+    except KeyboardInterrupt:
+        return Repair(None, [], [], None, None, 0, 0, Validation("skipped"), interrupted=True)
+
+
+class _Repairing:
+    def __init__(self, context: Comparison, ranking: Ranking) -> None:
+        self._context, self._ranking, self._layers = context, ranking, ranking.harms.layers
+        self._runs, self._searched = 0, 0
+
+    def _model(self, restored: Sequence[int]) -> Model:
+        pairing = self._ranking.pairing
+        gone = {name for number in restored for name in self._layers[number].makes}
+        return splice(pairing, Recipe(pairing.joints.keys() - gone, "repair"))
+
+    def _search(self) -> list[int] | None:
+        ranking, layers = self._ranking, self._layers
+        pairing, before = ranking.pairing, ranking.trials.runs
+        if branching := [pairing.label(la) for la in layers if walk.is_op(pairing.node(la), "If")]:
+            self._context.warn(
+                f"a repair takes an If whole: {some(branching, 3)}\n"
+                "to repair inside a branch, pick it in both models with graphcut specialize --value"
+            )
+        feeds = search_feeds(ranking.held, ranking.candidate, ranking.verdict)
+        repairer = Repairer(
+            ranking.held, feeds, self._model, list(map(pairing.added_bytes, layers))
         )
-    repairer = Repairer(
-        trials, ranking.pairing, ranking.harms, context.tolerance, ranking.providers[0]
-    )
-    restored: list[int] | None = [] if ranking.verdict.ok else repairer.choose(ranking.verdict)
-    while restored is not None:
-        model = repairer.model(restored) if restored else ranking.candidate
-        if (
-            ranking.kind
-            and 0 < len(restored) == len(layers)
-            and _is_whole(context.reference, model)
-            and ranking.candidate.weight_bytes() < context.reference.weight_bytes()
-        ):
-            break
+        restored = repairer.repair(ranking.verdict, lambda: ranking.harms.search)
+        self._runs = ranking.trials.runs - before + repairer.trials.runs
+        self._searched = len(repairer.trials.feeds)
+        return restored
+
+    def write(self, target: Path) -> Repair:
+        context, ranking, held = self._context, self._ranking, self._ranking.held
+        restored = [] if ranking.verdict.ok else self._search()
+        nothing = Repair(None, [], [], None, None, self._runs, 0, Validation("mismatch"))
+        if restored is None:
+            return nothing
+        model = self._model(restored) if restored else ranking.candidate
+        original, size, least = (
+            m.weight_bytes() for m in (context.reference, model, ranking.candidate)
+        )
+        is_all = ranking.kind and 0 < len(restored) == len(self._layers)
+        if is_all and least < original and _is_whole(context.reference, model):
+            return nothing
         with staged_model(model, target, "keep") as staged:
-            verdict = verdict_on(context, read_model(staged.path), ranking.providers[1])
-            if verdict.ok:
-                chosen = [layers[number] for number in restored]
-                for warning in (*staged.warnings, *verdict.warnings):
+            if not (verdict := held.verdict(read_model(staged.path))).ok:
+                return replace(nothing, validation=verdict)
+            for warning in (
+                *staged.warnings,
+                *verdict.warnings,
+                little_saved(original, size, least),
+            ):
+                if warning:
                     context.warn(warning)
-                staged.commit(target)
-                return Repair(
-                    output=target,
-                    layers=[ranking.pairing.label(layer) for layer in chosen],
-                    nodes=_node_names(context, ranking, chosen),
-                    added_bytes=model.weight_bytes() - ranking.candidate.weight_bytes(),
-                    weight_bytes=model.weight_bytes(),
-                    runs=trials.runs - before,
-                    unseen_samples=max(verdict.samples - len(trials.feeds), 0),
-                    validation=verdict,
-                )
-        restored = repairer.learn(restored, verdict)
-    return Repair(None, [], [], None, None, trials.runs - before, 0, Validation("mismatch"))
+            staged.commit(target)
+        given, chosen = len(context.samples.given), [self._layers[number] for number in restored]
+        confidence = Confidence.of(verdict, given, 1) if given and not restored else held.confidence
+        return Repair(
+            output=target,
+            layers=[ranking.pairing.label(layer) for layer in chosen],
+            nodes=_node_names(context, ranking, chosen),
+            added_bytes=size - least,
+            weight_bytes=size,
+            runs=self._runs,
+            unseen_samples=confidence.unseen_samples
+            if confidence
+            else max(verdict.samples - self._searched, 0),
+            validation=verdict,
+            confidence=confidence,
+        )
 
 
 def _is_whole(reference: Model, repaired: Model) -> bool:

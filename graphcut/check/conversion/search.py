@@ -1,26 +1,30 @@
 """Finding the worst of many layers with few runs, and the fewest to restore. Layers are numbers.
 
 The harm of a set of layers is the squared error that they alone cause at the outputs. Rounding
-errors are nearly independent, so harms add up: what a part of a module does not explain is left
-to the rest of it.
+errors are nearly independent, so harms add up: the harm of a group less that of a part is the
+harm of the rest.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import re
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-#: The most modules measured at the start.
-_MODULES = 8
+from graphcut.analysis.scopes import Scope, outline
+from graphcut.ir.proto import pb
+
+#: About how many modules the layers are divided into, and the most groups measured at the start.
+_MODULES, _GROUPS = 16, 8
 #: A layer whose own squared error is this many times the median is a suspect. No prior is larger.
 _SUSPECT = 100.0
 #: A group with this share of all harm may hide one bad layer, whatever the priors say.
 _DOMINANT = 0.35
-#: If a part has more than this share of its group's harm, subtraction says little of the rest.
+#: Above this share of its group's harm, subtracting a part is too inexact, so the rest is measured.
 _EXPLAINS = 0.8
 #: Single layers are dropped from a repair until this many have proved needed.
 _PRUNING_MISSES = 6
@@ -75,10 +79,10 @@ class HarmSearch:
         total = sum(weights.values())
         return {layer: group.harm * (weight / total) for layer, weight in weights.items()}
 
-    def order(self) -> list[int]:
-        """Return all layers, the most harmful first, by measurement or else by estimate."""
+    def order(self, costs: Sequence[float] | None = None) -> list[int]:
+        """Return all layers by falling harm, measured or estimated, or by harm for each cost."""
         harms = self.alone | {n: h for g in self._groups for n, h in self._estimates(g).items()}
-        return sorted(harms, key=lambda layer: (-harms[layer], layer))
+        return sorted(harms, key=lambda n: (-harms[n] / (costs[n] if costs else 1), n))
 
     def refine(self, runs: int) -> None:
         """Measure the likeliest layers until there have been `runs` runs.
@@ -116,7 +120,7 @@ class HarmSearch:
             self._blame_together(sorted(members))
 
     def _blame_together(self, members: list[int]) -> None:
-        """Blame the layer at which several, each harmless alone, first give no number."""
+        """Some layers give a NaN or an infinity only together. Blame the last of the first such set."""
 
         def fails(count: int) -> bool:
             self.runs += 1
@@ -128,11 +132,29 @@ class HarmSearch:
         self._groups = [_Group(kept, group.harm, group.misses) for kept, group in others if kept]
 
 
+def search_layers(
+    nodes: Sequence[pb.NodeProto],
+    scopes: Sequence[Scope],
+    errors: Sequence[float],
+    harm: Callable[[Sequence[int]], float],
+    runs: int,
+) -> HarmSearch:
+    """Rank layers, each given by its main node, its scope and its own error, in about `runs` runs."""
+    modules = outline(scopes, _MODULES)
+    kinds = [
+        (re.sub(r"\d+", "", "/".join(scope)), node.op_type)
+        for node, scope in zip(nodes, scopes, strict=True)
+    ]
+    search = HarmSearch(errors, [modules[scope] for scope in scopes], kinds, harm)
+    search.refine(runs)
+    return search
+
+
 def _bins(layers: list[int], modules: Sequence[Hashable]) -> list[list[int]]:
     """Divide layers into a few even groups, along their modules where those are small enough."""
-    if len(layers) <= _MODULES:
+    if len(layers) <= _GROUPS:
         return [[layer] for layer in layers]
-    size = math.ceil(len(layers) / min(math.isqrt(len(layers)), _MODULES))
+    size = math.ceil(len(layers) / min(math.isqrt(len(layers)), _GROUPS))
     by_module: dict[Hashable, list[int]] = {}
     for layer in layers:
         by_module.setdefault(modules[layer], []).append(layer)
@@ -147,19 +169,24 @@ def _bins(layers: list[int], modules: Sequence[Hashable]) -> list[list[int]]:
     return bins
 
 
-def fewest(order: list[int], passes: Callable[[list[int]], bool], fails: int) -> list[int]:
-    """Return few layers that pass, given that all of `order` do and its first `fails` do not."""
+def fewest(
+    order: list[int], passes: Callable[[list[int]], bool], fails: int, keep: int = 0
+) -> list[int]:
+    """Return few layers that pass, given that all of `order` do and its first `fails` do not.
+
+    The first `keep` stay in any case.
+    """
     counts = range(fails + 1, len(order))
     count = fails + 1 + bisect_left(counts, True, key=lambda count: passes(order[:count]))
     *kept, last = order[:count]
-    # If the last one was what mattered, many before it are not needed.
-    size = len(kept) // 2
+    # The last layer may be enough with far fewer of those before it, so drop them in halves.
+    size = (len(kept) - keep) // 2
     while size > 1:
         if passes([*kept[:-size], last]):
             del kept[-size:]
         size //= 2
     misses = 0
-    for layer in kept[::-1]:
+    for layer in kept[keep:][::-1]:
         if passes([*(other for other in kept if other != layer), last]):
             kept.remove(layer)
         elif (misses := misses + 1) == _PRUNING_MISSES:

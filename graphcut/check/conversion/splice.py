@@ -16,11 +16,11 @@ from graphcut.check.conversion.layers import Layer, Pairing
 from graphcut.check.conversion.match import Joint
 from graphcut.ir import walk
 from graphcut.ir.builder import Builder, opset_of
-from graphcut.ir.functions import redefined, rename_calls, rename_functions
+from graphcut.ir.functions import rename_calls
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter, permuted
-from graphcut.ir.stored import loaded, stored
+from graphcut.ir.stored import loaded
 
 _T = pb.TensorProto
 FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -41,22 +41,13 @@ class Recipe:
     overflowing: Container[str] = ()
     #: What a value beyond float16's range becomes as it enters a layer of the candidate. An overflow
     #: is the fault of the layer that makes the value, so its readers are tried with the largest one.
-    entering: Literal["cast", "saturate", "overflow"] = "cast"
+    entering: Literal["cast", "saturate"] = "cast"
     #: A layer of the reference that reads these of the candidate's forms, to show their error.
     rounded: tuple[Layer, Collection[str]] | None = None
 
 
 def splice(pairing: Pairing, recipe: Recipe) -> Model:
     return _Splicer(pairing, recipe).model()
-
-
-def with_weights_in_place(model: Model) -> Model:
-    """Return the model for one session, which maps weights from their files and copies none."""
-    edit = Rewriter(model)
-    for tensor in edit.graph.initializer:
-        if stored(tensor):
-            tensor.data_location = _T.EXTERNAL
-    return edit.finish()
 
 
 class _Splicer:
@@ -72,7 +63,6 @@ class _Splicer:
         self._queue: list[str] = []
         self._values: dict[str, str] = {}
         self._forms: dict[str, str] = {}
-        self._new_functions = _function_names(pairing)
 
     def _fresh(self, key: str) -> str:
         self._keys.add(key := f"{key}_{len(self._keys)}")
@@ -147,9 +137,9 @@ class _Splicer:
         return key
 
     def _entering(self, key: str) -> str:
-        glue, how = self._glue, self._recipe.entering
-        if how != "saturate":
-            return self._overflowed(key) if how == "overflow" else key
+        glue = self._glue
+        if self._recipe.entering == "cast":
+            return key
         if glue.opset < 11:
             return glue.add("Clip", key, min=-FLOAT16_MAX, max=FLOAT16_MAX)
         bounds = (glue.constant(sign * FLOAT16_MAX, _T.FLOAT) for sign in (-1, 1))
@@ -201,34 +191,30 @@ class _Splicer:
         self._collect()
         names = self._name(outputs)
 
-        edit = Rewriter(pairing.candidate.model)
-        graph = edit.graph
-        for field in ("node", "initializer", "sparse_initializer", "input", "output"):
-            graph.ClearField(field)
-        self._add_nodes(graph, names)
+        source = pairing.candidate.model
+        edit, graph = Rewriter(source), pb.GraphProto()
+        edit.set_ir_version(max(source.proto.ir_version, 4))
+        self._add_nodes(graph, names, edit.import_definitions(pairing.reference.model.proto))
         self._add_weights(graph, names)
         for name, key in outputs.items():
             if names[key] != name:
                 graph.node.add(op_type="Identity", input=[names[key]], output=[name])
-        fed = {value.name for value in shell.inputs}
-        graph.input.extend(value for value in shell.feedable if value.name in fed or tag == _THEIRS)
-        graph.output.extend(value for value in shell.graph.output if value.name in outputs)
-        _merge_imports(edit.proto, pairing.reference.model.proto, self._new_functions)
-        return self._finish(edit, names)
+        edit.arrange([])
+        edit.remove_weights(set(walk.weight_names(source.graph)))
+        edit.graft(edit.append(), graph)
+        edit.set_inputs(shell.feedable if tag == _THEIRS else shell.inputs)
+        returned = (value for value in shell.graph.output if value.name in outputs)
+        edit.set_outputs(returned if tag == _THEIRS else map(_unshaped, returned))
+        return self._finish(edit, names, {node.name for node in graph.node})
 
-    def _finish(self, edit: Rewriter, names: dict[str, str]) -> Model:
-        """Keep what the candidate says of the tensors and the nodes that a repair still has."""
+    def _finish(self, edit: Rewriter, names: dict[str, str], nodes: set[str]) -> Model:
+        """A repair keeps the candidate's declarations, edges and pins for what it still has."""
         source, is_repair = self._pairing.candidate.model, self._signature == _THEIRS
         kept = {name for key, name in names.items() if is_repair and key == _THEIRS + name}
-        walk.drop(edit.graph.value_info, lambda value: value.name not in kept)
-        walk.drop(edit.graph.quantization_annotation, lambda note: note.tensor_name not in kept)
-        nodes = {node.name for node in edit.graph.node} if is_repair else set()
-        edit.set_control_edges(edge for edge in source.control_edges if nodes.issuperset(edge))
-        model = edit.finish(pins=(), same_values=False)
+        edit.undeclare({value.name for value in source.graph.value_info} - kept)
+        edit.set_control_edges(e for e in source.control_edges if is_repair and nodes.issuperset(e))
+        model = edit.finish(pins=())
         if not is_repair:
-            for value in model.graph.output:  # a wrong shape should differ, not refuse
-                if value.type.HasField("tensor_type"):
-                    value.type.tensor_type.ClearField("shape")
             return model
         return permuted(model, model.index.order).with_pins(p for p in source.pins if p in kept)
 
@@ -256,20 +242,22 @@ class _Splicer:
             keys, key=lambda k: (k[0] != _OURS or k[1:] not in pairing.joints, k[0] != _THEIRS)
         ):
             if key not in names:
-                # A mere number could give the name of a value inside a body.
+                # The prefix keeps a new name apart from those inside bodies.
                 is_free = key[0] != _NEW and key[1:] not in taken
                 names[key] = key[1:] if is_free else walk.fresh(f"graphcut.{key[1:]}", taken)
                 taken.add(names[key])
         return names
 
-    def _add_nodes(self, graph: pb.GraphProto, names: dict[str, str]) -> None:
+    def _add_nodes(
+        self, graph: pb.GraphProto, names: dict[str, str], functions: dict[walk.FunctionKey, str]
+    ) -> None:
         for (tag, number), reads in sorted(self._nodes.items()):
             graph.node.append(self._sides[tag].model.index.nodes[number])
             node = graph.node[-1]
             renamed = {name: names[key] for name, key in reads.items() if names[key] != name}
             walk.rename_reads([node], renamed)
             if tag == _OURS:
-                rename_calls(walk.nested([node]), self._new_functions)
+                rename_calls(walk.nested([node]), functions)
             node.output[:] = [name and names[tag + name] for name in node.output]
         for node in self._glue.nodes:
             node.input[:], node.output[:] = (
@@ -277,11 +265,6 @@ class _Splicer:
             )
             node.name = f"graphcut.{node.name[1:]}"
             graph.node.append(node)
-        labels: set[str] = set()
-        for node in graph.node:
-            if (label := walk.text(node.name)) and label in labels:
-                node.name = label = walk.fresh(label, labels)
-            labels.add(label)
 
     def _add_weights(self, graph: pb.GraphProto, names: dict[str, str]) -> None:
         for tag in (_THEIRS, _OURS):
@@ -296,23 +279,9 @@ class _Splicer:
                     graph.sparse_initializer[-1].values.name = names[tag + sparse.values.name]
 
 
-def _function_names(pairing: Pairing) -> dict[walk.FunctionKey, str]:
-    """Return new names for the reference's functions that the candidate defines otherwise."""
-    ours, theirs = (walk.functions(s.model.proto) for s in (pairing.reference, pairing.candidate))
-    taken, names = {name for _, name, _ in (*ours, *theirs)}, {}
-    for key in redefined(ours, theirs):
-        names[key] = walk.fresh(f"{ours[key].name}_reference", taken)
-        taken.add(names[key])
-    return names
-
-
-def _merge_imports(
-    proto: pb.ModelProto, reference: pb.ModelProto, new_names: dict[walk.FunctionKey, str]
-) -> None:
-    """Add the reference's domains and functions, for its nodes."""
-    proto.ir_version = max(proto.ir_version, reference.ir_version, 4)
-    domains = {*walk.ONNX_DOMAINS, *(opset.domain for opset in proto.opset_import)}
-    proto.opset_import.extend(o for o in reference.opset_import if o.domain not in domains)
-    known, ours = walk.functions(proto), pb.ModelProto(functions=reference.functions)
-    rename_functions(ours, new_names)
-    proto.functions.extend(f for f in ours.functions if walk.function_key(f) not in known)
+def _unshaped(value: pb.ValueInfoProto) -> pb.ValueInfoProto:
+    """A trial with a wrong shape should run and differ, and not be refused by onnxruntime."""
+    value = walk.copied(value)
+    if value.type.HasField("tensor_type"):
+        value.type.tensor_type.ClearField("shape")
+    return value

@@ -1,0 +1,80 @@
+"""What each value of `--precision` does to a model, before any search."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from graphcut.ir.builder import opset_of
+from graphcut.ir.inline import flattened
+from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
+from graphcut.passes.convert.opset import at_opset
+from graphcut.passes.convert.precision import lossless
+from graphcut.passes.convert.precision.float16 import Float16
+from graphcut.passes.convert.precision.integers import BlockQuantiser
+from graphcut.passes.convert.precision.quantise import DYNAMIC_OPSET, Quantised, Quantiser
+from graphcut.passes.convert.precision.ranges import Runner
+from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
+from graphcut.passes.convert.precision.wiring import Wiring
+from graphcut.passes.pipeline import PassContext
+
+Precision = Literal["float16", "int8", "qdq", "int4", "lossless"]
+#: The opset that each needs for its best form.
+_OPSETS = {"int8": DYNAMIC_OPSET, "qdq": PER_AXIS_OPSET}
+
+
+def prepared(model: Model, precision: Precision, context: PassContext, keep_opset: bool) -> Model:
+    """Return the model at an opset that has the new ops, and without functions."""
+    if precision != "lossless" and model.proto.functions:
+        context.warn(
+            "the model's functions were inlined, as each call has its own weights and ranges"
+        )
+        model = flattened(model)
+    return model if keep_opset else _at_least(model, _OPSETS.get(precision, 0), context)
+
+
+def _at_least(model: Model, opset: int, context: PassContext) -> Model:
+    if not 0 < opset_of(model.proto) < opset:
+        return model
+    context.warn(
+        f"the opset was raised from {opset_of(model.proto)} to {opset}, which the new ops need"
+    )
+    return at_opset(model, opset, context)
+
+
+def _wiring(model: Model, context: PassContext) -> Wiring:
+    return Wiring(model, context.probe.types.typed(model, model.index.names))
+
+
+def schemes(
+    model: Model, precision: Precision, context: PassContext, run: Runner, blocks: BlockQuantiser
+) -> Iterator[Float16 | Quantised]:
+    """Yield schemes that have the same narrow form, and ever wider ones for the other layers."""
+    wiring = _wiring(model, context)
+    quantiser = Quantiser(wiring, context.weights, blocks)
+    if precision == "float16":
+        yield Float16(wiring, context.weights, run)
+    elif precision == "qdq":
+        yield Quantised(quantiser, "qdq", "float32", Static(wiring, quantiser.matrices, run))
+    elif precision != "lossless":
+        yield Quantised(
+            quantiser, precision, "int8 blocks" if precision == "int4" else "float16 storage"
+        )
+        yield Quantised(quantiser, precision, "float32")
+
+
+def without_loss(model: Model, context: PassContext, keep_opset: bool) -> tuple[Model, int]:
+    """Return the model with exact weights in 16 bits, and how many those are."""
+    types = lossless.exact_types(_wiring(model, context))
+    if (
+        pb.TensorProto.BFLOAT16 in types.values()
+        and opset_of(model.proto) < lossless.BFLOAT16_OPSET
+    ):
+        if not keep_opset:
+            return without_loss(_at_least(model, lossless.BFLOAT16_OPSET, context), context, True)
+        context.warn(
+            f"some weights are exact in bfloat16, which needs --opset {lossless.BFLOAT16_OPSET}"
+        )
+        types = {w: element for w, element in types.items() if element != pb.TensorProto.BFLOAT16}
+    return lossless.stored_in(model, types, context.weights), len(types)
