@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
@@ -22,7 +23,7 @@ from graphcut.passes.memory.methods import METHODS, Goal, Limits
 from graphcut.passes.sort import Sort
 from graphcut.units import parse_size
 
-#: Without a budget, a run may take this many times as long.
+#: Without a limit on memory, a run may take this many times as long.
 DEFAULT_SLOWDOWN = 1.15
 
 
@@ -30,6 +31,7 @@ def fit(
     model: ModelSource,
     output: PathLike | None = None,
     *,
+    max_memory: int | str | None = None,
     budget: int | str | None = None,
     max_slowdown: float | None = None,
     use: str | Sequence[str] | None = None,
@@ -40,13 +42,15 @@ def fit(
 ) -> RewriteResult:
     """Write a model with the same signature that a stock session runs in less memory.
 
-    With `budget`, take the quickest plan whose peak of activations fits. Without, take the lowest
-    peak within `max_slowdown`, which is then 1.15 by default. `for_provider` names the provider
+    `max_memory` limits the private memory of a whole process, and `budget` the peak of activations;
+    the quickest plan within them is taken. With neither, take the lowest within `max_slowdown`,
+    which is then 1.15 by default. `for_provider` names the provider
     that will run the result, which need not be here; by default, it is the one that checks it.
     """
     size, methods = None if budget is None else parse_size(budget), _methods(use)
+    limit = None if max_memory is None else parse_size(max_memory)
     if max_slowdown is None:
-        max_slowdown = DEFAULT_SLOWDOWN if size is None else None
+        max_slowdown = DEFAULT_SLOWDOWN if size is None and limit is None else None
     elif not (isinstance(max_slowdown, int | float) and 1 <= max_slowdown < math.inf):
         raise InputError(
             "--max-slowdown is a factor of at least 1, such as 1.5 for half as long again"
@@ -54,10 +58,25 @@ def fit(
     with open_context(model, options, WriteOptions) as context:
         forbidden = frozenset() if unsupported is None else _op_types(unsupported, context)
         device = _device(for_provider, context)
-        forms = Forms(forbidden | device.lacks)
+        forms = Forms(forbidden | device.lacks, device="" if device.is_host else device.name)
         limits = Limits(methods, context.settings.pin, effort, forms, device=device)
-        step = LowerMemory("fit", limits, Goal(size, max_slowdown))
+        if limit is not None and not device.is_host:
+            raise InputError(
+                f"--max-memory limits a process on the CPU, and this model is fitted for {device.name}\n"
+                "add --provider cpu, or limit the device's activations with --budget"
+            )
+        goal, storage = Goal(size, max_slowdown, limit), context.settings.storage
+        step = LowerMemory("fit", limits, goal, storage=storage, command=_command(context))
         return rewrite(context, [Sort(), FitFor(device), step], output, "fit")
+
+
+def _command(context: CommandContext) -> str:
+    """Return the command that fits the same model at the same sizes."""
+    words = ["graphcut", "fit", context.name]
+    words += [word for file in context.feed_files[:1] for word in ("--feeds", str(file))]
+    if not context.feed_files and context.samples.chosen_by_user:
+        words += [w for dim, size in context.probe.dims.items() for w in ("--dim", f"{dim}={size}")]
+    return shlex.join(words)
 
 
 def _device(named: str | None, context: CommandContext) -> Device:

@@ -13,11 +13,17 @@ from graphcut.cli import common
     "fit",
     epilog=common.example(
         "fit model.onnx --feeds sample.npz",
+        "fit model.onnx --feeds sample.npz --max-memory 200MiB",
         "fit model.onnx --dim sequence_length=4096 --budget 200MiB",
     ),
 )
 @click.argument("model", type=common.PATH)
 @common.output_option("MODEL.fit.onnx")
+@click.option(
+    "--max-memory",
+    metavar="SIZE",
+    help="The private memory of a whole process to fit, weights included, by the quickest plan.",
+)
 @click.option(
     "--budget",
     metavar="SIZE",
@@ -27,9 +33,9 @@ from graphcut.cli import common
     "--max-slowdown",
     type=float,
     metavar="X",
-    help="A run may take X times as long. [default: 1.15, or no limit with --budget]",
+    help="A run may take X times as long. [default: 1.15, or no limit with a limit on memory]",
 )
-@common.list_option("--use", "METHODS", "Only some of order, chunk and recompute.")
+@common.list_option("--use", "METHODS", "Only some of order, chunk, recompute and weights.")
 @common.list_option(
     "--unsupported", "OPS", "Ops not to add: a list, or a file. Loop unrolls the slices."
 )
@@ -44,7 +50,7 @@ from graphcut.cli import common
 @common.html_option
 @common.json_option
 def command(**options: Any) -> int:
-    """Make a model run in less memory: by order, slices and recomputing."""
+    """Make a model run in less memory: by mapped weights, slices, order and recomputing."""
     from graphcut.api.fit import fit
     from graphcut.report.rewrite import show
 

@@ -7,7 +7,7 @@ time, while the others are small, so none costs much more than that sample.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from graphcut.ort.sessions import Values
 
 #: What lengths must often be a multiple of, tried in turn: networks halve an image several times.
 _STRIDES = (1, 8, 32, 64)
+#: The lengths of a small input: a sentence, a thumbnail, an image and a second of audio.
+_SHORT = (16, 64, 224, 16000)
 #: The shorter sample has about this share of each length.
 _SHORTER = 1 / 5
 #: The most dimensions, and the most numbers of slices, that each get samples of their own.
@@ -59,6 +61,24 @@ class Variations:
                 edge = math.ceil(base[name] / count)
                 self._stretch(f"{name} at a slice's edge", name, edge - 1, odd=False)
                 self._stretch(f"{name} past a slice's edge", name, edge, odd=False)
+
+    def small_and_odd(self) -> dict[str, Iterator[Values]]:
+        """Return inputs to measure, the most telling first, in case the model rejects some."""
+        base, table = self._sizes, self._generator.sizes
+        lengths = {name: base[name] for name in self._lengths if base[name]}
+        batches = {name: min(base[name], 1) for name in self._free if name not in self._lengths}
+        short = [{n: min(size, length) for n, length in lengths.items()} for size in _SHORT]
+        longest = max(lengths or batches, key=base.__getitem__)
+        twins = [name for name in lengths or batches if base[name] == base[longest]]
+        changes = {
+            "small": [batches | sizes for sizes in (*short, {})],
+            "odd": [dict.fromkeys(twins, _above(base[longest], stride)) for stride in _STRIDES],
+        }
+        sized = {kind: [table.changed(base, c) for c in listed] for kind, listed in changes.items()}
+        return {
+            kind: map(self._resized, [sizes for sizes in listed if sizes != base])
+            for kind, listed in sized.items()
+        }
 
     def empty(self) -> None:
         for name in self._free[:_MOST_DIMS]:

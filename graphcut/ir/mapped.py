@@ -3,6 +3,10 @@
 onnxruntime packs, folds and reorders constants into private copies. A weight that is read through
 a `Reshape` whose target is computed at run time is no constant to it, and the `Reshape` is a view.
 In memory a model has no such views, only a mark on each weight, so no pass has to step around them.
+
+A weight that the file holds packed is packed once more while loading, and that copy freed. Before
+release 2.38, glibc then keeps a hole of its size in the heap, until its cache of small chunks is
+full. So tiny products come first, as *primers*: packing them fills that cache.
 """
 
 from __future__ import annotations
@@ -13,10 +17,11 @@ from collections.abc import Iterator, Mapping
 from graphcut.ir import walk
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
+from graphcut.ir.stored import stored, tensor_bytes
 from graphcut.plan.dag import stable_order
 
-#: The ops that a view adds.
-OPS = frozenset({"Cast", "Constant", "Mul", "Reshape", "Size"})
+#: The ops that views and primers add.
+OPS = frozenset({"Add", "Cast", "Constant", "MatMul", "Mul", "Reshape", "Size"})
 PREFIX = "graphcut.mapped."
 _MARK = "graphcut.mapped"
 _T = pb.TensorProto
@@ -34,12 +39,21 @@ _SIZED = (
 )
 #: The first opsets in which `Mul` broadcasts, and in which `Reshape` takes bfloat16.
 _BROADCASTS, _BFLOAT16 = 7, 13
+#: The primers of a graph, and the size of a packed weight whose holes are worth them.
+_PRIMERS, _WORTH_PRIMING = 40, 256 << 10
 #: Ops whose results may be no tensors, which `Size` cannot read.
 _ANY_RESULT = ("If", "Loop", "Identity", "Optional", "SplitToSequence")
 
 
 def is_marked(tensor: pb.TensorProto) -> bool:
     return any(entry.key == _MARK for entry in tensor.metadata_props)
+
+
+def _needs_primers(tensor: pb.TensorProto) -> bool:
+    keys = (walk.text(entry.key) for entry in tensor.external_data)
+    return (
+        any(key.startswith("prepacked_") for key in keys) and tensor_bytes(tensor) >= _WORTH_PRIMING
+    )
 
 
 def mark(tensor: pb.TensorProto) -> None:
@@ -75,8 +89,8 @@ def _source(proto: pb.ModelProto) -> str:
 
 def take_views(proto: pb.ModelProto) -> None:
     """Remove the views from a model that was read, and mark their weights."""
-    scopes = list(_scopes(proto.graph))
-    for graph, constants in scopes:
+    graphs = list(scopes(proto))
+    for graph, constants in graphs:
         views: dict[str, str] = {}
         for node in filter(_is_ours, graph.node):
             source = views.get(first := node.input[0] if node.input else "", first)
@@ -87,7 +101,7 @@ def take_views(proto: pb.ModelProto) -> None:
         for name in views.values():
             mark(constants[name])
         walk.rename_reads(graph.node, views)
-    for graph, _ in reversed(scopes):
+    for graph, _ in reversed(graphs):
         _drop_unread(graph)
 
 
@@ -113,25 +127,41 @@ def _drop_unread(graph: pb.GraphProto) -> None:
     walk.drop(graph.value_info, lambda value: is_idle(value.name))
 
 
-def _scopes(main: pb.GraphProto) -> Iterator[tuple[pb.GraphProto, Mapping[str, pb.TensorProto]]]:
-    """Yield each graph, outermost first, with the weights that its nodes can read."""
-    queue: list[tuple[pb.GraphProto, Mapping[str, pb.TensorProto]]] = [(main, {})]
+def scopes(proto: pb.ModelProto) -> Iterator[tuple[pb.GraphProto, Mapping[str, pb.TensorProto]]]:
+    """Yield each graph, outermost first, with the weights that it can read and no feed replaces."""
+    queue: list[tuple[pb.GraphProto, Mapping[str, pb.TensorProto]]] = [(proto.graph, {})]
     for graph, outer in queue:
         own = {v.name for v in graph.input}.union(n for node in graph.node for n in node.output)
         visible = {name: t for name, t in outer.items() if name not in own} | constants_of(graph)
+        for value in graph.input if proto.ir_version >= 4 else ():
+            visible.pop(value.name, None)
         yield graph, visible
         queue += [(body, visible) for node in graph.node for body in walk.bodies(node.attribute)]
 
 
+def copied_by_optimiser(proto: pb.ModelProto) -> Iterator[pb.TensorProto]:
+    """Yield the weights on disk that onnxruntime is likely to fold, widen or reorder."""
+    for graph, constants in scopes(proto):
+        for node in graph.node:
+            op, reads = op_of(node), list(filter(None, node.input))
+            if op.lookup or op.reads_shape or op.quantisation:
+                continue
+            copies = node.op_type == "Conv" or all(name in constants for name in reads)
+            for tensor in (constants[name] for name in reads if name in constants):
+                if (copies or tensor.data_type == _T.FLOAT16) and stored(tensor):
+                    yield from [tensor] * (tensor.data_type <= _T.BFLOAT16)
+
+
 def add_views(proto: pb.ModelProto) -> None:
     """Make each reader of a marked weight read a view of it, and remove the marks."""
-    marked = [tensor for tensor, _ in walk.all_tensors(proto) if is_marked(tensor)]
-    if marked and can_view(proto):
+    tensors = [tensor for tensor, _ in walk.all_tensors(proto)]
+    marked = list(filter(is_marked, tensors))
+    if (marked or any(map(_needs_primers, tensors))) and can_view(proto):
         taken = {name for node in walk.all_nodes(proto) for name in (node.name, *node.output)}
         numbered = (f"{PREFIX}{number}" for number in itertools.count())
         names = (name for name in numbered if name not in taken)
         size = _node("Size", [_source(proto)], next(names))
-        writers = [_Views(graph, visible, names) for graph, visible in _scopes(proto.graph)]
+        writers = [_Views(graph, visible, names) for graph, visible in scopes(proto)]
         for writer in writers:
             writer.plan(size.output[0])
         if any(size.output[0] in node.input for writer in writers for node in writer.nodes):
@@ -168,6 +198,9 @@ class _Views:
 
     def plan(self, size: str) -> None:
         """Point the readers at views, whose targets follow from `size` or from an activation's."""
+        read = {name for node in self._graph.node if not op_of(node).lookup for name in node.input}
+        if any(_needs_primers(self._constants[name]) for name in read & self._constants.keys()):
+            self._prime(size)
         marked = {name for name, tensor in self._constants.items() if is_marked(tensor)}
         anchors = self._anchors(marked) if marked else {}
         for node in self._graph.node:
@@ -213,15 +246,33 @@ class _Views:
             self._made[key] = name
         return self._made[key]
 
+    def _constant(self, value: pb.TensorProto) -> str:
+        if (key := (value.SerializeToString(),)) not in self._made:
+            self.nodes.append(_node("Constant", [], name := next(self._names)))
+            self.nodes[-1].attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=value)
+            self._made[key] = name
+        return self._made[key]
+
+    def _prime(self, size: str) -> None:
+        def matrix(number: int) -> str:
+            """Each differs from the others, or onnxruntime would merge them."""
+            return self._constant(
+                pb.TensorProto(data_type=_T.FLOAT, dims=[1, 1], float_data=[1 / number])
+            )
+
+        value = self._once("Add", self._once("Cast", size, to=_T.FLOAT), matrix(2))
+        for number in range(_PRIMERS):
+            value = self._once("MatMul", value, matrix(3 + number))
+
     def _view(self, name: str, scalar: str) -> str:
         """A target of zeros keeps every size."""
         tensor = self._constants[name]
-        if (rank := (len(tensor.dims),)) not in self._made:
-            self.nodes.append(_node("Constant", [], zeros := next(self._names)))
-            value = pb.TensorProto(data_type=_T.INT64, dims=rank, int64_data=[0] * rank[0])
-            self.nodes[-1].attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=value)
-            self._made[rank] = zeros
-        target, count = self._once("Mul", scalar, self._made[rank]), len(self.nodes)
+        zeros = self._constant(
+            pb.TensorProto(
+                data_type=_T.INT64, dims=[len(tensor.dims)], int64_data=[0] * len(tensor.dims)
+            )
+        )
+        target, count = self._once("Mul", scalar, zeros), len(self.nodes)
         view = self._once("Reshape", name, target)
         if len(self.nodes) > count:  # fusions need the shape
             declared = self._graph.value_info.add(name=view).type.tensor_type

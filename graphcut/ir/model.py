@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -62,6 +62,14 @@ class Model:
 
     def with_pins(self, tensors: Iterable[str]) -> Model:
         return replace(self, pins=tuple(tensors), path=None)
+
+    def with_storage(self, change: Callable[[pb.TensorProto], None]) -> Model:
+        """Return the same model after `change` has set how each of its weights is stored."""
+        proto = walk.copied(self.proto)
+        for tensor, movable in walk.all_tensors(proto):
+            if movable:
+                change(tensor)
+        return self if proto == self.proto else replace(self, proto=proto, path=None)
 
     def unindexed(self) -> Model:
         """Return the same model for keeping: an index takes several times the graph's memory."""

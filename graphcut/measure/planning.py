@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from graphcut.analysis.infer import concrete_facts
 from graphcut.errors import CheckError
 from graphcut.inputs.samples import Samples
 from graphcut.inputs.sizes import PLANNING, dims_of
+from graphcut.inputs.vary import Variations
 from graphcut.ir import walk
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
@@ -54,6 +55,11 @@ class PlanningInputs:
                 yield sizes, {}
 
     @property
+    def model(self) -> Model:
+        """The command's model, as its file has it."""
+        return self._samples.model
+
+    @property
     def dims(self) -> dict[str, int]:
         return self._chosen[0]
 
@@ -64,6 +70,13 @@ class PlanningInputs:
         with suppress(CheckError):
             return self._samples.generator.values(self.dims, PLANNING)
         return {}
+
+    def other_sizes(self) -> Mapping[str, Iterable[Values]]:
+        """Return small inputs and odd ones to try in turn, if the model has a dynamic dimension."""
+        generator = self._samples.small().generator
+        if not (generator.sizes.free and self.feeds):
+            return {}
+        return Variations(generator, self.feeds, self.dims, lambda *_: True).small_and_odd()
 
     def facts(self, model: Model) -> Facts:
         """Return the shapes in the command's model, or in one that was made from it."""

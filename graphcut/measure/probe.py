@@ -90,7 +90,7 @@ class Probe:
         return found.seconds()
 
     def _trace(self, model: Model) -> Trace | None:
-        if self._can_run(model):
+        if self.can_run(model):
             progress.step("tracing the model")
             try:
                 return trace(self.runtime, model, self.feeds)
@@ -155,14 +155,15 @@ class Probe:
     ) -> Observation | None:
         """Load a model, if it loads. With `run`, measure it, unless that is off or fails."""
         provider = self.provider or self.runtime.host
-        run = run and self._can_measure() and self._can_run(model)
+        run = run and self._can_measure() and self.can_run(model)
         if not provider.writes_graph:
             return self._as_written(model, provider)
         progress.step("measuring memory" if run else "asking onnxruntime what it fuses")
         ran = None
+        saved: child.Saved = "places" if provider.is_host else "weights"
         try:
             with self.runtime.open(
-                model, level, profile=run, save=True, provider=provider
+                model, level, profile=run, save=True, saved=saved, packs=run, provider=provider
             ) as session:
                 proto = read_optimised(session.folder / "optimised.onnx")
                 store_control_edges(proto, [])
@@ -204,7 +205,7 @@ class Probe:
 
     def outputs(self, model: Model) -> Mapping[str, Any]:
         """Return what a part gives to later ones, if those are to be measured."""
-        if self.may_measure and self.provider and self._can_run(model):
+        if self.may_measure and self.provider and self.can_run(model):
             with suppress(RunError), self.runtime.open(model, provider=self.provider) as session:
                 return session.run(self.feeds)
         return {}
@@ -215,7 +216,7 @@ class Probe:
         inputs = sum(facts[value.name].size or 0 for value in model.inputs)
         return inputs + default_peak(model.unindexed(), facts) > machine_memory()
 
-    def _can_run(self, model: Model) -> bool:
+    def can_run(self, model: Model) -> bool:
         if self.too_large(model):
             self._failed("", RunError("out of memory"))
             return False

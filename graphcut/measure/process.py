@@ -1,74 +1,181 @@
-"""What a user's process pays for a model: its growth, and the time of a run."""
+"""What a user's process pays for a model, in a session with no option changed."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack, closing, suppress
-from typing import NamedTuple
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from graphcut import progress
+from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.stored import is_external, stored
 from graphcut.measure.probe import Probe
+from graphcut.ort import child
+from graphcut.ort.providers import Use
+from graphcut.ort.sessions import Session
 from graphcut.ort.worker import RunError, Worker
 
-#: Two models run in turn at least and at most this often. In between, they go on for this many
-#: seconds, or for longer while the second seems too slow, as noise only ever adds time.
-_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 200
-_SECONDS, _SECONDS_IF_SLOW = 0.5, 8.0
-#: After this many rounds, a ratio this far above the limit is no noise.
-_SURE_ROUNDS, _NOISE = 6, 1.15
+#: The memory pattern takes its block in the second run, and the third shows the steady state.
+RUNS = 3
+#: Linux keeps no high-water mark of private memory, so it is sampled at this interval, in seconds.
+_INTERVAL = 0.001
+#: Short runs are repeated for this many seconds, and at most this often, to find the quickest.
+_TIMING_SECONDS, _MOST_RUNS = 0.4, 200
+#: A run says little if its threads waited for a core for this share of its time.
+_WAITING = 0.1
 
 
-class ProcessCost(NamedTuple):
-    #: None where the system does not tell, or the tensors are on a device.
-    growth: int | None
+@dataclass(frozen=True)
+class ProcessMemory:
+    """What a model adds to a process. Private memory is what the system cannot take back."""
+
+    #: The most private bytes at any moment, from loading to the third run.
+    private_bytes: int
+    #: The most while loading, what the loaded session holds, and what the runs add to that.
+    loading_bytes: int
+    weights_bytes: int
+    run_bytes: int
+    #: Whether these are from a real process, and no estimates.
+    measured: bool
+    #: The pages of files that the runs touch. Processes share them, and the system can drop them.
+    mapped_bytes: int | None = None
+    file_bytes: int | None = None
+    load_seconds: float | None = None
+    #: The time of a run that has to read the mapped weights from the disk.
+    cold_seconds: float | None = None
+
+
+class Timing(NamedTuple):
     seconds: float
+    #: Whether other work kept it from the cores.
+    disturbed: bool
 
 
-def process_cost(probe: Probe, model: Model) -> ProcessCost | None:
-    """Run a model in a process of its own, in a session with no option changed."""
-    if not (provider := probe.provider):
+@dataclass(frozen=True)
+class ProcessCost:
+    #: None where the system does not tell, or the tensors are on a device.
+    memory: ProcessMemory | None
+    #: The quickest run.
+    time: Timing
+
+
+class _Sampler:
+    """Watches a process's memory from outside, which onnxruntime cannot hold up."""
+
+    def __init__(self, pid: int | None) -> None:
+        self._status, self._most, self._lock = Path(f"/proc/{pid}/status"), 0, threading.Lock()
+        self._empty = self._read()
+
+    @property
+    def works(self) -> bool:
+        return "RssAnon" in self._empty
+
+    def _read(self) -> dict[str, int]:
+        with suppress(OSError):
+            sizes = re.findall(r"(Rss\w+):\s*(\d+) kB", self._status.read_text(errors="replace"))
+            return {key: int(size) * 1024 for key, size in sizes}
+        return {}
+
+    def added(self, key: str = "RssAnon") -> int:
+        return max(self._read().get(key, 0) - self._empty.get(key, 0), 0)
+
+    def most(self) -> int:
+        """Return the most private bytes added so far."""
+        with self._lock:
+            self._most = max(self._most, self.added())
+            return self._most
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def sample() -> None:
+            while self.works and not done.wait(_INTERVAL):
+                self.most()
+
+        thread = threading.Thread(target=sample, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+class Process(ExitStack):
+    """A new process with one model loaded. Its methods raise `RunError` if that does not run."""
+
+    def __init__(self, probe: Probe, model: Model, use: Use = "stock") -> None:
+        super().__init__()
+        self._probe, self._model, self._use = probe, model, use
+        provider = probe.provider or probe.runtime.host
+        self._worker = self.enter_context(closing(Worker(provider.environment.python)))
+        self._provider, self._session = provider, None
+
+    _session: Session | None
+
+    def _hold(self, feeds: Mapping[str, Any]) -> None:
+        names = {value.name for value in self._model.feedable}
+        self._worker.call(child.hold, {n: value for n, value in feeds.items() if n in names})
+
+    def load(self, feeds: Mapping[str, Any]) -> None:
+        self._hold(feeds)
+        self._sampler = _Sampler(self._worker.pid)
+        opening = self._probe.runtime.open(
+            self._model, "default", provider=self._provider, use=self._use, worker=self._worker
+        )
+        with self._sampler.sampling():
+            self._session = self.enter_context(opening)
+        self._loading, self._loaded = self._sampler.most(), self._sampler.added()
+
+    def time(self) -> Timing:
+        assert self._session
+        seconds, waited = self._session.time()
+        return Timing(seconds, waited > seconds * _WAITING)
+
+    def cost(self, feeds: Mapping[str, Any] | None = None, runs: int = RUNS) -> ProcessCost:
+        """Run on the inputs that it was loaded with, or on others. Memory is the most so far."""
+        if feeds is not None:
+            self._hold(feeds)
+        sampler, started = self._sampler, time.perf_counter()
+        with sampler.sampling():
+            times = [self.time() for _ in range(runs)]
+        most, mapped = sampler.most(), sampler.added("RssFile")
+        after_runs = max(sampler.added(), most if most > self._loading else 0)
+        while (
+            time.perf_counter() - started < _TIMING_SECONDS and runs > 1 and len(times) < _MOST_RUNS
+        ):
+            times.append(self.time())
+        if not (sampler.works and self._provider.is_host):
+            return ProcessCost(None, min(times))
+        assert self._session
+        sizes = most, self._loading, self._loaded, max(after_runs - self._loaded, 0)
+        memory = ProcessMemory(*sizes, True, mapped, load_seconds=self._session.load_seconds)
+        return ProcessCost(memory, min(times))
+
+    def with_cold_run(self, cost: ProcessCost) -> ProcessCost:
+        tensors = (tensor for tensor, _ in walk.all_tensors(self._model.proto))
+        files = {where.file for t in tensors if is_external(t) and (where := stored(t))}
+        if not (files and cost.memory and self._session):
+            return cost
+        return replace(
+            cost, memory=replace(cost.memory, cold_seconds=self._session.time_cold(files))
+        )
+
+
+def process_cost(probe: Probe, model: Model, cold: bool = False) -> ProcessCost | None:
+    """Return what a model costs on the planning inputs, if it runs."""
+    if not (probe.may_measure and probe.provider and probe.can_run(model)):
         return None
     progress.step("measuring a process with default options")
-    with (
-        suppress(RunError),
-        closing(Worker(provider.environment.python)) as worker,
-        probe.runtime.open(
-            model, "default", provider=provider, use="stock", worker=worker
-        ) as session,
-    ):
-        growth, seconds = session.growth_and_time(probe.feeds)
-        return ProcessCost(growth if provider.is_host else None, seconds)
+    with suppress(RunError), Process(probe, model) as process:
+        process.load(probe.feeds)
+        cost = process.cost()
+        return process.with_cold_run(cost) if cold else cost
     return None
-
-
-def slowdown(probe: Probe, before: Model, after: Model, limit: float) -> float | None:
-    """Return the ratio of the quickest runs. On the CPU they are timed in CPU time on one thread,
-    which other work on the machine disturbs least."""
-    if not (provider := probe.provider):
-        return None
-    progress.step("measuring time")
-    with suppress(RunError), ExitStack() as stack:
-        sessions = [
-            stack.enter_context(probe.runtime.open(m, "default", provider=provider, use="time"))
-            for m in (before, after)
-        ]
-        times: list[list[float]] = [[], []]
-        for done in range(1, _MOST_ROUNDS + 1):
-            for session, taken in zip(sessions, times, strict=True):
-                taken.append(session.time(probe.feeds, provider.is_host))
-            ratio = min(times[1]) / min(times[0]) if min(times[0]) else 1.0
-            in_doubt = ratio > limit and (done < _SURE_ROUNDS or ratio < limit * _NOISE)
-            spent = sum(map(sum, times))
-            if done >= _FEWEST_ROUNDS and spent > (_SECONDS_IF_SLOW if in_doubt else _SECONDS):
-                break
-        return ratio
-    return None
-
-
-def process_costs(
-    probe: Probe, before: Model, after: Model
-) -> tuple[ProcessCost, ProcessCost] | tuple[None, None]:
-    """Return the costs of a model and of its rewrite, if both run."""
-    old = process_cost(probe, before)
-    new = old and (old if after is before else process_cost(probe, after))
-    return (old, new) if old and new else (None, None)

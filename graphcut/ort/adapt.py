@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from graphcut.ir import walk
+from graphcut.ir import mapped, walk
 from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import BITS
+from graphcut.ir.stored import BITS, stored
 
 _T = pb.TensorProto
 #: Element types that numpy lacks. They travel as float32, which holds each of them exactly.
@@ -76,6 +76,22 @@ def adapted(
         graph.node.append(_cast(name, wide_name(name), _T.FLOAT))
         graph.output.add(name=wide_name(name))
     return proto
+
+
+def left_on_disk(model: Model, viewed: bool) -> Model:
+    """Return the model with its large weights as external data, in the files that they are in.
+
+    With `viewed`, those that an optimisation would copy are read through views.
+    """
+    copied = set(map(stored, mapped.copied_by_optimiser(model.proto) if viewed else ()))
+
+    def leave(tensor: pb.TensorProto) -> None:
+        if where := stored(tensor):
+            tensor.data_location = _T.EXTERNAL
+            if where in copied:
+                mapped.mark(tensor)
+
+    return model.with_storage(leave)
 
 
 def _cast(source: str, target: str, element: int) -> pb.NodeProto:

@@ -9,12 +9,13 @@ import errno
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from graphcut.ort import devices, meter
 from graphcut.ort.assignment import Assignment, is_recorded, read_assignment
@@ -24,6 +25,8 @@ from graphcut.ort.providers import Provider, Use
 
 #: onnxruntime's log levels for everything, and for fatal errors only. Errors reach us as exceptions.
 _LOG_VERBOSE, _LOG_FATAL = 0, 4
+
+Saved = Literal["weights", "packed", "places"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Spec:
     profile: str = ""
     #: Write the optimised model here.
     save: str = ""
+    #: What that holds of the weights: a copy, a copy with their packed forms, or only their places.
+    saved: Saved = "weights"
+    #: False leaves weights as they are in the file. Packing copies them, and pays over many runs.
+    packs: bool = True
     use: Use = "check"
     #: Find out which nodes are on the CPU only because onnxruntime prefers them there.
     reasons: bool = False
@@ -51,6 +58,7 @@ class Loaded:
     declared: dict[str, tuple[str, list[Any]]]
     #: None on the CPU provider.
     assignment: Assignment | None
+    seconds: float
 
 
 class NotLoadedError(RuntimeError):
@@ -131,8 +139,6 @@ def session_options(spec: Spec, profile_name: str = "profile") -> Any:
     options.log_severity_level = _LOG_FATAL
     if spec.use == "stock":
         return options
-    if spec.use == "time":
-        options.intra_op_num_threads = 1
     levels = runtime.GraphOptimizationLevel
     if spec.optimise != "default":
         level = levels.ORT_DISABLE_ALL if spec.optimise == "off" else levels.ORT_ENABLE_EXTENDED
@@ -143,7 +149,7 @@ def session_options(spec: Spec, profile_name: str = "profile") -> Any:
     options.enable_cpu_mem_arena = bool(spec.profile) or spec.use in ("check", "serve")
     # Each session has its own threads, which would otherwise spin while the next part runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if spec.use == "once":  # packing copies the weights, and pays only over many runs
+    if spec.use == "once" or not spec.packs:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if spec.profile:
         options.enable_profiling = True
@@ -151,30 +157,48 @@ def session_options(spec: Spec, profile_name: str = "profile") -> Any:
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if spec.save:
         options.optimized_model_filepath = native(spec.save)
+    if spec.save and spec.saved != "places":
         entry = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(entry, "optimised.data")
+    if spec.save and spec.saved == "packed":
+        entry = "session.save_external_prepacked_constant_initializers"
+        options.add_session_config_entry(entry, "1")
     return options
 
 
 _sessions: dict[int, Any] = {}
+_held: dict[str, Any] = {}
 
 
 def load(key: int, spec: Spec) -> Loaded:
+    start = time.perf_counter()
     session, assignment = open_assigned(spec)
-    _sessions[key] = session
-    return Loaded({out.name: (out.type, out.shape) for out in session.get_outputs()}, assignment)
+    _sessions[key], seconds = session, time.perf_counter() - start
+    declared = {out.name: (out.type, out.shape) for out in session.get_outputs()}
+    return Loaded(declared, assignment, seconds)
 
 
 def run(key: int, feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     return list(_sessions[key].run(list(names), dict(feeds)))
 
 
-def time_run(key: int, feeds: Mapping[str, Any], cpu_time: bool) -> float:
-    return meter.timed(lambda: _sessions[key].run(None, feeds), cpu_time)
+def hold(feeds: Mapping[str, Any]) -> None:
+    """Keep the inputs of timed runs, which are no part of a model's memory."""
+    ort().set_default_logger_severity(_LOG_FATAL)  # this sets up what all sessions share
+    _held.clear()
+    _held.update(feeds)
 
 
-def growth_and_time(key: int, feeds: Mapping[str, Any]) -> tuple[int | None, float]:
-    return meter.growth_and_time(_sessions[key], feeds)
+def _run_on_held(key: int) -> Callable[[], object]:
+    return partial(_sessions[key].run, None, _held)
+
+
+def time_run(key: int) -> tuple[float, float]:
+    return meter.timed(_run_on_held(key))
+
+
+def time_cold_run(key: int, files: Collection[str]) -> float | None:
+    return meter.cold_run(_run_on_held(key), files)
 
 
 def profile(key: int) -> list[Step]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import json
+import mmap
 import os
-import re
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,6 @@ import numpy as np
 
 from graphcut.ort.native import ort
 
-#: The memory pattern takes its block in the second run, and the third shows the steady time.
-_RUNS = 3
 #: An arena splits a chunk rather than waste this many bytes of it, which is its smallest size.
 _ARENA_GRAIN = 256
 #: The model `y = ConstantOfShape(n)`, as this process cannot import onnx.
@@ -65,24 +63,40 @@ def profile_events(session: Any) -> list[dict[str, Any]]:
     return events
 
 
-def timed(run: Callable[[], object], cpu_time: bool) -> float:
-    clock = time.process_time if cpu_time else time.perf_counter
-    start = clock()
+def timed(run: Callable[[], object]) -> tuple[float, float]:
+    """Return the seconds that `run` takes, and those that its threads wait for a core."""
+    waited, start = _waited(), time.perf_counter()
     run()
-    return clock() - start
+    return time.perf_counter() - start, _waited() - waited
 
 
-def growth_and_time(session: Any, feeds: Mapping[str, Any]) -> tuple[int | None, float]:
-    """Return the resident bytes that a few runs add, if Linux tells, and the quickest run's time."""
-    feeds, loaded = copy.deepcopy(dict(feeds)), None  # shared pages would count when first read
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)  # or a run could hide in freed memory
-        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-        loaded = _resident("VmRSS")
-    seconds = min(timed(lambda: session.run(None, feeds), False) for _ in range(_RUNS))
-    return None if loaded is None else max(_resident("VmHWM") - loaded, 0), seconds
+def _waited() -> float:
+    """Only Linux tells how long threads were ready to run while others had the cores."""
+    total = 0
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError, IndexError):
+            total += int((thread / "schedstat").read_text().split()[1])
+    return total / 1e9
 
 
-def _resident(key: str) -> int:
-    (kibibytes,) = re.findall(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+def cold_run(run: Callable[[], object], files: Collection[str]) -> float | None:
+    """Return the seconds of a run that reads `files` from the disk; None if they stay in memory."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            addresses, *_, name = line.split(maxsplit=5)
+            if os.fsdecode(name) in files:  # the cache keeps a page for as long as it is mapped
+                start, end = (int(address, 16) for address in addresses.split(b"-"))
+                place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+                ctypes.CDLL(None).madvise(*place, mmap.MADV_DONTNEED)
+        for file in files:
+            with open(file, "rb") as stream:
+                os.fdatasync(stream)
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        seconds, _ = timed(run)
+        return seconds if resource.getrusage(resource.RUSAGE_SELF).ru_inblock > blocks else None
+    return None

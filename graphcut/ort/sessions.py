@@ -16,9 +16,10 @@ from graphcut.errors import CheckError, InputError
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ort import child
-from graphcut.ort.adapt import NARROW, Seeds, adapted, unseeded, wide_name
+from graphcut.ort.adapt import NARROW, Seeds, adapted, left_on_disk, unseeded, wide_name
 from graphcut.ort.assignment import Assignment
 from graphcut.ort.finder import Finder, Setup
+from graphcut.ort.machine import is_large
 from graphcut.ort.providers import AUTO, CPU, Provider, Use
 from graphcut.ort.worker import RunError, Worker
 from graphcut.storage.guard import writing
@@ -66,6 +67,7 @@ class Session:
     folder: Path
     #: Which nodes the provider took; None on the CPU.
     assignment: Assignment | None
+    load_seconds: float
 
     def __post_init__(self) -> None:
         self._start = self._worker.starts
@@ -83,11 +85,12 @@ class Session:
             zip(wanted, self._worker.call(child.run, self._key, feeds, fetched), strict=False)
         )
 
-    def time(self, values: Mapping[str, Any], cpu_time: bool) -> float:
-        return self._worker.call(child.time_run, self._key, self._feeds(values), cpu_time)
+    def time(self) -> tuple[float, float]:
+        """Run on the inputs that its worker holds; return what `meter.timed` does."""
+        return self._worker.call(child.time_run, self._key)
 
-    def growth_and_time(self, values: Mapping[str, Any]) -> tuple[int | None, float]:
-        return self._worker.call(child.growth_and_time, self._key, self._feeds(values))
+    def time_cold(self, files: Collection[str]) -> float | None:
+        return self._worker.call(child.time_cold_run, self._key, files)
 
     def _feeds(self, values: Mapping[str, Any]) -> Values:
         return {name: value for name, value in values.items() if name in self._inputs}
@@ -172,6 +175,8 @@ class Runtime:
         expose: Collection[str] = (),
         profile: bool = False,
         save: bool = False,
+        saved: child.Saved = "weights",
+        packs: bool = True,
         provider: Provider | None = None,
         reasons: bool = False,
         use: Use = "check",
@@ -180,9 +185,14 @@ class Runtime:
         """Load a model, with the values in `expose` as further outputs.
 
         With `save`, the session's folder gets the optimised model as `optimised.onnx`.
+        Large weights stay mapped and unpacked, unless `use` asks for a session as users open it.
         """
         provider = provider or self.provider
         key, worker = next(self._keys), worker or self.finder.worker(provider.environment)
+        as_is = use in ("stock", "once") or (save and saved != "places")
+        lean = provider.is_host and not as_is and is_large(model.weight_bytes())
+        if lean or saved == "places":
+            model = left_on_disk(model, viewed=lean)
         cleanup = ExitStack()
         scratch = cleanup.enter_context(temporary_folder())
 
@@ -198,6 +208,8 @@ class Runtime:
                 data,
                 profile=str(scratch) if profile else "",
                 save=str(scratch / "optimised.onnx") if save else "",
+                saved=saved,
+                packs=packs and not lean,
                 use="measure" if profile else use,
                 reasons=reasons,
             )
@@ -212,7 +224,7 @@ class Runtime:
 
         try:
             inputs = {value.name for value in model.feedable}
-            seeds = Seeds(self.seed, self._unmatched)
+            seeds = None if use == "stock" else Seeds(self.seed, self._unmatched)
             loaded = load(adapted(model, seeds, expose))
             declared = loaded.declared
             narrow = [name for name, (kind, _) in declared.items() if element_named(kind) in NARROW]
@@ -220,7 +232,9 @@ class Runtime:
                 worker.call(child.close, key)
                 load(adapted(model, seeds, expose, narrow))
             wide = {name: wide_name(name) for name in narrow}
-            yield Session(worker, key, inputs, wide, declared, scratch, loaded.assignment)
+            yield Session(
+                worker, key, inputs, wide, declared, scratch, loaded.assignment, loaded.seconds
+            )
         finally:
             with cleanup, suppress(RunError):
                 if worker.running:

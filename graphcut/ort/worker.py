@@ -91,6 +91,10 @@ class Worker:
         """A fork needs a child of its own, or it would read its parent's replies."""
         return self._process is not None and self._owner == os.getpid()
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
     def call(self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
         """Return `function(*arguments, **keywords)`, as computed in the child."""
         self.start()

@@ -13,13 +13,36 @@ from collections.abc import Callable
 
 from graphcut.ir import walk
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import Stored
+from graphcut.ir.stored import MARK, Stored, stored
 
 _RANGE = re.compile(r"(?<=\|)(\d+);(\d+)(?=;)")
+#: In memory only: the key under which a copy has the handle of the bytes that it was made from.
+ORIGIN = "graphcut.origin"
+
+
+def adopt(tensor: pb.TensorProto, packed: pb.TensorProto) -> None:
+    """Point a weight at a copy of it that has packed forms beside it."""
+    source = tensor.raw_data.hex()
+    del tensor.external_data[:]
+    tensor.external_data.extend(packed.external_data)
+    tensor.external_data.add(key=ORIGIN, value=source)
+    tensor.raw_data = packed.raw_data
+
+
+def origin(tensor: pb.TensorProto) -> Stored | None:
+    """Return where a weight's bytes first came from, as other weights may share those."""
+    for entry in tensor.external_data:
+        if entry.key == ORIGIN and walk.text(entry.value).startswith(MARK.hex()):
+            return Stored.parse(bytes.fromhex(entry.value))
+    return stored(tensor)
 
 
 def _entries(tensor: pb.TensorProto) -> list[pb.StringStringEntryProto]:
     return [e for e in tensor.external_data if walk.text(e.key).startswith("prepacked_")]
+
+
+def has_any(tensor: pb.TensorProto) -> bool:
+    return bool(_entries(tensor))
 
 
 def ranges(tensor: pb.TensorProto, file: str) -> list[Stored]:

@@ -11,14 +11,14 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 
 from graphcut import progress
-from graphcut.errors import InputError, some
+from graphcut.errors import GraphError, InputError, some
 from graphcut.ir import mapped, walk
 from graphcut.ir.model import Model, store_control_edges
 from graphcut.ir.pins import take_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import Stored, is_external, packed_bytes
 from graphcut.plan.dag import CycleError, stable_order
-from graphcut.storage import prepacked, textual, wire
+from graphcut.storage import prepacked, raw_names, textual, wire
 from graphcut.storage.manifest import MANIFEST
 
 #: The most that one protobuf holds.
@@ -33,19 +33,25 @@ _LFS = b"version https://git-lfs"
 
 
 def read_model(
-    path: str | os.PathLike[str], lost_edge: Callable[[str], None] | None = None
+    path: str | os.PathLike[str],
+    lost_edge: Callable[[str], None] | None = None,
+    mend: Callable[[pb.ModelProto], bool] | None = None,
 ) -> Model:
     """Open and check a model. Its large weights stay on disk.
 
     With `lost_edge`, a control edge whose node is gone is reported there, and is no error.
+    `mend` may change the protobuf before it is checked, and returns whether it did.
     """
     path = Path(path)
     progress.step(f"reading {path.name}")
     try:
         proto, data = read_proto(path)
+        raw_names.escape_names(proto)
         loadable = None if _is_text(path) else path  # onnxruntime reads only binary files
         if b"location" in data or b"\x70\x01" in data:  # a key, or data_location = EXTERNAL
             _find_external_data(proto, path)
+        if mend and mend(proto):
+            loadable = None
         if lost_edge:
             _drop_lost_edges(proto, path, lost_edge)
         pins = take_pins(proto) if b"graphcut.pin." in data else []
@@ -54,15 +60,15 @@ def read_model(
         model = Model(proto, pins, loadable)
         del data
         _check_calls(proto)
-        owners: list[pb.ModelProto | pb.FunctionProto] = [proto, *proto.functions]
-        if not all(walk.is_text(opset.domain) for owner in owners for opset in owner.opset_import):
-            raise InputError("an opset has a name that is not UTF-8")
         for graph in model.graphs():
             _ = graph.order
         if lost := [name for name in model.pins if name not in model.index.ids]:
             raise InputError(f"the value '{lost[0]}' is read by a pin, but nothing defines it")
     except InputError as error:
-        raise type(error)(f"{path}: {error}") from None
+        hint = ""
+        if isinstance(error, GraphError) and "defined twice" in str(error) and not mend:
+            hint = f"\nif both are the same, this mends it: graphcut edit {shlex.quote(str(path))} --fix"
+        raise type(error)(f"{path}: {error}{hint}") from None
     return model
 
 
@@ -186,7 +192,7 @@ def _check_calls(proto: pb.ModelProto) -> None:
     try:
         order = stable_order(calls)
     except CycleError as cycle:
-        names = " -> ".join(walk.text(list(known)[member][1]) for member in cycle.nodes[::-1])
+        names = " -> ".join(list(known)[member][1] for member in cycle.nodes[::-1])
         raise InputError(f"its functions call each other in a cycle: {names}") from None
     depth = [0] * len(calls)
     for function in order:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from graphcut.errors import InputError
 from graphcut.ir.model import Model
@@ -20,10 +21,11 @@ from graphcut.storage.edits import checksum
 from graphcut.storage.guard import check_output, owned_files, unread, writing
 from graphcut.storage.manifest import MANIFEST, Manifest, read_manifest
 from graphcut.storage.temporary import Watchdog
-from graphcut.storage.write import DATA_MARK, Storage, data_stem, write_model
+from graphcut.storage.write import DATA_MARK, Storage, data_stem, write_model, write_together
 
 #: How much of a target's name its hidden folder repeats: at 4 bytes each, a name still fits in 255.
 _NAME_CHARACTERS = 50
+SHARED_DATA = "weights.data"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -173,7 +175,7 @@ class StagedFolder:
         manifest: Manifest,
         models: list[Model],
         target: Path,
-        storage: Storage,
+        storage: Storage | Literal["shared"],
         folder: Path,
         watchdog: Watchdog,
     ) -> None:
@@ -181,11 +183,13 @@ class StagedFolder:
         self.target, self.path = target, folder / "new"
         self.path.mkdir()
         self._old = owned_files(target)
-        files, sums = [], {}
-        for name, model in zip(manifest.models(), models, strict=True):
-            written = write_model(model, self.path / name, storage)
-            files += [path.name for path in written]
-            sums[name] = checksum(written)
+        paths = dict(zip((self.path / name for name in manifest.models()), models, strict=True))
+        if storage == "shared":
+            written = write_together(paths, self.path / SHARED_DATA)
+        else:
+            written = [write_model(model, path, storage) for path, model in paths.items()]
+        files = list(dict.fromkeys(path.name for own in written for path in own))
+        sums = dict(zip(manifest.models(), map(checksum, written), strict=True))
         for name in files:
             if name not in self._old and os.path.lexists(target / name):
                 raise InputError(
@@ -243,7 +247,8 @@ class StagedFolder:
 
 @contextmanager
 def staged_folder(
-    manifest: Manifest, models: list[Model], target: Path, storage: Storage
+    manifest: Manifest, models: list[Model], target: Path, storage: Storage | Literal["shared"]
 ) -> Iterator[StagedFolder]:
+    """With `shared`, all models have their weights in one data file."""
     with _scratch(target if target.is_dir() else target.parent, target) as scratch:
         yield StagedFolder(manifest, models, target, storage, *scratch)

@@ -13,6 +13,9 @@ from slicing import feeds_for
 import graphcut
 from graphcut import InputError
 from graphcut.cli.group import invoke
+from graphcut.ir import walk
+from graphcut.measure.process import Timing
+from graphcut.measure.timing import Comparison
 
 LAYER = """
     [{s}q/MatMul] q{n} = MatMul(h{n}, wq)
@@ -49,7 +52,7 @@ def transformer(shape="B,S,16", opset=17):
 
 
 def ops(path):
-    return [node.op_type for node in onnx.load(path).graph.node]
+    return [node.op_type for node in walk.all_nodes(onnx.load(path))]
 
 
 def assert_equivalent(original, result, *all_sizes):
@@ -212,11 +215,28 @@ def test_use_limits_the_methods():
     assert report.measured_after <= report.measured_before
 
 
-def test_a_plan_that_is_too_slow_is_not_written(monkeypatch):
-    monkeypatch.setattr("graphcut.passes.memory.search.slowdown", lambda *_: 150.0)
-    result = graphcut.fit(transformer(), "out.onnx", **LONG, **ANY_TIME)
+def clock_shows(monkeypatch, ratio, disturbed):
+    times = Comparison(Timing(0.01, False), Timing(0.01 * ratio, disturbed))
+    monkeypatch.setattr("graphcut.passes.memory.fit.Comparison", lambda *_: times)
+    monkeypatch.setattr("graphcut.passes.memory.fit.in_turn", lambda *_: times)
+
+
+def test_a_plan_that_is_clearly_too_slow_is_not_written(monkeypatch):
+    clock_shows(monkeypatch, 150, disturbed=False)
+    result = graphcut.fit(transformer(), "out.onnx", use="chunk", **ANY_TIME, **LONG)
     assert result.fit.used == [] and ops("out.onnx") == ops("model.onnx")
     assert "150.00 times as long" in result.fit.obstacle
+
+
+def test_a_busy_machine_changes_nothing_in_the_file(monkeypatch, capsys):
+    arguments = ["fit", str(transformer()), "--dim", "B=1", "--dim", "S=512", "--max-slowdown", "9"]
+    clock_shows(monkeypatch, 1, disturbed=False)
+    assert invoke([*arguments, "-o", "quiet.onnx"]) == 0
+    assert "too busy to tell" not in capsys.readouterr().out
+    clock_shows(monkeypatch, 50, disturbed=True)
+    assert invoke([*arguments, "-o", "busy.onnx"]) == 0
+    assert "too busy to tell" in capsys.readouterr().out
+    assert onnx.load("busy.onnx") == onnx.load("quiet.onnx") != onnx.load("model.onnx")
 
 
 def test_slices_that_fail_the_check_are_left_out():
@@ -275,8 +295,10 @@ def test_what_it_prints(capsys):
     printed = capsys.readouterr().out
     for words in (
         "layers.0",
-        "peak, measured",
-        "growth of a default process",
+        "whole process, private",
+        "peak of activations, measured",
+        "at a small size, B=1, S=16",
+        "at an odd size, B=1, S=513",
         "within the budget",
     ):
         assert words in printed

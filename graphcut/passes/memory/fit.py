@@ -2,32 +2,50 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 from graphcut.analysis.order import best_order, default_peak
 from graphcut.analysis.timeline import Timeline, build_timeline
 from graphcut.errors import InputError
+from graphcut.ir import walk
 from graphcut.ir.contract import Contract
 from graphcut.ir.hidden import is_hidden
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
-from graphcut.measure.process import process_costs
+from graphcut.ir.stored import is_external, tensor_bytes
+from graphcut.measure.timing import Comparison, at_other_sizes, in_turn
 from graphcut.passes.memory import obstacle
 from graphcut.passes.memory.methods import METHODS, Goal, Limits, Solution
 from graphcut.passes.memory.recompute import Costs
 from graphcut.passes.memory.report import MemoryReport
 from graphcut.passes.memory.search import Search
+from graphcut.passes.memory.weights.method import Weights
+from graphcut.passes.memory.weights.plain import stored_as, with_constant_weights
+from graphcut.passes.memory.whole import WholeProcess
 from graphcut.passes.pipeline import Outcome, PassContext
+from graphcut.shown import show_dims
+from graphcut.storage.write import Storage, file_bytes
 from graphcut.units import show_size
 
-#: A process's growth comes in steps, so only this much more is worth a warning.
-_GROWS_MORE, _GROWTH_STEP = 1.1, 8 << 20
+#: Private memory comes in steps, so only this much more is worth a warning.
+_MORE, _STEP = 1.1, 8 << 20
 #: The share of the effort for the search on the graph as written, which only serves the report.
 _REPORT_EFFORT = 1 / 3
 #: A slower plan is named if its estimate is below this share of the peak, and it adds at most this
 #: share of the time.
 _MUCH_LOWER, _WORTH_NAMING = 0.75, 2.0
+#: The share of the added time allowed that an estimate may take.
+_TIME_MARGIN = 0.85
+#: A measured time this far above the limit is no noise, but a wrong estimate.
+_NOISE = 1.1
+#: After a wrong estimate, the next plans may add these shares of its time.
+_QUICKER = (0.4, 0.0)
+#: Shorter runs are all overhead, and their times say nothing of a plan.
+_TIMEABLE = 1e-3
+#: Inline weights are worth a word if they take this share of the process, and this many bytes.
+_WEIGHTY, _WEIGHTY_BYTES = 0.1, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,10 @@ class LowerMemory:
     goal: Goal
     #: Whether a process with default options is measured, besides the peak.
     whole_process: bool = True
+    #: How the result's weights will be written.
+    storage: Storage = "keep"
+    #: The command that fits this model at these sizes, to which advice adds its flags.
+    command: str = ""
     #: Why slices are not used, if a sliced result has failed its check.
     inexact: str | None = None
 
@@ -59,27 +81,81 @@ class LowerMemory:
         return cls("recomputed", limits, Goal(budget))
 
     def apply(self, model: Model, context: PassContext) -> Outcome[MemoryReport]:
-        budget, orders_only = self.goal.budget, self.limits.use == {"order"}
-        if not orders_only:  # a stale declaration would steer the nodes that are added
+        given = model
+        if self.limits.use != {"order"}:  # a stale declaration would steer the nodes that are added
             model = context.probe.types.restated(model)
-        search = Search(model, context, self.limits, self.goal)
+        maps, as_given = self._maps_weights(model), model
+        if maps or not self.limits.device.is_host:
+            model = with_constant_weights(model)
+        model = stored_as(model, self.storage)
+        search = Search(model, context, self.limits)
         if search.recomputing and self.key == "recomputed":
             _ = search.recomputing.front  # a wrong --forward-output should show in any case
-        best = search.lowest() if budget is None else search.within(budget)
+        short = self.goal.max_memory is None
+        weights = Weights(model, context, self.limits, short) if maps else None
+        whole = WholeProcess(search, weights, context, model is as_given)
+        best, times, too_slow = self._confirmed(search, whole, maps, context)
         report = self._report(model, context, search, best)
+        if self.whole_process:
+            report = self._with_process(report, whole, best, times, context)
         if self.key == "memory":
             report = self._with_bounds(report, model, context, search, best)
         elif line := self._timeline(best, context):
-            report = self._with_obstacle(report, model, search, best, line)
-        if budget is not None and best.peak > budget:
-            raise self._refusal(report, best)
-        if self.whole_process and search.original.trial.measured and best.trial.measured:
-            report = self._with_process(report, context, search.original, best)
+            report = self._with_obstacle(report, model, best, too_slow, line)
+        self._refuse_if_over(report, best)
+        if self.whole_process and best.used and best.cost:
+            report = self._with_other_sizes(report, whole.given, best, context)
         contract = Contract(slice_counts=frozenset(region.slices for region in best.regions))
-        fallback = partial(self._without_slices, model, context) if best.regions else None
+        fallback = partial(self._without_slices, given, context) if best.regions else None
         return Outcome(
             best.trial.model, report, contract, fallback if len(self.limits.use) > 1 else None
         )
+
+    def _can_map(self) -> bool:
+        return "weights" in self.limits.use and self.limits.device.is_host and self.limits.pin
+
+    def _maps_weights(self, model: Model) -> bool:
+        """An inline model stays one file, unless a flag asks for more."""
+        if not self._can_map() or self.storage == "inline":
+            return False
+        asked = self.storage == "external" or self.goal.max_memory is not None
+        return asked or any(is_external(tensor) for tensor, _ in walk.all_tensors(model.proto))
+
+    def _confirmed(
+        self, search: Search, whole: WholeProcess, maps: bool, context: PassContext
+    ) -> tuple[Solution, Comparison | None, Comparison | None]:
+        """Return the plan that the estimates choose, its times, and those of any that was too slow.
+
+        The clock overrules the estimates only where it is far from them on a quiet machine.
+        """
+        limit = self.goal.max_slowdown or math.inf
+        spare, too_slow = (limit - 1) * _TIME_MARGIN, None
+        for quicker in (*_QUICKER, None):
+            best = self._best(search, whole, maps, spare)
+            if not self.whole_process:
+                return best, None, None
+            best = whole.original if best is search.original else whole.measured(best)
+            if not (best.cost and (before := whole.given.cost)):
+                return best, None, too_slow
+            times = Comparison(before.time, best.cost.time)
+            if times.after.seconds < _TIMEABLE or not best.used:
+                break
+            if times.ratio > limit and not (times.disturbed and times.is_long):
+                times = in_turn(
+                    context.probe, whole.given.trial.model, best.trial.model, times, limit
+                )
+            if times.ratio <= limit * _NOISE or times.disturbed or quicker is None:
+                break
+            spare, too_slow = min(spare, best.added_time) * quicker, times
+        return best, times, too_slow
+
+    def _best(self, search: Search, whole: WholeProcess, maps: bool, spare: float) -> Solution:
+        goal = self.goal
+        if goal.max_memory is not None:
+            return whole.within(goal.max_memory, spare, goal.budget)
+        if maps:
+            return whole.lowest(spare, goal.budget)
+        return search.lowest(spare) if goal.budget is None else search.within(goal.budget, spare)
 
     def _without_slices(
         self, model: Model, context: PassContext, difference: str
@@ -113,7 +189,7 @@ class LowerMemory:
             within_budget=True if self.goal.budget is not None and on_target else None,
             max_slowdown=self.goal.max_slowdown,
             used=[method for method in METHODS if method in best.used],
-            reordered=bool(best.used),
+            reordered=bool(set(best.used) - {"weights"}),
             pins=len(after.model.pins) + body_pins(after.model.proto),
             regions=list(best.regions),
             copies=best.copies,
@@ -128,7 +204,8 @@ class LowerMemory:
             unknown_sizes=search.buffers.unknown,
             measured_before=before.peak if before.measured else None,
             measured_after=after.peak if after.measured else None,
-            slowdown=best.slowdown,
+            max_memory=self.goal.max_memory,
+            weights=best.weights,
             weight_bytes_before=model.weight_bytes(),
             weight_bytes_after=after.model.weight_bytes(),
             cut_short=bool(search.chunking and search.chunking.cut_short),
@@ -170,23 +247,28 @@ class LowerMemory:
         return best.trial.timeline or build_timeline(result, context.probe.sized(result), order)
 
     def _with_obstacle(
-        self, report: MemoryReport, model: Model, search: Search, best: Solution, line: Timeline
+        self,
+        report: MemoryReport,
+        model: Model,
+        best: Solution,
+        too_slow: Comparison | None,
+        line: Timeline,
     ) -> MemoryReport:
-        largest, slow = obstacle.largest_at_peak(model, line), search.too_slow
-        spent = max(best.added_time, (best.slowdown or 1) - 1, (self.goal.max_slowdown or 1) - 1)
+        largest = obstacle.largest_at_peak(model, line)
+        spent = max(best.added_time, (report.slowdown or 1) - 1, (self.goal.max_slowdown or 1) - 1)
         slower = (p for p in report.curve if spent < p.added_time <= _WORTH_NAMING)
         lower = next((p for p in slower if p.peak_bytes < best.peak * _MUCH_LOWER), None)
         if self.inexact:
             reason: str | None = f"accuracy: {self.inexact}"
-        elif slow and slow.peak < best.peak:
+        elif too_slow:
             reason = (
-                f"time: a plan of {show_size(slow.peak)} took {slow.slowdown:.2f} times as long; "
+                f"time: a lower plan took {too_slow.ratio:.2f} times as long; "
                 "raise --max-slowdown to allow it"
             )
-        elif lower and self.goal.budget is None:
+        elif lower and self.goal.budget is None and self.goal.max_slowdown:
             reason = (
-                f"time: an estimated {show_size(lower.peak_bytes)} would take "
-                f"{1 + lower.added_time:.2f} times as long; --budget asks for it"
+                f"time: a peak of about {show_size(lower.peak_bytes)} is estimated to take "
+                f"{1 + lower.added_time:.2f} times as long; raise --max-slowdown to allow it"
             )
         else:
             reason = obstacle.in_the_graph(model, line) if self.key == "fit" else None
@@ -196,27 +278,100 @@ class LowerMemory:
         return replace(report, largest_tensor=name, largest_tensor_bytes=size, obstacle=reason)
 
     def _with_process(
-        self, report: MemoryReport, context: PassContext, original: Solution, best: Solution
+        self,
+        report: MemoryReport,
+        whole: WholeProcess,
+        best: Solution,
+        times: Comparison | None,
+        context: PassContext,
     ) -> MemoryReport:
-        old, new = process_costs(context.probe, original.trial.model, best.trial.model)
-        if not (old and new):
+        limit = self.goal.max_slowdown
+        if times:
+            report = replace(
+                report, seconds_before=times.before.seconds, machine_busy=times.disturbed
+            )
+            report = replace(report, seconds_after=times.after.seconds, slowdown=times.ratio)
+            if (
+                limit
+                and times.ratio > limit
+                and not times.disturbed
+                and times.after.seconds >= _TIMEABLE
+            ):
+                context.warn(
+                    f"a run took {times.ratio:.2f} times as long, and the limit is {limit:g}"
+                )
+        elif best.cost:
+            time = best.cost.time
+            report = replace(report, seconds_after=time.seconds, machine_busy=time.disturbed)
+        provider = context.probe.provider
+        if not (self.limits.device.is_host and provider and provider.is_host):
             return report
-        if old.growth and (new.growth or 0) > old.growth * _GROWS_MORE + _GROWTH_STEP:
-            context.warn("the peak is lower, but a process with default options grew by more")
+        old, new = (
+            replace(whole.memory(each), file_bytes=file_bytes(each.trial.model))
+            for each in (whole.given, best)
+        )
+        if old.measured and new.private_bytes > old.private_bytes * _MORE + _STEP:
+            context.warn("the peak is lower, but a process with default options takes more")
+        inline = sum(
+            tensor_bytes(t)
+            for t, _ in walk.all_tensors(best.trial.model.proto)
+            if not is_external(t)
+        )
+        weighty = inline > max(_WEIGHTY_BYTES, new.private_bytes * _WEIGHTY)
         return replace(
             report,
-            growth_before=old.growth,
-            growth_after=new.growth,
-            seconds_before=old.seconds,
-            seconds_after=new.seconds,
+            process_before=old,
+            process_after=new,
+            growth_before=old.run_bytes if old.measured else None,
+            growth_after=new.run_bytes if new.measured else None,
+            within_max_memory=True if self.goal.max_memory is not None and new.measured else None,
+            next_command=f"{self.command} --external-data" if weighty and self._can_map() else None,
         )
 
-    def _refusal(self, report: MemoryReport, best: Solution) -> InputError:
-        how = "measured" if best.trial.measured else "estimated"
+    def _with_other_sizes(
+        self, report: MemoryReport, original: Solution, best: Solution, context: PassContext
+    ) -> MemoryReport:
+        if self.key != "fit":
+            return report
+        before = original.trial.model if original.cost else None
+        sizes = at_other_sizes(context.probe, before, best.trial.model, report.seconds_after or 0)
+        for size in sizes:
+            if (size.private_after or 0) > (size.private_before or math.inf) * _MORE + _STEP:
+                context.warn(
+                    f"at {show_dims(size.dims)}, the result takes more memory than the original"
+                )
+        return replace(report, other_sizes=sizes)
+
+    def _refuse_if_over(self, report: MemoryReport, best: Solution) -> None:
+        budget, limit, process = self.goal.budget, self.goal.max_memory, report.process_after
+        if budget is not None and best.peak > budget:
+            wanted, lowest, measured = (
+                f"the budget of {show_size(budget)}",
+                best.peak,
+                bool(best.trial.measured),
+            )
+            cause = report.obstacle
+        elif limit is not None and process and process.private_bytes > limit:
+            wanted, lowest, measured = (
+                f"in {show_size(limit)}",
+                process.private_bytes,
+                process.measured,
+            )
+            cause = obstacle.in_the_process(report, process, self._why_unmapped())
+        else:
+            return
+        how = "measured" if measured else "estimated"
         lines = [
-            f"no plan fits the budget of {show_size(self.goal.budget)}",
-            f"the lowest found is {best.peak} bytes ({show_size(best.peak)}), as {how}",
-            f"what stops it: {report.obstacle}" * bool(report.obstacle),
+            f"no plan fits {wanted}",
+            f"the lowest found is {lowest} bytes ({show_size(lowest)}), as {how}",
+            f"what stops it: {cause}" * bool(cause),
             "the search was cut short; --effort 4 looks further" * report.cut_short,
         ]
-        return InputError("\n".join(filter(None, lines)))
+        raise InputError("\n".join(filter(None, lines)))
+
+    def _why_unmapped(self) -> str | None:
+        if "weights" not in self.limits.use:
+            return "--use leaves out weights"
+        if self.storage == "inline":
+            return "--inline keeps them from being mapped"
+        return None if self.limits.pin else "--no-pin keeps them from being mapped"

@@ -11,16 +11,17 @@ from graphcut.analysis.chunk.style import Forms
 from graphcut.errors import InputError
 from graphcut.ir import hidden
 from graphcut.ir.model import Model
+from graphcut.measure.process import ProcessCost
 from graphcut.passes.memory.clone import cloned
 from graphcut.passes.memory.devices import HOST, Device
 from graphcut.passes.memory.recompute import Costs, ParetoFront, Recompute
-from graphcut.passes.memory.report import SlicedRegion, TradeOff
+from graphcut.passes.memory.report import MappedWeights, SlicedRegion, TradeOff
 from graphcut.passes.memory.steer import Measured
 from graphcut.passes.pipeline import PassContext
 from graphcut.plan.recompute.repeat import Plan
 
 P = TypeVar("P")
-METHODS = ("order", "chunk", "recompute")
+METHODS = ("order", "chunk", "recompute", "weights")
 #: A search with more effort would run for months.
 _MOST_EFFORT = 1e6
 #: The share of the time allowed that a plan of recomputing may take, by its count of operations.
@@ -29,11 +30,14 @@ _RECOMPUTE_MARGIN = 0.9
 
 @dataclass(frozen=True)
 class Goal:
-    """The quickest plan within `budget` or, with none, the lowest within `max_slowdown`."""
+    """The quickest plan within the limits on memory or, with none, the lowest within `max_slowdown`."""
 
+    #: For the peak of activations.
     budget: int | None = None
-    #: With neither, the time of one more forward sweep is allowed, by the estimate.
+    #: With no limit at all, the time of one more forward sweep is allowed, by the estimate.
     max_slowdown: float | None = None
+    #: For the private memory of a whole process.
+    max_memory: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,9 @@ class Solution:
     copies: int = 0
     #: The estimated peak without fusions, where the plan has one.
     as_written: int | None = None
-    #: The measured ratio of run times, once there is one.
-    slowdown: float | None = None
+    weights: MappedWeights | None = None
+    #: Its process, once that has been measured.
+    cost: ProcessCost | None = None
 
     @property
     def peak(self) -> int:
@@ -106,7 +111,7 @@ class Method(Protocol[P]):
 class Recomputing:
     def __init__(self, model: Model, context: PassContext, limits: Limits) -> None:
         self._model, self._context = model, context
-        effort = limits.effort / len(limits.use - {"order"})  # slicing takes its share
+        effort = limits.effort / len(limits.use - {"order", "weights"})  # slicing takes its share
         self._pass = Recompute(limits.forward_output, limits.costs, limits.pin, effort, limits.hide)
         #: Whether the search tries an order alone by itself.
         self._ordered = limits.order

@@ -8,6 +8,8 @@ from graphcut.analysis.timeline import Tensor, Timeline
 from graphcut.ir.builder import opset_of
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
+from graphcut.measure.process import ProcessMemory
+from graphcut.passes.memory.report import MemoryReport
 from graphcut.plan.dag import reach
 from graphcut.units import count, show_size
 
@@ -52,3 +54,19 @@ def in_the_graph(source: Model, line: Timeline) -> str | None:
                     f"to slice the {node.op_type} '{index.label(number)}'"
                 )
     return None
+
+
+def in_the_process(report: MemoryReport, process: ProcessMemory, unmapped: str | None) -> str:
+    """Name the largest part of a process's memory, and what keeps that from falling."""
+    held, run = process.weights_bytes, process.run_bytes
+    if unmapped and report.weight_bytes_after > run:
+        return f"the weights take {show_size(report.weight_bytes_after)}, and {unmapped}"
+    if process.loading_bytes > held + run and process.loading_bytes > held * (1 + _SHARE):
+        return f"loading takes {show_size(process.loading_bytes)}, as it copies or packs weights"
+    if run > held:
+        return f"a run takes {show_size(run)}" + f"; {report.obstacle}" * bool(report.obstacle)
+    if report.weights and report.weights.private_bytes > held * _SHARE:
+        left = show_size(report.weights.private_bytes)
+        why = " within --max-slowdown" * bool(report.max_slowdown)
+        return f"the session holds {show_size(held)}, with {left} of weights that cannot be mapped{why}"
+    return f"onnxruntime itself takes {show_size(held)} for this graph, and a run {show_size(run)}"

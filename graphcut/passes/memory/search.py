@@ -12,11 +12,9 @@ from typing import Any
 from graphcut.analysis.footprint import Footprint, footprint
 from graphcut.ir import walk
 from graphcut.ir.model import Model
-from graphcut.measure.process import slowdown
 from graphcut.passes.keep_best import History, keep_best, pareto_front
-from graphcut.passes.memory.chunking import Chunking
+from graphcut.passes.memory.chunk.method import Chunking
 from graphcut.passes.memory.methods import (
-    Goal,
     Limits,
     Method,
     Proposal,
@@ -38,105 +36,114 @@ _PROMISING, _WORTH = 0.85, 0.95
 _BEYOND_ORDERING = 0.5
 #: The plans written for one method. Each takes several sessions.
 _TRIES = 3
-#: The share of the added time allowed that a measurement may show.
-_TIME_MARGIN = 0.85
-#: After a miss, the next plan aims this far inside the limit.
-_CAUTION = 0.85
 #: A plan that fills less than this share of the budget has more slices or copies than it needs.
 _LOOSE = 0.8
 
 
 class Search:
-    def __init__(self, model: Model, context: PassContext, limits: Limits, goal: Goal) -> None:
-        self._model, self._context, self._limits = model, context, limits
-        self._max_slowdown = goal.max_slowdown or math.inf
+    """Lowers the peak of activations. Times are estimates, so the same input gives the same plan.
+
+    `spare` is the share of a run's time that a plan may add.
+    """
+
+    def __init__(self, model: Model, context: PassContext, limits: Limits) -> None:
+        self.model, self._context, self._limits = model, context, limits
         self.chunking = Chunking(model, context, limits) if "chunk" in limits.use else None
         self.recomputing = (
             Recomputing(model, context, limits) if "recompute" in limits.use else None
         )
         #: Where only one method is asked for, smaller gains are worth having.
-        self._promising = _PROMISING if len(limits.use) > 1 else _WORTH
+        self._promising = _PROMISING if len(limits.use - {"weights"}) > 1 else _WORTH
         self._curve: list[TradeOff] = []
-        #: The lowest of the candidates that were turned down for their time alone.
-        self.too_slow: Solution | None = None
+        self._written: dict[object, Solution | None] = {}
 
     @cached_property
     def buffers(self) -> Footprint:
-        buffers = footprint(self._model, self._context.probe.sized(self._model))
+        buffers = footprint(self.model, self._context.probe.sized(self.model))
         return buffers if self._limits.pin else buffers.following_file()
 
     @cached_property
     def _orders(self) -> tuple[Measured, Measured]:
         limits = self._limits
-        return Reorder(limits.pin, limits.effort, limits.hide).trials(self._model, self._context)
+        return Reorder(limits.pin, limits.effort, limits.hide).trials(self.model, self._context)
 
     @cached_property
     def original(self) -> Solution:
         if not self._limits.pin:
-            return Solution(Measured(self._model.with_pins(()), self.buffers.default_peak(), None))
+            return Solution(Measured(self.model.with_pins(()), self.buffers.default_peak(), None))
         if self._limits.use == {"order"} and self._limits.order:  # which measures it anyway
             return Solution(self._orders[0])
-        return Solution(trial_of(self._model, self._context))
+        return Solution(trial_of(self.model, self._context))
 
     def curve(self) -> list[TradeOff]:
         """Return the Pareto front of the estimates of all plans found."""
         points = sorted(self._curve, key=lambda point: (point.added_time, point.peak_bytes))
         return pareto_front(points, lambda new, last: new.peak_bytes < last.peak_bytes)
 
-    def lowest(self) -> Solution:
+    def lowest(self, spare: float) -> Solution:
         """Return the lowest peak within the slowdown allowed."""
 
         def propose(history: History[Solution]) -> Iterator[Attempt]:
             as_written = math.inf
             if self.chunking:
-                yield from self._lowest_of(self.chunking, history)
+                yield from self._lowest_of(self.chunking, spare, history)
                 as_written = self.chunking.curve()[0].peak_bytes
             if self.recomputing and self._largest_step < history.best.peak * self._promising:
-                yield from self._lowest_of(self.recomputing, history)
+                yield from self._lowest_of(self.recomputing, spare, history)
                 if (
                     history.best.copies
                     and self._largest_step > history.best.peak * _BEYOND_ORDERING
                 ):
-                    yield partial(
-                        self._both, self._max_slowdown - 1, history.best.peak * self._promising
-                    )
+                    yield partial(self._both, spare, history.best.peak * self._promising)
             if history.best.peak > min(self.original.peak, as_written) * _BEYOND_ORDERING:
                 yield self._ordered
 
         def better(new: Solution, best: Solution) -> bool:
-            if self._is_slow(new):
-                return False
             if best.added_time and not new.added_time:  # an order alone is worth a little more
                 return new.peak * _WORTH <= best.peak
             return new.peak < best.peak * (_WORTH if new.added_time else 1)
 
         return keep_best(self.original, propose, self._checked, better)
 
-    def _lowest_of(self, method: Method[Any], history: History[Solution]) -> Iterator[Attempt]:
-        """Propose the lowest plan that should be quick enough, then quicker ones until one is."""
-        allowed = spare = self._max_slowdown - 1
+    def _lowest_of(
+        self, method: Method[Any], spare: float, history: History[Solution]
+    ) -> Iterator[Attempt]:
+        """Propose the lowest plan that should be quick enough, if it promises a gain."""
         if isinstance(method, Recomputing) and spare == math.inf:
-            allowed = method.one_more_sweep
+            spare = method.one_more_sweep
         self._curve += method.curve()
-        for _ in range(_TRIES):
-            if allowed <= 0 or not (proposal := method.lowest(allowed)):
-                return
-            # The estimate of the original is on the plan's scale, and its measurement may not be.
-            unchanged = method.curve()[0].peak_bytes
-            known = (
-                unchanged if history.best is self.original else min(history.best.peak, unchanged)
-            )
-            if (
-                proposal.estimate.peak_bytes > known * self._promising
-                and not self._model.index.bodies
-            ):
-                return
-            yield partial(method.write, proposal)
-            if not (last := history.last) or not last.slowdown or not self._is_slow(last):
-                return
-            allowed = min(allowed, last.added_time) * _CAUTION * spare / (last.slowdown - 1)
+        if spare <= 0 or not (proposal := method.lowest(spare)):
+            return
+        # The estimate of the original is on the plan's scale, and its measurement may not be.
+        unchanged = method.curve()[0].peak_bytes
+        known = unchanged if history.best is self.original else min(history.best.peak, unchanged)
+        if proposal.estimate.peak_bytes <= known * self._promising or self.model.index.bodies:
+            yield partial(self._write, method, proposal)
 
-    def within(self, budget: int) -> Solution:
+    def _write(self, method: Method[Any], proposal: Proposal[Any]) -> Solution | None:
+        """Write a plan, once. Only in a model with bodies does its limit say more than its estimate."""
+        if self.model.index.bodies:
+            return method.write(proposal)
+        if (key := (type(method), proposal.estimate)) not in self._written:
+            self._written[key] = method.write(proposal)
+        return self._written[key]
+
+    def options(self) -> list[TradeOff]:
+        """Return peaks that `within` should reach, the quickest first and the original's at their head."""
+        peak = self.original.peak
+        found = [TradeOff(peak, 0)]
+        methods: list[Method[Any]] = [self.chunking] if self.chunking else []
+        if self._largest_step < peak * _BEYOND_ORDERING:
+            methods += [self.recomputing] if self.recomputing else []
+            if ordered := self._checked(self._ordered):
+                found.append(TradeOff(ordered.peak, 0))
+        for method in methods:
+            self._curve += method.curve()
+            found += [point for point in method.curve()[1:] if point.peak_bytes < peak]
+        found.sort(key=lambda point: (point.added_time, -point.peak_bytes))
+        return pareto_front(found, lambda new, last: new.peak_bytes < last.peak_bytes)
+
+    def within(self, budget: int, spare: float = math.inf) -> Solution:
         """Return the quickest candidate that fits or, if none does, the lowest."""
 
         def propose(history: History[Solution]) -> Iterator[Attempt]:
@@ -161,7 +168,7 @@ class Search:
                 yield self._ordered
 
         def better(new: Solution, best: Solution) -> bool:
-            if self._is_slow(new):
+            if new.added_time > spare:
                 return False
             if best.peak <= budget:
                 return new.peak <= budget and new.added_time < best.added_time
@@ -181,7 +188,7 @@ class Search:
             if not proposal or (proposal.estimate in (p.estimate for p in tried) and aim <= least):
                 return
             tried.append(proposal)
-            yield partial(method.write, proposal)
+            yield partial(self._write, method, proposal)
             if not (last := history.last):
                 aim = least
             elif last.peak > budget and not fits:
@@ -231,7 +238,7 @@ class Search:
         return replace(found, used=(*found.used, "recompute"), added_time=added, copies=copies)
 
     def _checked(self, attempt: Attempt) -> Solution | None:
-        """Make a candidate, and time it if it lowers the peak and there is a limit to its time."""
+        """Make a candidate, unless it does not run or adds an op that is forbidden."""
         before, found = self.original.trial, None
         with suppress(UnenforcedError):
             found = attempt()
@@ -240,23 +247,7 @@ class Search:
         old, new = (
             {n.op_type for n in walk.all_nodes(t.model.as_written())} for t in (before, found.trial)
         )
-        if (new - old) & self._limits.forms.forbidden:
-            return None
-        if before.measured and found.peak < before.peak and self._max_slowdown < math.inf:
-            limit = self._time_limit(found)
-            ratio = slowdown(self._context.probe, before.model, found.trial.model, limit)
-            found = replace(found, slowdown=ratio)
-        if self._is_slow(found) and found.peak < (self.too_slow or self.original).peak:
-            self.too_slow = found
-        return found
-
-    def _is_slow(self, candidate: Solution) -> bool:
-        return (candidate.slowdown or 0) > self._time_limit(candidate)
-
-    def _time_limit(self, candidate: Solution) -> float:
-        """Slices and copies must keep a margin, so that the next measurement agrees."""
-        margin = _TIME_MARGIN if candidate.added_time else 1
-        return 1 + (self._max_slowdown - 1) * margin
+        return None if (new - old) & self._limits.forms.forbidden else found
 
 
 def _time_to_fit(budget: int, method: Method[Any]) -> float:
