@@ -67,7 +67,7 @@ class Index:
 
 def node_label(node: pb.NodeProto) -> str:
     first = walk.first_output(node)
-    return walk.text(node.name) or f"{walk.text(node.op_type)}({walk.text(first)})"
+    return node.name or f"{node.op_type}({walk.text(first)})"
 
 
 def build_index(
@@ -114,8 +114,6 @@ def _index_graph(owner: pb.GraphProto | pb.FunctionProto) -> Index:
     nodes = list(owner.node)
     writes = []
     for node in nodes:
-        if not (walk.is_text(node.op_type) and walk.is_text(node.domain)):
-            raise GraphError(f"the op of {node_label(node)} has a name that is not UTF-8")
         first = len(ids)
         for name in node.output[:]:
             if name in ids and name:
