@@ -66,6 +66,7 @@ ALONG_THE_BATCH = {
     "mask by rows": "i = Constant<value = int64[1, 2, 2] {0, 1, 0, 0}>() y = GatherND(x, i)",
     "scattered": f"i = Constant<value = int64[1, 2] {{0, 1}}>() {ints('a', 1)} "
     "u = ReduceSum<keepdims = 0>(x, a) y = ScatterND(x, i, u)",
+    "sequence": f"{ZERO} s = SplitToSequence<axis = 2>(x) y = SequenceAt(s, zero)",
     "summed": 'y = Einsum<equation = "bij,bkj->ik">(x, x)',
     "size": "n = Size(x) f = Cast<to = 1>(n) y = Div(x, f)",
     "constant": "s = Shape(x) y = ConstantOfShape(s)",

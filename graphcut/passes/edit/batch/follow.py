@@ -28,6 +28,7 @@ def refusal(node: pb.NodeProto, reason: object) -> InputError:
 def follow(scope: Scope, graph: Index) -> None:
     """Mend each node that reads rows, and note in `scope.rows` where those of its results lie."""
     for number in graph.order:
+        scope.writers.update(dict.fromkeys(graph.nodes[number].output, graph.nodes[number]))
         if any(graph.names[value] in scope.rows for value in graph.dag.reads[number]):
             patch = Patch(scope, graph.nodes[number])
             try:
@@ -57,7 +58,7 @@ def _plain(patch: Patch) -> None:
 def _control_flow(patch: Patch, bodies: list[Index]) -> None:
     node = patch.node
     inner = [
-        replace(patch.scope, facts=facts, rows=_captured_rows(patch.scope, body))
+        replace(patch.scope, facts=facts, rows=_captured_rows(patch.scope, body), writers=patch.scope.writers.new_child())
         for body, facts in zip(bodies, patch.scope.facts.inside(node), strict=False)
         if facts is not None
     ]

@@ -49,10 +49,24 @@ def free_batch(
         kept = {n: axis for n, axis in step.inputs.items() if ranks[n] > 1 or n in chosen}
         if step.size == 1 and kept and kept != step.inputs:
             return with_dynamic_batch(model, replace(step, inputs=kept), context)
+        if step.size == 1:
+            raise
         taken = some(f"axis {axis} of '{name}'" for name, axis in step.inputs.items())
         raise InputError(
             f"{error}\nthe batch was taken to be {taken}; --batch-axis says otherwise"
         ) from None
+
+
+def can_free_batch(model: Model) -> bool:
+    """Say whether the batch is fixed, and every node has a rule. This runs nothing."""
+    try:
+        step = _plan(model, {})
+        if _is_dynamic(model, step):
+            return False
+        _followed(_prepared(model, step), step)
+    except InputError:
+        return False
+    return True
 
 
 def _chosen_axes(model: Model, axes: Mapping[str, int | None]) -> dict[str, int | None]:
@@ -130,11 +144,8 @@ def with_dynamic_batch(
 ) -> tuple[Model, DynamicBatch]:
     """Return the model, and the step with the rows of its outputs and of the values in `also`."""
     model = _prepared(model, step)
-    edit = Rewriter(model)
-    start, (first, axis) = edit.prepend("batch/"), next(iter(step.inputs.items()))
-    rows = {name: Rows(axis) for name, axis in step.inputs.items()}
-    scope = Scope(edit, _facts_unless_empty(model), rows, step.size, start.dim(first, axis))
-    follow(scope, model.index)
+    scope = _followed(model, step)
+    edit = scope.edit
     outputs = _declare_outputs(scope, step)
     _test(scope, context)
     edit.set_inputs(_sized(value, step, step.dim) for value in model.graph.input)
@@ -142,6 +153,15 @@ def with_dynamic_batch(
     for name in scope.rows.keys() & set(also):
         outputs.setdefault(name, _where(scope, name, scope.rows[name]) or {})
     return without_leftovers(model, edit.finish()), replace(step, outputs=outputs)
+
+
+def _followed(model: Model, step: DynamicBatch) -> Scope:
+    edit = Rewriter(model)
+    start, (first, axis) = edit.prepend("batch/"), next(iter(step.inputs.items()))
+    rows = {name: Rows(axis) for name, axis in step.inputs.items()}
+    scope = Scope(edit, _facts_unless_empty(model), rows, step.size, start.dim(first, axis), start)
+    follow(scope, model.index)
+    return scope
 
 
 def _prepared(model: Model, step: DynamicBatch) -> Model:

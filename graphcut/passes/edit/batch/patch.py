@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
+from graphcut.analysis.tilings import tilings_of
+from graphcut.plan.chunk.halo import POINTWISE
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -38,6 +41,10 @@ class Scope:
     #: The old batch size, and the name of a vector that holds the new one.
     size: int
     count: str
+    #: For constants at the start of the main graph, which the layers of a model can share.
+    shared: Builder
+    #: The node that writes each value that this graph can see, as far as it has been followed.
+    writers: ChainMap[str, pb.NodeProto] = field(default_factory=ChainMap)
     assumptions: list[Assumption] = field(default_factory=list)
 
     def dims(self, name: str) -> Dims:
@@ -54,10 +61,25 @@ class Scope:
         if rows == wanted:
             return name
         moved = self.mover(new).move(name, self.dims(name), rows, wanted)
-        if rows is None and self.size != 1:
+        if rows is None and self.size != 1 and not self._is_broadcast(name, wanted.axis):
             same = partial(has_equal_rows, rows=wanted, size=self.size)
             self.assumptions.append(Assumption(name, same, reader))
         return moved
+
+    def _is_broadcast(self, name: str, axis: int) -> bool:
+        """Say whether the nodes that make a value prove it constant along an axis."""
+        queue, seen, opset = [(name, axis)], set[tuple[str, int]](), self.shared.opset
+        for value, along in queue:
+            if (node := self.writers.get(value)) is None:
+                return False
+            at = list(node.output).index(value)
+            tilings = (t for t in tilings_of(node, self.facts, opset) if t.halo == POINTWISE and not (t.reduction or t.causal))
+            if (tiling := next((t for t in tilings if t.outputs.get(at) == along), None)) is None:
+                return False
+            sources = {(node.input[position], n) for position, n in tiling.inputs.items()}
+            queue += sorted(sources - seen)
+            seen |= sources
+        return True
 
 
 def has_equal_rows(value: Array, rows: Rows, size: int) -> bool:
@@ -133,7 +155,9 @@ class Patch:
 
     def set_entries(self, position: int, sizes: Sequence[Size]) -> None:
         self.copy.input.extend([""] * (position + 1 - len(self.copy.input)))
-        self.copy.input[position] = vector(self.before.new, sizes)
+        is_constant = all(isinstance(size, int) for size in sizes)
+        new = self.scope.shared if is_constant else self.before.new
+        self.copy.input[position] = vector(new, sizes)
 
     def then(self, position: int, function: Callable[[str], str]) -> None:
         """Put an output through further nodes, which `function` adds to `after`."""

@@ -10,7 +10,7 @@ import numpy as np
 from graphcut.analysis.tilings import tilings_of
 from graphcut.ir import walk
 from graphcut.ir.arrays import Array
-from graphcut.ir.builder import END, set_attributes
+from graphcut.ir.builder import END, Builder, set_attributes
 from graphcut.ir.dims import Dim, multiply, quotient
 from graphcut.ir.ops.registry import CONTRIB, Registry
 from graphcut.ir.ops.shapes.rule import operand
@@ -25,6 +25,7 @@ from graphcut.plan.chunk.halo import POINTWISE
 RULES = Registry[Callable[[Patch], bool]]()
 rule = RULES.enter
 
+_WHERE_OPSET = 9
 _ML = ("ai.onnx.ml",)
 #: Ops that have no tiling rule, with the operands whose first axis is the batch, as the results' is.
 _BATCH_FIRST = {
@@ -106,11 +107,26 @@ def by_tiling(patch: Patch, may_move: bool) -> bool:
     return False
 
 
+def _with_entry(patch: Patch, new: Builder, shape: str, length: int, at: int, size: Size) -> str:
+    """Return a shape with another size at one place."""
+    shared = patch.scope.shared
+    place = shared.constant(np.arange(length) == at, pb.TensorProto.BOOL)
+    return new.add("Where", place, shared.vector([size]) if isinstance(size, int) else size, shape)
+
+
 @rule("Shape Size")
 def _shape(patch: Patch) -> bool:
     node, scope = patch.node, patch.scope
     span = slice(walk.attribute(node, "start", 0), walk.attribute(node, "end"))
-    sizes = [patch.old_size(0, axis) for axis in range(len(patch.dims(0)))[span]]
+    dims, rows = patch.dims(0), patch.rows[0]
+    axes = range(len(dims))[span]
+    is_static = all(isinstance(dims[axis], int) for axis in axes)
+    if node.op_type == "Shape" and rows != STACKED and not is_static and patch.opset >= _WHERE_OPSET:
+        if rows.axis in axes:
+            old, at = patch.old_size(0, rows.axis), axes.index(rows.axis)
+            patch.then(0, lambda shape: _with_entry(patch, patch.after.new, shape, len(axes), at, old))
+        return True
+    sizes = [patch.old_size(0, axis) for axis in axes]
     new = scope.edit.replace(node)
     if node.op_type == "Shape":
         vector(new, sizes, node.output[0])
@@ -170,6 +186,15 @@ def _reshape(patch: Patch) -> bool:
         patch.move(0, STACKED)
         found = STACKED
     copies = not walk.attribute(patch.node, "allowzero")
+    # A shape that is computed stays, with one entry changed.
+    is_computed = any(not isinstance(dim, int) for at, dim in enumerate(dims) if at != found.axis)
+    if is_computed and found != STACKED and 0 not in target and patch.opset >= _WHERE_OPSET:
+        if target[found.axis] != -1:
+            mover, shape = patch.before, patch.node.input[1]
+            entry = mover.new_size(target[found.axis])
+            patch.copy.input[1] = _with_entry(patch, mover.new, shape, len(dims), found.axis, entry)
+        patch.gives(found)
+        return True
     for axis, dim in enumerate(dims):
         if isinstance(dim, int) and (dim or not copies):
             target[axis] = dim
@@ -272,6 +297,25 @@ def _starts_with_own_row(indices: Array, size: int) -> bool:
     return bool(own) and has_equal_rows(indices[..., 1:], Rows(0), size)
 
 
+@rule("SplitToSequence")
+def _split_to_sequence(patch: Patch) -> bool:
+    """The rows of a sequence are those of each of its tensors."""
+    patch.only(0)
+    rows, axis = patch.rows[0], walk.attribute(patch.node, "axis", 0) % len(patch.dims(0))
+    if rows == STACKED or rows.axis == axis:
+        return False
+    drops = not (walk.has_input(patch.node, 1) or walk.attribute(patch.node, "keepdims", 1))
+    patch.gives(Rows(rows.axis - (drops and axis < rows.axis), rows.outer))
+    return True
+
+
+@rule("SequenceAt")
+def _sequence_at(patch: Patch) -> bool:
+    patch.only(0)
+    patch.gives(patch.rows[0])
+    return True
+
+
 @rule("OneHot")
 def _one_hot(patch: Patch) -> bool:
     patch.only(0)
@@ -288,6 +332,6 @@ def _one_scale(patch: Patch) -> bool:
     raise BatchError("quantises all rows with one scale, so each would change the others")
 
 
-@rule("Compress NonMaxSuppression NonZero Unique")
+@rule("Compress ConstantOfShape NonMaxSuppression NonZero Range Unique")
 def _sized_by_values(patch: Patch) -> bool:
     raise BatchError("gives each row a result of another size")
