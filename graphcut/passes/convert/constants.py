@@ -21,7 +21,7 @@ SMALL = 256 << 10
 #: No larger one is ever read or computed.
 LARGEST = 256 << 20
 #: onnx's evaluator is slow on these, or differs from onnxruntime.
-_NOT_EVALUATED = "AveragePool Dropout LpPool MaxPool Resize Upsample".split()
+_NOT_EVALUATED = "AveragePool Dropout LpPool MaxPool Pad Resize Upsample".split()
 
 
 def is_foldable(node: pb.NodeProto) -> bool:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+import re
+from functools import partial
+from graphcut.errors import MismatchError
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -26,6 +30,12 @@ from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.units import count
 
 
+#: What onnxruntime says of a valid model that it cannot load.
+_NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\((\d+)\)")
+_TOO_NEW = re.compile(r"support for domain ai\.onnx is till opset (\d+)")
+_TOO_NEW_IR = re.compile(r"max supported IR version: (\d+)")
+
+
 @dataclass(frozen=True)
 class Convert:
     name: ClassVar[str] = "convert"
@@ -37,9 +47,11 @@ class Convert:
     #: Whether the user gave a tolerance, which allows approximations.
     approximate: bool = False
     #: Whether unwanted nodes that have no other spelling stay. Otherwise they are an error.
-    partial: bool = False
+    may_leave: bool = False
     #: The last line of that error.
     advice: str = ""
+    #: Ops of an earlier result that onnxruntime had no kernel for.
+    without_kernel: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         for flag, given, low, high in (
@@ -51,7 +63,7 @@ class Convert:
 
     def apply(self, model: Model, context: PassContext) -> Outcome[Converted]:
         opset, ir_version = opset_of(model.proto), model.proto.ir_version
-        done = self._lowered(model, context)
+        done, fallback = self._lowered(model, context), partial(self._again, model, context)
         model, inlined = done.model, done.inlined
         if self.ir_version and self.ir_version < versions.functions_ir_version(model):
             inlined = sorted({*inlined, *(name for _, name, _ in model.callees)})
@@ -70,17 +82,37 @@ class Convert:
             done.left,
             reason,
         )
-        return Outcome(model, report)
+        return Outcome(model, report, fallback=fallback)
+
+    def _again(self, model: Model, context: PassContext, difference: str) -> Outcome[Converted]:
+        """Avoid an op that onnxruntime cannot load, or say that it is onnxruntime's limit."""
+        unchecked = "--no-validate writes it all the same, for another runtime"
+        if found := _TOO_NEW.search(difference):
+            raise InputError(f"onnxruntime runs opsets up to {found[1]}\n{unchecked}")
+        if found := _TOO_NEW_IR.search(difference):
+            raise InputError(f"onnxruntime reads IR versions up to {found[1]}\n{unchecked}")
+        if not (found := _NO_KERNEL.search(difference)):
+            raise MismatchError(f"the result failed its check, and was not written\n{difference}")
+        op, since = found[1], int(found[2])
+        # A quantised model that is spelt as arithmetic would lose its integer kernels.
+        if op not in self.without_kernel and not op_of(pb.NodeProto(op_type=op)).quantisation:
+            with suppress(InputError):
+                return replace(self, without_kernel=self.without_kernel | {op}).apply(model, context)
+        older = f"opset {since - 1} has its older form, and " * (since > opset_of(model.proto))
+        raise InputError(
+            f"onnxruntime has no kernel for the result's {op}, as opset {since} defines it\n"
+            f"{older}{unchecked}"
+        )
 
     def _lowered(self, model: Model, context: PassContext) -> Lowered:
         done = _at_opset(model, self.opset, context) if self.opset else Lowered(model, [], [])
-        if self.ops is None and not self.ask_provider:
+        if self.ops is None and not self.ask_provider and not self.without_kernel:
             return done
         wanted = self._with_wanted_ops(done.model, context)
         if opset_of(model.proto) < OLDEST and not self.opset and (wanted.replaced or wanted.left):
             done = _at_opset(model, OLDEST, context)  # rules cannot be written in older ones
             wanted = self._with_wanted_ops(done.model, context)
-        if wanted.left and not self.partial:
+        if wanted.left and not self.may_leave:
             lines = [f"{count(len(wanted.left), 'node')} cannot be spelt with wanted ops"]
             lines += [*refusal_lines(wanted.left, versions.MOST_NAMED), self.advice]
             raise InputError("\n".join(filter(None, lines)))
@@ -89,17 +121,21 @@ class Convert:
     def _with_wanted_ops(self, model: Model, context: PassContext) -> Lowered:
         ops, functions = self.ops, walk.functions(model.proto)
         target = Target(opset_of(model.proto) or OLDEST, approximate=self.approximate)
-        if ops is None:
+        if self.ask_provider:
             return lowered_for_provider(model, target, context)
 
         def unwanted(node: pb.NodeProto, types: Collection[int]) -> str:
+            if walk.is_op(node, *self.without_kernel):
+                return f"onnxruntime has no kernel for {node.op_type}"
+            if ops is None:
+                return ""
             # A split leaves these with their op, unless they are named.
-            stays = self.partial and op_of(node).quantisation and not ops.about(node)
+            stays = self.may_leave and op_of(node).quantisation and not ops.about(node)
             return "" if stays else ops.refusal(node, types, walk.callee(node) in functions)
 
         target = replace(target, unwanted=unwanted)
-        done = lowered(model, replace(target, free_casts=not self.partial), context)
-        if not self.partial and any(NARROWED in each.notes for each in done.replaced):
+        done = lowered(model, replace(target, free_casts=not self.may_leave), context)
+        if not self.may_leave and any(NARROWED in each.notes for each in done.replaced):
             done = done.then(lowered(done.model, target, context))  # finds the casts that remain
         return done
 

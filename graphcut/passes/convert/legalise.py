@@ -104,10 +104,10 @@ class Legaliser:
         )
 
     def why_unwanted(self, node: Node, target: Target) -> str:
-        if not target.unwanted:
-            return ""
-        types = {self.facts(name).element for name in (*node.input[:1], *node.output)}
-        return target.unwanted(node, types - {0})
+        return target.unwanted(node, self._types(node)) if target.unwanted else ""
+
+    def _types(self, node: Node) -> set[int]:
+        return {self.facts(name).element for name in (*node.input[:1], *node.output)} - {0}
 
     def spell(self, node: Node, target: Target, needed: Collection[str]) -> Spelt:
         """Return legal nodes for one of the graph's, or raise `Refusal`."""
@@ -217,7 +217,7 @@ class Legaliser:
             return _names(change(site, schemas.schema_at(node.op_type, opset), *more))
 
         yield "", partial(fold, SMALL, False)
-        if self._target.unwanted and not node.domain:
+        if self._is_wanted_in_int32(node):
             yield "int64", partial(retype, narrowed, self.ranges)
         unneeded = [at for at, name in enumerate(node.output) if name not in needed]
         rules = partial(self._by_rules, unneeded=unneeded)
@@ -225,6 +225,13 @@ class Legaliser:
         if not node.domain:
             yield "wider", partial(retype, widened)
         yield "", partial(fold, LARGEST, True)
+
+    def _is_wanted_in_int32(self, node: Node) -> bool:
+        unwanted, types = self._target.unwanted, self._types(node)
+        if not unwanted or node.domain or T.INT64 not in types:
+            return False
+        like = Node(op_type=node.op_type, output=[TEMPORARY])
+        return not unwanted(like, types - {T.INT64} | {T.INT32})
 
     def _again(self, node: Node, opset: int) -> list[str]:
         self._infer(node, opset)
@@ -374,7 +381,9 @@ class Legaliser:
         if any(array is None for array in arrays.values()):
             return []
         outputs = evaluated(node, opset, [arrays.get(name) for name in node.input]) or []
-        pairs = zip(outputs, results, strict=False)
+        if [output.shape for output in outputs] != [fact.shape for fact in results]:
+            return []
+        pairs = zip(outputs, results, strict=True)
         return [self.constant(x.astype(dtype_of(fact.element), copy=False)) for x, fact in pairs]
 
 

@@ -20,7 +20,7 @@ def lowering(splitter: BySupport, approximate: bool) -> Convert:
     from graphcut.passes.convert.convert import Convert  # imports onnx
 
     asks = splitter.ops is None
-    return Convert(ops=splitter.ops, ask_provider=asks, approximate=approximate, partial=True)
+    return Convert(ops=splitter.ops, ask_provider=asks, approximate=approximate, may_leave=True)
 
 
 def suggest_lowering(splitter: BySupport, model: Model, parts: int, context: PassContext) -> None:

@@ -13,6 +13,7 @@ from graphcut.ir.ops.lower import (  # noqa: F401
     normalisations,
     products,
     quantised,
+    resize,
     signals,
     versions,
 )

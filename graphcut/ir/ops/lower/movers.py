@@ -50,6 +50,7 @@ def _split(site: Site) -> list[Value]:
     x, axis, given = site[0], site.attribute("axis", 0), site.optional(1)
     lengths: list[Size] = even_parts(site)
     if given:
+        require(given.known is None or given.known.min() >= 0, "a length is negative")
         lengths = [given.op("Gather", [part]) for part in range(len(site.node.output))]
     ends: list[Size] = [0, *itertools.accumulate(lengths, operator.add)]
     return [x.slice(axis, start, end) for start, end in itertools.pairwise(ends)]
@@ -182,6 +183,7 @@ def _pad(site: Site) -> Value:
     require(mode == "constant" or min(pads, default=0) >= 0, "it both crops and pads")
     for axis, before, after in zip(axes, pads, pads[len(pads) // 2 :], strict=False):
         if min(before, after) < 0:
+            require(max(before, after) <= 0 or x.fixed(axis) >= -min(before, after), "")
             x = x.slice(axis, max(-before, 0), after if after < 0 else 2**63 - 1)
         sides = [
             [_margin(x, axis % x.rank, width, mode, value, first)] if width > 0 else []
@@ -227,34 +229,3 @@ def _space_to_depth(site: Site) -> Value:
     by_depth = site.attribute("mode", "DCR") == "DCR"
     cells = cells.transpose(*((0, 3, 5, 1, 2, 4) if by_depth else (0, 1, 3, 5, 2, 4)))
     return cells.reshape(batch, channels * block**2, height // block, width // block)
-
-
-@rule("Resize")
-def _enlarge_by_whole_factors(site: Site) -> Value:
-    """Each of these modes repeats every pixel equally often."""
-    site.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value", "antialias")
-    coordinates = site.attribute("coordinate_transformation_mode", "half_pixel")
-    rounding = site.attribute("nearest_mode", "round_prefer_floor")
-    repeats = (coordinates, rounding) == ("asymmetric", "floor") or (
-        coordinates in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
-    )
-    require(site.attribute("mode", "nearest") == "nearest" and repeats, "it interpolates")
-    if not site.optional(3):
-        site.ignore("keep_aspect_ratio_policy")
-    x, _, scales, sizes = (site[0], *map(site.optional, (1, 2, 3)))
-    axes = site.attribute("axes") or range(x.rank)
-    if sizes:
-        wanted = zip(axes, sizes.facts.content or sizes.numbers("sizes"), strict=True)
-        factors = [
-            1 if new == x.dims[axis] else new / x.fixed(axis) if isinstance(new, int) else math.nan
-            for axis, new in wanted
-        ]
-    else:
-        factors = site[2].numbers("scales") if scales else []
-    require(all(factor >= 1 and factor % 1 == 0 for factor in factors), "its scales are not whole")
-    for axis, factor in zip(axes, map(int, factors), strict=True):
-        if factor > 1:
-            axis, shape = axis % x.rank, x.sizes()
-            shape[axis] *= factor
-            x = site.op("Concat", *[x.unsqueeze(axis + 1)] * factor, axis=axis + 1).reshape(*shape)
-    return x

@@ -21,6 +21,7 @@ Outputs = list[Value | None]
 
 _REDUCTIONS_18 = " ".join(op for op in REDUCTIONS.split() if op != "ReduceSum")
 _SOFTMAXES = "Softmax LogSoftmax Hardmax"
+_OLD_HAMMING = 25 / 46
 _NO_FLOATS = np.zeros(0, np.float32)
 
 # Attributes that became inputs
@@ -390,6 +391,23 @@ def _shift_down(site: Site) -> Outputs:
     bits = 8 * site[0].like(0).known.itemsize  # type: ignore[union-attr]
     require(max(site[1].numbers("Y"), default=0) < bits, "it shifts by the whole width")
     return site.same()
+
+
+@step(UP, "HammingWindow", 29)
+def _hamming_up(site: Site) -> Outputs:
+    return site.same(alpha=_OLD_HAMMING, beta=1 - _OLD_HAMMING)
+
+
+@step(DOWN, "HammingWindow", 29)
+def _hamming_down(site: Site) -> Outputs:
+    given = site.attribute("alpha", 0.54), site.attribute("beta", 0.46)
+    require(np.allclose(given, (_OLD_HAMMING, 1 - _OLD_HAMMING)), "its coefficients were others")
+    return site.same(alpha=None, beta=None)
+
+
+@step(DOWN, "MeanVarianceNormalization", 29)
+def _explicit_axes_down(site: Site) -> Outputs:
+    return site.same(axes=site.attribute("axes", [0, 2, 3]) or list(range(site[0].rank)))
 
 
 @step(DOWN, "Gemm", 29)
