@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
@@ -11,6 +10,7 @@ from typing import Unpack
 from graphcut.analysis.chunk.style import Forms
 from graphcut.analysis.op_lists import OpSpec, read_ops
 from graphcut.api.context import CommandContext, as_list, open_context
+from graphcut.api.flags import fit_command
 from graphcut.api.options import PathLike, WriteOptions
 from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
@@ -66,17 +66,8 @@ def fit(
                 "add --provider cpu, or limit the device's activations with --budget"
             )
         goal, storage = Goal(size, max_slowdown, limit), context.settings.storage
-        step = LowerMemory("fit", limits, goal, storage=storage, command=_command(context))
+        step = LowerMemory("fit", limits, goal, storage=storage, command=fit_command(context))
         return rewrite(context, [Sort(), FitFor(device), step], output, "fit")
-
-
-def _command(context: CommandContext) -> str:
-    """Return the command that fits the same model at the same sizes."""
-    words = ["graphcut", "fit", context.name]
-    words += [word for file in context.feed_files[:1] for word in ("--feeds", str(file))]
-    if not context.feed_files and context.samples.chosen_by_user:
-        words += [w for dim, size in context.probe.dims.items() for w in ("--dim", f"{dim}={size}")]
-    return shlex.join(words)
 
 
 def _device(named: str | None, context: CommandContext) -> Device:

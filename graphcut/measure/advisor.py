@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.values import facts_of
 from graphcut.measure.probe import Probe
+from graphcut.measure.process import ProcessMemory
+from graphcut.measure.process_estimate import output_bytes, run_bytes, session_bytes
 from graphcut.measure.taken import Opened
 
 #: Ordering is suggested if it reaches this share of the peak.
@@ -21,6 +24,8 @@ _WORTH = 0.95
 _LONG_SHARE, _LONG_STEPS = 0.2, 8
 #: Slicing is suggested if this few tensors are most of a peak of at least this many bytes.
 _FEW, _WORTH_SLICING = 6, 1 << 20
+#: Mapping is suggested if it leaves this share of a process, after these allowances.
+_WORTH_MAPPING, _PACKING, _ROOM = 0.6, 8 << 20, 1.2
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,16 @@ class Advisor:
             return []
         why = "a few large tensors make the peak; compute them in slices"
         return [f"graphcut fit {self._with_sizes}  # {why}"]
+
+    def to_map(self, process: ProcessMemory, peak: int) -> list[str]:
+        """Suggest a limit that mapping alone should meet, with room for the estimate's error."""
+        run = run_bytes(peak, output_bytes(self.model, self.probe.sized(self.model)))
+        needed = (session_bytes(self.model) + max(run, process.run_bytes) + _PACKING) * _ROOM
+        if needed > process.private_bytes * _WORTH_MAPPING:
+            return []
+        limit = math.ceil(needed / (10 << 20)) * 10
+        why = "weights are most of the process; map them from a data file"
+        return [f"graphcut fit {self._with_sizes} --max-memory {limit}MiB  # {why}"]
 
     def to_reorder(
         self, dead: list[str], timeline: Timeline, best: int, measured: int | None

@@ -124,6 +124,10 @@ class Process(ExitStack):
         names = {value.name for value in self._model.feedable}
         self._worker.call(child.hold, {n: value for n, value in feeds.items() if n in names})
 
+    def warm_up(self) -> None:
+        """Pay first for what a process takes once, whichever models it loads."""
+        self._worker.call(child.warm_up)
+
     def load(self, feeds: Mapping[str, Any]) -> None:
         self._hold(feeds)
         self._sampler = _Sampler(self._worker.pid)
@@ -178,4 +182,15 @@ def process_cost(probe: Probe, model: Model, cold: bool = False) -> ProcessCost 
         process.load(probe.feeds)
         cost = process.cost()
         return process.with_cold_run(cost) if cold else cost
+    return None
+
+
+def part_cost(probe: Probe, part: Model) -> int | None:
+    """Return the private bytes that loading a part and running it once add to `run`'s process."""
+    progress.step("measuring a part")
+    with suppress(RunError), Process(probe, part, "once") as process:
+        process.warm_up()
+        process.load(probe.feeds)
+        memory = process.cost(runs=1).memory
+        return memory.private_bytes if memory else None
     return None

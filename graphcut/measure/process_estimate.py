@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphcut.ir import mapped, walk
 from graphcut.ir.facts import Facts
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.stored import is_external, stored, tensor_bytes
-from graphcut.measure.process import ProcessMemory
+from graphcut.measure.probe import Probe
+from graphcut.measure.process import ProcessMemory, process_cost
+from graphcut.ort.machine import is_large
 from graphcut.storage import prepacked
+from graphcut.storage.write import file_bytes
 
 #: What any session takes, and what it adds for each node.
 _SESSION, _NODE = 6 << 20, 4 << 10
@@ -48,3 +53,12 @@ def estimated_process(model: Model, peak: int, outputs: int) -> ProcessMemory:
     held, run = session_bytes(model) + inline + copied, run_bytes(peak, outputs)
     loading = held + max(inline, packing)
     return ProcessMemory(max(loading, held + run), loading, held, run, measured=False)
+
+
+def measured_or_estimated(
+    probe: Probe, model: Model, peak: int, cold: bool = False
+) -> ProcessMemory:
+    """Return what a model takes in a process with default options, with the size of its files."""
+    estimate = estimated_process(model, peak, output_bytes(model, probe.sized(model)))
+    cost = None if is_large(estimate.weights_bytes) else process_cost(probe, model, cold)
+    return replace(cost.memory if cost and cost.memory else estimate, file_bytes=file_bytes(model))

@@ -189,6 +189,10 @@ def hold(feeds: Mapping[str, Any]) -> None:
     _held.update(feeds)
 
 
+def warm_up() -> None:
+    ort().InferenceSession(meter.TINY_MODEL, providers=[devices.HOST])
+
+
 def _run_on_held(key: int) -> Callable[[], object]:
     return partial(_sessions[key].run, None, _held)
 

@@ -20,7 +20,7 @@ from graphcut.ort.native import ort
 #: An arena splits a chunk rather than waste this many bytes of it, which is its smallest size.
 _ARENA_GRAIN = 256
 #: The model `y = ConstantOfShape(n)`, as this process cannot import onnx.
-_BALLAST = bytes.fromhex(
+TINY_MODEL = bytes.fromhex(
     "08083a3e0a190a016e120179220f436f6e7374616e744f6653686170653a001201675a0f"
     "0a016e120a0a08080712040a020801620d0a017912080a06080112020a0042040a00100d"
 )
@@ -44,7 +44,7 @@ def fill_to_high_water(open_profiled: Callable[[bytes], Any]) -> object:
 
     The arena's high-water mark then rises with the first byte that a run takes.
     """
-    session = open_profiled(_BALLAST)
+    session = open_profiled(TINY_MODEL)
     session.run(None, {"n": np.ones(1, np.int64)})
     used = next(e["args"] for e in profile_events(session) if e.get("cat") == "Node")
     size = np.array([int(used["mem_in_use_peak"]) - int(used["mem_bytes_in_use"])], np.int64)

@@ -92,12 +92,12 @@ def test_the_result_still_splits_by_layer():
 
 
 def test_split_says_when_fit_would_help():
-    with pytest.raises(InputError, match="graphcut fit --budget") as refusal:
+    with pytest.raises(InputError, match="graphcut fit.* --budget") as refusal:
         graphcut.split(transformer(), "parts", max_memory="600KiB", **LONG)
     graphcut.fit(
         "model.onnx",
         "out.onnx",
-        budget=re.search(r"--budget (\S+),", str(refusal.value))[1],
+        budget=re.search(r"--budget (\S+)", str(refusal.value))[1],
         **LONG,
     )
     parts = graphcut.split("out.onnx", "parts", max_memory="600KiB", **LONG).parts

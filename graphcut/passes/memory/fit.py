@@ -22,7 +22,7 @@ from graphcut.passes.memory.recompute import Costs
 from graphcut.passes.memory.report import MemoryReport
 from graphcut.passes.memory.search import Search
 from graphcut.passes.memory.weights.method import Weights
-from graphcut.passes.memory.weights.plain import stored_as, with_constant_weights
+from graphcut.passes.memory.weights.plain import has_data_file, stored_as, with_constant_weights
 from graphcut.passes.memory.whole import WholeProcess
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.shown import show_dims
@@ -119,7 +119,7 @@ class LowerMemory:
         if not self._can_map() or self.storage == "inline":
             return False
         asked = self.storage == "external" or self.goal.max_memory is not None
-        return asked or any(is_external(tensor) for tensor, _ in walk.all_tensors(model.proto))
+        return asked or has_data_file(model)
 
     def _confirmed(
         self, search: Search, whole: WholeProcess, maps: bool, context: PassContext

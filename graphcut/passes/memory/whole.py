@@ -89,7 +89,7 @@ class WholeProcess:
         model = solution.trial.model
         if solution.cost:
             return solution
-        if is_large(model.weight_bytes()) and is_large(self.memory(solution).weights_bytes):
+        if is_large(self.memory(solution).weights_bytes):
             return solution
         cold = bool(solution.weights)
         return replace(solution, cost=process_cost(self._context.probe, model, cold))

@@ -11,12 +11,15 @@ from graphcut.analysis.chain import build_chain, part_bytes, side_of
 from graphcut.errors import InputError
 from graphcut.ir.model import Model
 from graphcut.measure.probe import Probe
+from graphcut.measure.process import part_cost
 from graphcut.passes.keep_best import History, keep_best
+from graphcut.passes.memory.weights.plain import has_data_file, stored_as
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.split.cut import Choice, Split
 from graphcut.passes.split.qdq import QdqGroups
 from graphcut.plan.partition.balance import Balancer, Chain
 from graphcut.plan.partition.labels import COPIED, Partition
+from graphcut.storage.write import Storage
 from graphcut.units import count, show_size
 
 Balance = Literal["memory", "time"]
@@ -25,6 +28,8 @@ MAX_PARTS = 512
 _TIGHTENINGS = 10
 #: A shorter part rarely sheds its full share of the excess. Charging more saves rounds.
 _OVERCHARGE = 1.25
+#: Loading may hold inline weights this many times. Below this size, a process's pages do not show that.
+_LOADED, _MEASURABLE = 2.2, 1 << 20
 
 
 class _NoRoomError(InputError):
@@ -44,6 +49,10 @@ class BySize:
     parts: int | None = None
     budget: int | None = None
     balance: Balance = "memory"
+    #: How the parts' weights will be written.
+    storage: Storage = "keep"
+    #: The command that fits this model at these sizes.
+    fit_command: str = "graphcut fit"
 
     def split(self, model: Model, context: PassContext, cut: Callable[[Choice], Split]) -> Split:
         facts = context.probe.sized(model)
@@ -63,16 +72,26 @@ class BySize:
             return cut(_regrouped(model, _choice(chain, balancer.by_count(self.parts or 1))))
 
         def measure(cuts: list[int]) -> _Tried:
-            split = _measured(cut(_choice(chain, cuts)), context.probe)
+            split = _measured(
+                cut(_choice(chain, cuts)), context.probe, self.budget or 0, self.storage
+            )
             needs = [p.measured_bytes or part_bytes(p.model, facts) for p in split.parts]
             return _Tried(cuts, split, needs)
 
         try:
-            return _within(self.budget, model, chain, balancer, measure)
+            split = _within(self.budget, model, chain, balancer, measure)
         except _NoRoomError as error:
             from graphcut.passes.split.fit_hint import fit_hint
 
-            raise InputError(f"{error}{fit_hint(model, context.probe, self.budget)}") from None
+            hint = fit_hint(model, context.probe, self.budget, self.fit_command)
+            raise InputError(f"{error}{hint}") from None
+        moved = sum(has_data_file(part.model) for part in split.parts)
+        if moved and self.storage == "keep" and not has_data_file(model):
+            context.warn(
+                f"the weights of {count(moved, 'part')} are in a data file, as loading would "
+                "hold inline ones twice"
+            )
+        return split
 
 
 def _within(
@@ -125,18 +144,24 @@ def _within(
     )
 
 
-def _measured(split: Split, probe: Probe) -> Split:
-    """Run the parts in turn, and note what each holds in a session with default optimisations."""
+def _measured(split: Split, probe: Probe, budget: int, storage: Storage) -> Split:
+    """Run the parts in turn, and note what each needs: by its tensors, or in a process as `run` has it."""
     parts = []
     for part in split.parts:
-        seen = probe.observe(part.model, run=True) if probe.may_measure else None
+        model, facts = stored_as(part.model, storage), probe.sized(part.model, ())
+        inputs = sum(facts[value.name].size or 0 for value in model.inputs)
+        weighty = model.weight_bytes() >= _MEASURABLE
+        if weighty and storage == "keep" and inputs + _LOADED * model.weight_bytes() > budget:
+            model = stored_as(model, "external")
+        seen = probe.observe(model, run=True) if probe.may_measure else None
+        needed = None
         if seen and seen.measured:
-            facts = probe.sized(part.model, ())
-            inputs = sum(facts[value.name].size or 0 for value in part.model.inputs)
-            weights = max(part.model.weight_bytes(), seen.ran.weight_bytes())  # folding may add
-            part = replace(part, measured_bytes=weights + inputs + seen.measured.peak)
+            weights = max(model.weight_bytes(), seen.ran.weight_bytes())  # folding may add
+            needed = weights + inputs + seen.measured.peak
+            if weighty and needed <= budget:
+                needed = max(needed, inputs + (part_cost(probe, model) or 0))
         probe = probe.after(seen.outputs) if seen else probe
-        parts.append(part)
+        parts.append(replace(part, model=model, measured_bytes=needed))
     return replace(split, parts=parts)
 
 

@@ -14,7 +14,7 @@ from graphcut.units import show_size
 _HEADROOM = 0.1
 
 
-def fit_hint(model: Model, probe: Probe, budget: int) -> str:
+def fit_hint(model: Model, probe: Probe, budget: int, command: str) -> str:
     """Return a line for the refusal if, by the estimate, each loop and node would then fit."""
     plans = Chunker(model, probe, Forms(), reorder=False, pin=False, effort=1).plans
     flow, dag = plans.flow, model.index.dag
@@ -29,7 +29,5 @@ def fit_hint(model: Model, probe: Probe, budget: int) -> str:
         looped = (given(span.region.members) for span, _ in cover.chosen if span.region)
         if cover.peak + max(alone, *looped, 0) <= budget * (1 - _HEADROOM):
             size = show_size(cover.peak).replace(" ", "").replace(",", "")
-            return (
-                f"\nit should fit in slices: first run graphcut fit --budget {size}, at these sizes"
-            )
+            return f"\nit should fit in slices; split the result of: {command} --budget {size}"
     return ""

@@ -43,21 +43,29 @@ class Product:
         return self.steps[-1][0]
 
     @property
+    def looks_up(self) -> bool:
+        """Whether it only takes rows of the weight as it is, which a session never copies."""
+        return len(self.steps) == 1 and self.node.op_type == "Gather"
+
+    @property
     def bytes(self) -> int:
         """What a session holds of the weight at once: packed, or widened to float32."""
-        widens = len(self.steps) > 1 or self.weight.data_type == self.weight.FLOAT16
+        is_half = self.weight.data_type == self.weight.FLOAT16 and not self.looks_up
+        widens = is_half or len(self.steps) > 1
         return max(tensor_bytes(self.weight), 4 * math.prod(self.weight.dims) * widens)
 
 
 def product_at(node: pb.NodeProto, scope: Scope, opset: int) -> Product | None:
     """Return how a node can be divided, if it can."""
     quantised = node.domain == "com.microsoft" and node.op_type == "MatMulNBits"
-    if not (quantised or walk.is_op(node, "MatMul", "Gemm", "MatMulInteger")):
+    looks_up = walk.is_op(node, "Gather") and not walk.attribute(node, "axis")
+    if not (quantised or looks_up or walk.is_op(node, "MatMul", "Gemm", "MatMulInteger")):
         return None
-    first = scope.writers.get(node.input[0])
+    first = None if looks_up else scope.writers.get(node.input[0])
     if opset < _NEGATIVE_AXIS or (first and first.op_type == "DequantizeLinear"):
         return None  # the second is fused with its quantisation
-    name, axis = node.input[1], 0 if quantised or walk.attribute(node, "transB") else 1
+    name = node.input[0 if looks_up else 1]
+    axis = 0 if quantised or walk.attribute(node, "transB") else 1
     path = [(node, name, axis)]
     while name not in scope.weights and len(path) <= _MOST_CONVERSIONS:
         writer = scope.writers.get(name)

@@ -102,7 +102,9 @@ class Weights:
         viewed = {each.marked for each, choice in chosen if choice.mapping == "view"}
         packed = {each.place for each, choice in chosen if choice.mapping == "store"}
         model = self._divider.divided(
-            self._prepared(model), plan.piece, lambda product: stored(product.weight) in divided
+            self._prepared(model),
+            plan.piece,
+            lambda product: stored(product.weight) in divided and not product.looks_up,
         )
         wholes = self._divider.wholes
 

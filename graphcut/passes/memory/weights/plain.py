@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphcut.ir import mapped
+from graphcut.ir import mapped, walk
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import stored
+from graphcut.ir.stored import is_external, stored
 from graphcut.storage import prepacked
 from graphcut.storage.write import Storage, hold_inline
 
@@ -30,3 +30,7 @@ def stored_as(model: Model, storage: Storage) -> Model:
             tensor.data_location = tensor.EXTERNAL
 
     return model if storage == "keep" else model.with_storage(move)
+
+
+def has_data_file(model: Model) -> bool:
+    return any(is_external(tensor) for tensor, _ in walk.all_tensors(model.proto))
