@@ -55,10 +55,10 @@ def estimated_process(model: Model, peak: int, outputs: int) -> ProcessMemory:
     return ProcessMemory(max(loading, held + run), loading, held, run, measured=False)
 
 
-def measured_or_estimated(
-    probe: Probe, model: Model, peak: int, cold: bool = False
-) -> ProcessMemory:
+def measured_or_estimated(probe: Probe, model: Model, peak: int) -> ProcessMemory:
     """Return what a model takes in a process with default options, with the size of its files."""
     estimate = estimated_process(model, peak, output_bytes(model, probe.sized(model)))
+    tensors = (tensor for tensor, _ in walk.all_tensors(model.proto))
+    cold = any(mapped.is_marked(tensor) or prepacked.has_any(tensor) for tensor in tensors)
     cost = None if is_large(estimate.weights_bytes) else process_cost(probe, model, cold)
     return replace(cost.memory if cost and cost.memory else estimate, file_bytes=file_bytes(model))
