@@ -115,7 +115,4 @@ def _branch_commands(
     for flags, start in zip(found, ("pick a branch first", "or the other"), strict=False):
         yield f"{start}: {specialize_command(file, flags)}"
     if not found:
-        yield (
-            f"if sizes or inputs decide the branch, fix them first: "
-            f"{specialize_command(file, [])} with --shape, --dim or --value"
-        )
+        yield "if sizes or inputs decide the branch, fix them with specialize's --dim or --value"

@@ -30,6 +30,7 @@ from graphcut.measure.advisor import Advisor
 from graphcut.measure.taken import opened
 from graphcut.measure.timeline import measure_in_turn
 from graphcut.passes.merge.merge import as_they_run
+from graphcut.passes.suggestions import to_convert, to_edit
 from graphcut.shown import Result
 from graphcut.storage.guard import same_file
 from graphcut.storage.split_folder import read_split
@@ -162,6 +163,8 @@ def inspect(
         suggestions = advisor.to_specialize(branches, peak.estimated)
         suggestions += advisor.to_fit(model, ran or timeline)
         suggestions += advisor.to_reorder(dead, timeline, peak.best_found, measured)
+        suggestions += to_convert(whole, context.name, advisor.size_flags)
+        suggestions += to_edit(whole, context.name)
         nested = sum(len(graph.nodes) for graph in whole.graphs() if graph is not whole.index)
         return InspectResult(
             path=None if context.in_memory else context.path,

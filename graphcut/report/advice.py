@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import count
 
 import click
@@ -42,3 +44,12 @@ def unused_name(stem: str, suffix: str) -> str:
     """Return a file name for a suggested command, so that following it replaces nothing."""
     names = (f"{stem}{number if number > 1 else ''}{suffix}" for number in count(1))
     return next(name for name in names if not os.path.lexists(name))
+
+
+def split_comment(suggestion: str) -> tuple[str, str]:
+    """Return a command and the comment after it. A name in either may hold a `#`."""
+    for mark in re.finditer("  # ", suggestion):
+        with suppress(ValueError):  # the mark is inside quotes
+            shlex.split(suggestion[: mark.start()])
+            return suggestion[: mark.start()], suggestion[mark.end() :]
+    return suggestion, ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shlex
 
 from graphcut.check.bisect_result import BisectResult, Culprit
 from graphcut.report import ranking
@@ -63,17 +62,6 @@ def show_modules(result: BisectResult) -> None:
     table(["scope", ">nodes", ">culprits", ">error", ">largest difference"], rows, _MODULES)
 
 
-def reproducing_command(result: BisectResult) -> str | None:
-    if not (folder := result.reproducer):
-        return None
-    models = ["reference.onnx"] * (result.compared != "providers") + ["candidate.onnx"]
-    command = ["graphcut", "validate", *(str(folder / name) for name in models)]
-    command += ["--feeds", str(folder / "inputs.npz")]
-    command += ["--provider", result.provider] * (result.provider != "cpu")
-    command += ["--python", result.python] if result.python else []
-    return f"{shlex.join(command)} --rtol 0 --atol 0"
-
-
 def headline(result: BisectResult) -> str:
     worst = result.culprits if result.search else worst_first(result)
     found = count(len(worst), "culprit") if worst else "no culprit"
@@ -90,5 +78,5 @@ def show(result: BisectResult) -> None:
         if result.provider != "cpu":
             line(show_cpu_nodes(result.cpu_nodes))
         line(summary(result))
-    if command := reproducing_command(result):
+    if command := result.reproduce_with:
         line(f"reproduce with: {command}")

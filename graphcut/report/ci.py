@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from graphcut.check.results import Validation
 from graphcut.report.text import safe
-from graphcut.report.validation import details, differences, next_steps, verdict
+from graphcut.report.validation import details, differences, mapping, next_steps, verdict
 from graphcut.shown import ROWS
 from graphcut.storage.guard import writing
 from graphcut.storage.staging import write_text
@@ -42,7 +42,13 @@ def to_junit(result: Validation, title: str) -> str:
     for element in (root, suite):
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(attribute, str(len(suite.findall(f".//{tag}"))))
-    notes = [verdict(result), *details(result), *next_steps(result), *result.warnings]
+    notes = [
+        verdict(result),
+        *mapping(result),
+        *details(result),
+        *next_steps(result),
+        *result.warnings,
+    ]
     ElementTree.SubElement(suite, "system-out").text = "\n".join(map(safe, notes))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
@@ -78,6 +84,7 @@ def to_markdown(result: Validation, title: str) -> str:
         lines += ["", f"... and {len(found) - ROWS:,} more", ""] if len(found) > ROWS else [""]
     notes = [
         *result.problems,
+        *mapping(result),
         *details(result),
         *next_steps(result),
         *(f"warning: {w}" for w in result.warnings),

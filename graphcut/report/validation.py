@@ -154,6 +154,12 @@ def details(result: Validation) -> list[str]:
     return lines
 
 
+def mapping(result: Validation) -> list[str]:
+    """Say how the reference was adapted, if the candidate records edits."""
+    edits = some(result.edits)
+    return [f"compared through the edits that the candidate records: {edits}"] if edits else []
+
+
 def next_steps(result: Validation) -> list[str]:
     """Return what helps to act on a mismatch."""
     lines = []
@@ -232,6 +238,8 @@ headline = verdict
 def show(result: Validation) -> None:
     if not verbose.get() and (sizes := size_ranges(result.dims)):
         line(f"sizes tried: {sizes}")
+    for text in mapping(result):
+        line(text)
     show_check(result)
 
 

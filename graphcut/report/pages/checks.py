@@ -68,7 +68,7 @@ def validate_page(result: Validation) -> Page:
         [
             Section("Differences", contents),
             Section("What to do", validation.next_steps(result)),
-            Section("What was tried", validation.details(result)),
+            Section("What was tried", [*validation.mapping(result), *validation.details(result)]),
         ],
     )
 
@@ -154,7 +154,7 @@ def bisect_page(result: BisectResult) -> Page:
     )
     if result.cpu_nodes:
         sections.append(Section("Where nodes ran", [show_cpu_nodes(result.cpu_nodes)]))
-    if command := bisect.reproducing_command(result):
+    if command := result.reproduce_with:
         sections.append(Section("To reproduce it", [ShellCommand(command)]))
     sizes = validation.size_ranges(result.dims, result.assumed_dims)
     samples = f"Compared on {count(result.samples, 'sample')}{sizes and f', at {sizes}'}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphcut.api.inspect import InspectResult
 from graphcut.api.pictures import Pictures
 from graphcut.report import inspect
+from graphcut.report.advice import split_comment
 from graphcut.report.page import Content, Page, Section, ShellCommand, Verdict
 from graphcut.report.pages import shared
 from graphcut.report.terminal import recorded
@@ -52,7 +53,7 @@ def inspect_page(result: InspectResult) -> Page:
         notes.append(f"The estimate guesses the size of {count(result.unknown_sizes, 'tensor')}.")
     advice: list[Content] = []
     for suggestion in result.suggestions:
-        command, _, why = suggestion.rpartition("  # ")
+        command, why = split_comment(suggestion)
         advice += [sentence(why), ShellCommand(command)]
     ran = (
         f"Memory was measured on {result.provider}"
