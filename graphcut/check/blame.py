@@ -27,6 +27,9 @@ from graphcut.ort.providers import Provider
 #: Two exporters that fold the same weights round them differently, which moves a result this far.
 _ROUNDING = 2e-6
 
+#: The size of each weight in a stretch of nodes, and the node that applies it, by its likeness.
+_Weights = dict[Hashable, tuple[int, int]]
+
 
 def blame(
     context: Comparison,
@@ -170,15 +173,11 @@ def _small_faults(
 
 
 def _culprit(bisection: Bisection, candidate: Model, finding: Finding) -> Culprit:
-    """Name a stretch after the largest weight that the other side lacks, or its last node."""
     sides = bisection.reference, bisection.candidate
     nodes = [side.nodes([finding.name]) for side in sides]
-    weights = [_weights(side, own) for side, own in zip(sides, nodes, strict=True)]
-    named = []
-    for side, own, others in zip(sides, weights, reversed(weights), strict=True):
-        lone = [found for kind, found in own.items() if kind not in others]
-        named.append(max(lone)[1] if lone else side.producer(finding.name))
-    twin, node = named
+    ours, theirs = (_weights(side, own) for side, own in zip(sides, nodes, strict=True))
+    twin = _suspect(bisection, sides[0], finding.name, ours, theirs)
+    node = _suspect(bisection, sides[1], finding.name, theirs, ours)
     index, last = candidate.index, sides[1].producer(finding.name)
     includes = [index.label(number) for number in nodes[1] if number != node]
     place = list(sides[1].index.nodes[last].output).index(finding.name)
@@ -190,8 +189,26 @@ def _culprit(bisection: Bisection, candidate: Model, finding: Finding) -> Culpri
     )
 
 
-def _weights(side: Segments, nodes: Sequence[int]) -> dict[Hashable, tuple[int, int]]:
-    """Return the size of each weight in a stretch and the node that applies it, by its likeness."""
+def _suspect(
+    bisection: Bisection, side: Segments, joint: str, own: _Weights, others: _Weights
+) -> int:
+    """Return the node with the largest weight that the other side lacks, or else the joint's own.
+
+    A node that writes another joint has been judged by that.
+    """
+    last = side.producer(joint)
+    lone = [
+        (size, node)
+        for kind, (size, node) in own.items()
+        if kind not in others
+        and (node == last or bisection.joints.keys().isdisjoint(side.index.nodes[node].output))
+    ]
+    largest = max((size for size, _ in lone), default=0)
+    nodes = {node for size, node in lone if size == largest}
+    return nodes.pop() if len(nodes) == 1 else last
+
+
+def _weights(side: Segments, nodes: Sequence[int]) -> _Weights:
     graph = FlatGraph(side.carved(nodes))
     return {
         likeness(weight): (size_of(weight), side.producer(walk.first_output(node.proto)))

@@ -121,7 +121,7 @@ def _node_rows(listed: Sequence[tuple[str, Change]]) -> list[_Row]:
 
 
 def _ops(changes: Iterable[Change]) -> str:
-    ops = Counter(change.op for change in changes)
+    ops = Counter(str(change.op).rpartition(".")[2] for change in changes)
     return some((op if n == 1 else f"{n:,} {op}" for op, n in ops.items()), _NAMED)
 
 
