@@ -20,7 +20,12 @@ from graphcut.check.bisect_result import (
 from graphcut.check.blame import blame
 from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.ranking import Ranking
-from graphcut.check.conversion.repaired import check_repair, write_repair
+from graphcut.check.conversion.repaired import (
+    RepairInterrupted,
+    check_repair,
+    with_repair_tolerance,
+    write_repair,
+)
 from graphcut.check.joints import with_names_of
 from graphcut.check.opening import open_branches
 from graphcut.check.precision import conversion
@@ -105,6 +110,7 @@ def bisect(
             and ranks
             and ((kind := conversion(both.reference, [other])) or repair is not None)
         ):
+            both = both if repair is None else with_repair_tolerance(both, other)
             ranking = Ranking(both, other, pair, kind, patterns, accumulate, repair is not None)
             found = ranking.found(folder)
             found |= {
@@ -117,7 +123,7 @@ def bisect(
             insists = bool(listed) or runtime.requested != AUTO
             found = blame(both, other, pair, patterns, accumulate, folder, insists, stated)
         python, release = pair[1].origin
-        return BisectResult(
+        result = BisectResult(
             compared=compared,
             provider=pair[1].name,
             reference_provider=pair[0].name,
@@ -134,6 +140,9 @@ def bisect(
             assumed_dims=context.assumed(next(iter(found["dims"]), ())),
             **found,
         )
+    if result.repair and result.repair.interrupted:
+        raise RepairInterrupted(result)
+    return result
 
 
 def _is_repairable(reference: Model, candidate: Model | None) -> bool:

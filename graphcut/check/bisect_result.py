@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from graphcut.check.bisect import Finding
-from graphcut.check.results import Conversion, OutputCheck, Validation
+from graphcut.check.conversion.report import Repair as Repair
+from graphcut.check.results import Conversion, OutputCheck
 from graphcut.errors import MismatchError
 from graphcut.shown import Result
 
@@ -96,22 +98,6 @@ class LayerSearch:
 
 
 @dataclass(frozen=True)
-class Repair:
-    #: None if no repair was found.
-    output: Path | None
-    #: The layers that were taken from the reference, and all their nodes that have a name.
-    layers: list[str]
-    nodes: list[str]
-    #: The bytes of weights that they add, and those of the result.
-    added_bytes: int | None
-    weight_bytes: int | None
-    runs: int
-    #: How many of the check's samples the search did not use.
-    unseen_samples: int
-    validation: Validation
-
-
-@dataclass(frozen=True)
 class ModuleError:
     scope: str
     nodes: int
@@ -158,6 +144,8 @@ class BisectResult(Result, shown_by="bisect"):
 
     @property
     def exit_code(self) -> int:
+        if self.repair and self.repair.interrupted:
+            return 128 + signal.SIGINT
         if self.repair:
             return 0 if self.repair.output else MismatchError.exit_code
         differs = self.culprits or (self.search and not self.search.within_tolerance)

@@ -34,7 +34,7 @@ from graphcut.cli.diff import map_option
     "--repair",
     type=common.PATH,
     metavar="OUT",
-    help="Write the candidate with as few layers from the reference as it takes to pass.",
+    help="Write the candidate with as little of the reference as it takes to pass.",
 )
 @map_option
 @common.check_options
@@ -51,8 +51,15 @@ def command(**options: Any) -> int:
     onnxruntime's optimisations make of it; with --python, that runtime is compared with the CPU.
     """
     from graphcut.api.bisect import bisect
+    from graphcut.check.conversion.repaired import RepairInterrupted
     from graphcut.report.bisect import show
+
+    def keeping_the_ranking(**given: Any) -> Any:
+        try:
+            return bisect(**given)
+        except RepairInterrupted as interruption:
+            return interruption.result
 
     if isinstance(options["providers"], list):
         options["providers"] = ",".join(options["providers"])
-    return common.finish(bisect, show, **options)
+    return common.finish(keeping_the_ranking, show, **options)
