@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, NamedTuple, Unpack
 
 from graphcut.api.context import CommandContext, as_list, names, open_context
 from graphcut.api.diff import whole_model
+from graphcut.api.edited import deferred, with_edited_reference
 from graphcut.api.options import CheckOptions, PathLike
 from graphcut.api.reproduce import reproducing_command
 from graphcut.api.sources import FolderSource, ModelSource
@@ -31,6 +32,7 @@ from graphcut.check.opening import open_branches
 from graphcut.check.precision import conversion
 from graphcut.check.reproducer import check_folder
 from graphcut.errors import CheckError, InputError, MismatchError
+from graphcut.ir.edits import edits_between, renamed
 from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.node_names import with_unique_node_names
@@ -52,97 +54,136 @@ def bisect(
     reproducer: PathLike | None = None,
     repair: PathLike | None = None,
     map: Mapping[str, str] | None = None,
+    ignore_edits: bool = False,
     **options: Unpack[CheckOptions],
 ) -> BisectResult:
     """Find the nodes at which two models, two providers or two levels of optimisation differ.
 
     The layers of a quantised or float16 candidate are ranked by their effect on the outputs.
     `repair` is where to write the candidate with the worst of them taken from the reference.
-    `map` pairs tensors of the reference with those that the candidate calls otherwise.
+    `map` pairs tensors of the reference with those that the candidate calls otherwise. The
+    edits that the candidate records are made on the reference too, unless `ignore_edits`.
     """
     listed = [parse_name(name, auto=False) for name in names(providers) or ()]
     if providers is not None and len(listed) != 2:
         raise InputError("--providers names two, such as cpu,cuda")
+    if map and (candidate is None or not isinstance(map, Mapping)):
+        raise InputError("--map pairs the names of two models, as REFERENCE_NAME=CANDIDATE_NAME")
+    request = _Request(
+        listed,
+        accumulate,
+        None if scope is None else as_list(scope),
+        None if reproducer is None else Path(reproducer),
+        None if repair is None else Path(repair),
+    )
     warnings: list[str] = []
-    opened = partial(_whole_model, inline=repair is None, warn=warnings.append)
-    with (
-        opened(reference, "model") as (path, model),
-        nullcontext((None, None)) if candidate is None else opened(candidate, "candidate") as (
-            other_path,
-            other,
-        ),
-        open_context(path, options, CheckOptions, reference=model, providers=listed) as context,
-        temporary_folder() as scratch,
-    ):
+    opened = partial(_comparable_model, inline=repair is None, warn=warnings.append)
+    others, given = deferred(options, CheckOptions)
+    with ExitStack() as stack:
+        path, model = stack.enter_context(opened(reference, "model"))
+        other_path, other = None, None
+        if candidate is not None:
+            other_path, other = stack.enter_context(opened(candidate, "candidate"))
+        context = stack.enter_context(
+            open_context(path, others, CheckOptions, reference=model, providers=listed)
+        )
         context.warnings += warnings
-        inputs = [*filter(None, (path, other_path)), *context.feed_files]
-        if reproducer is not None:
-            check_folder(Path(reproducer), inputs)
-        runtime = context.runtime
-        if repair is not None:
-            check_repair(model, other)
-            check_output(Path(repair), "model", "--repair", inputs)
-        pair = _providers(context, listed, alone=other is None)
-        types = context.probe.types
-        both = Comparison(
-            runtime,
-            context.samples,
-            context.tolerance,
-            lambda m: types.typed(m, m.index.names),
-            context.warn,
-        )
-        repairable = _is_repairable(model, other)
-        if other:
-            other = with_names_of(model, other, map or {}, context.warn)
-        elif map:
-            raise InputError("--map pairs the tensors of two models, and there is only one")
-        stated = list(map or ()) if other else None
-        if other and repair is None:  # a repaired model must keep all its branches
-            both, other = open_branches(both, other, pair[1].name)
-        across = bool(listed) or pair[0] != pair[1]
-        compared: Compared = "models" if other else "providers" if across else "optimisations"
-        patterns = None if scope is None else as_list(scope)
-        folder = None if reproducer is None else Path(reproducer)
-        # Harm is measured at the outputs, so a model that shares none is compared node by node.
-        ranks = other and not {*model.output_names}.isdisjoint(other.output_names)
-        if (
-            other
-            and ranks
-            and ((kind := conversion(both.reference, [other])) or repair is not None)
-        ):
-            both = both if repair is None else with_repair_tolerance(both, other)
-            ranking = Ranking(both, other, pair, kind, patterns, accumulate, repair is not None)
-            found = ranking.found(folder)
-            found |= {
-                "repair": None if repair is None else write_repair(both, ranking, Path(repair))
-            }
-        else:
-            if other is None:
-                other = model if across else _optimised(context, scratch)
-                both, other = open_branches(both, other, pair[1].name)
-            insists = bool(listed) or runtime.requested != AUTO
-            found = blame(both, other, pair, patterns, accumulate, folder, insists, stated)
-        python, release = pair[1].origin
-        result = BisectResult(
-            compared=compared,
-            provider=pair[1].name,
-            reference_provider=pair[0].name,
-            accumulate=accumulate,
-            reproduce_with=found["reproducer"]
-            and reproducing_command(found["reproducer"], compared, pair, context.settings),
-            repairable=repairable,
-            samples=len(found["dims"]),
-            warnings=context.warnings,
-            device=pair[1].device,
-            software=pair[1].software,
-            python=python,
-            onnxruntime=release,
-            assumed_dims=context.assumed(next(iter(found["dims"]), ())),
-            **found,
-        )
+        context = with_edited_reference(context, None if ignore_edits else other, given)
+        _check_outputs(context, request, other, [*filter(None, (path, other_path))])
+        pairs = dict(map or {})
+        if other and map and context.reference.proto is not model.proto:
+            edited = renamed(edits_between(model, other))
+            pairs = {edited.get(name, name): twin for name, twin in map.items()}
+        scratch = stack.enter_context(temporary_folder())
+        result = _compare(context, request, other, pairs, scratch)
     if result.repair and result.repair.interrupted:
         raise RepairInterrupted(result)
     return result
+
+
+class _Request(NamedTuple):
+    providers: list[str]
+    accumulate: bool
+    scope: list[str] | None
+    reproducer: Path | None
+    repair: Path | None
+
+
+def _check_outputs(
+    context: CommandContext, request: _Request, other: Model | None, models: list[Path]
+) -> None:
+    inputs = [*models, *context.feed_files]
+    if request.reproducer:
+        check_folder(request.reproducer, inputs)
+    if request.repair:
+        check_repair(context.reference, other)
+        check_output(request.repair, "model", "--repair", inputs)
+
+
+def _compare(
+    context: CommandContext,
+    request: _Request,
+    other: Model | None,
+    pairs: Mapping[str, str],
+    scratch: Path,
+) -> BisectResult:
+    pair = _providers(context, request.providers, alone=other is None)
+    types = context.probe.types
+    both = Comparison(
+        context.runtime,
+        context.samples,
+        context.tolerance,
+        lambda model: types.typed(model, model.index.names),
+        context.warn,
+    )
+    repairable = _is_repairable(context.reference, other)
+    compared: Compared
+    if other:
+        compared, other = "models", with_names_of(context.reference, other, pairs, context.warn)
+    elif request.providers or pair[0] != pair[1]:
+        compared, other = "providers", context.reference
+    else:
+        compared, other = "optimisations", _optimised(context, scratch)
+    found = _search(both, other, pair, request, pairs if compared == "models" else None)
+    python, release = pair[1].origin
+    folder = found["reproducer"]
+    return BisectResult(
+        compared=compared,
+        provider=pair[1].name,
+        reference_provider=pair[0].name,
+        accumulate=request.accumulate,
+        reproduce_with=folder and reproducing_command(folder, compared, pair, context.settings),
+        repairable=repairable,
+        samples=len(found["dims"]),
+        warnings=context.warnings,
+        device=pair[1].device,
+        software=pair[1].software,
+        python=python,
+        onnxruntime=release,
+        assumed_dims=context.assumed(next(iter(found["dims"]), ())),
+        **found,
+    )
+
+
+def _search(
+    both: Comparison,
+    other: Model,
+    pair: tuple[Provider, Provider],
+    request: _Request,
+    stated: Collection[str] | None,
+) -> dict[str, Any]:
+    """Rank a conversion's layers, or else blame nodes. `stated` is None for a model and itself."""
+    listed, accumulate, scope, folder, repair = request
+    if not repair:  # a repaired model must keep all its branches
+        both, other = open_branches(both, other, pair[1].name)
+    # Harm is measured at the outputs, so a model that shares none is compared node by node.
+    can_rank = stated is not None and {*both.reference.output_names} & {*other.output_names}
+    if not can_rank or not ((kind := conversion(both.reference, [other])) or repair):
+        insists = bool(listed) or both.runtime.requested != AUTO
+        return blame(both, other, pair, scope, accumulate, folder, insists, stated)
+    both = with_repair_tolerance(both, other) if repair else both
+    ranking = Ranking(both, other, pair, kind, scope, accumulate, bool(repair))
+    return ranking.found(folder) | {"repair": repair and write_repair(both, ranking, repair)}
 
 
 def _is_repairable(reference: Model, candidate: Model | None) -> bool:
@@ -188,7 +229,7 @@ def _optimised(context: CommandContext, scratch: Path) -> Model:
 
 
 @contextmanager
-def _whole_model(
+def _comparable_model(
     source: ModelSource | FolderSource, name: str, inline: bool, warn: Callable[[str], None]
 ) -> Iterator[tuple[Path, Model]]:
     """Give the path of `source`, and its model: merged, and with `inline` without functions."""

@@ -17,7 +17,7 @@ from graphcut import progress
 from graphcut.analysis.infer import concrete_facts
 from graphcut.check.compare import Difference
 from graphcut.check.judge import Judge
-from graphcut.check.precision import as_type, is_float
+from graphcut.check.precision import as_type, is_castable
 from graphcut.check.randomness import random_nodes
 from graphcut.check.segments import Segments
 from graphcut.check.tolerance import Tolerance
@@ -78,7 +78,7 @@ class Bisection:
 
     def _comparable(self, name: str) -> bool:
         one, other = self._facts[name].element, self._their_facts[name].element
-        return not one or not other or one == other or (is_float(one) and is_float(other))
+        return not one or not other or one == other or is_castable(one, other)
 
     def run(self, wanted: Container[str], accumulate: bool) -> list[Finding]:
         """Compare the joints in `wanted`."""
@@ -156,7 +156,7 @@ class Bisection:
             ]
 
     def their_types(self, names: list[str]) -> dict[str, pb.TypeProto]:
-        """Return the candidate's types, which may be floats of another width."""
+        """Return the candidate's types, which may be of another width."""
         facts = ((name, self._their_facts.get(name, ValueFacts())) for name in names)
         return {name: ValueFacts(fact.element).type_proto() for name, fact in facts if fact.element}
 

@@ -107,7 +107,11 @@ class Sketcher:
             element = self._facts[name].element or ELEMENT_TYPES[array.dtype.name]
             types[name] = ValueFacts(element).type_proto()
         known = [
-            feeds | {n: as_type(v, types[n].tensor_type.elem_type) for n, v in more.items()}
+            {
+                n: as_type(v, types[n].tensor_type.elem_type)
+                for n, v in (feeds | more).items()
+                if n in types
+            }
             for feeds, more in zip(self._feeds, given, strict=True)
         ]
         unread = [len(readers) for readers in index.dag.readers]

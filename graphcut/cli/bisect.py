@@ -37,6 +37,11 @@ from graphcut.cli.diff import map_option
     help="Write the candidate with as little of the reference as it takes to pass.",
 )
 @map_option
+@click.option(
+    "--ignore-edits",
+    is_flag=True,
+    help="Compare the models as they are, without the edits that the candidate records.",
+)
 @common.check_options
 @common.html_option
 @common.json_option

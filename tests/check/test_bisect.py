@@ -223,3 +223,22 @@ def test_two_spellings_of_a_mask():
         b = Concat <axis = 1> (a, x)  p = Softmax(b)  y, rest = Split <axis = 1, num_outputs = 2> (p) }"""
     other = text.replace("-inf", "-3.4e38").replace("Mul(x, x)", "Mul(x, copy) copy = Identity(x)")
     assert blamed(save(text), save(other, "b.onnx")) == []
+
+
+def test_a_model_that_was_edited_elsewhere():
+    text = """g (int64[3] ids) => (float[3] y) <float[4] t = {1, 2, 3, 4}> {
+        e = Gather(t, ids)  [sin] s = Sin(e)  y = Neg(s) }"""
+    other = text.replace("int64[3] ids", "int32[3] tokens").replace("t, ids", "t, wide")
+    other = other.replace("e = G", "wide = Cast <to = 7> (tokens)  e = G")
+    assert blamed(save(text), save(other, "b.onnx"), map={"ids": "tokens"}) == []
+    wrong = save(other.replace("Sin", "Cos"), "b.onnx")
+    assert blamed("model.onnx", wrong, map={"ids": "tokens"}) == ["sin"]
+    with pytest.raises(graphcut.InputError, match="as in --map ids=tokens"):
+        graphcut.bisect("model.onnx", wrong)
+
+
+def test_an_edited_model_with_and_without_a_map():
+    edited = graphcut.edit(save(CHAIN), rename={"x": "in"}, append={"y": "softmax"}).model
+    assert blamed("model.onnx", edited) == blamed("model.onnx", edited, map={"x": "in"}) == []
+    edited.graph.node[1].op_type = "Cos"
+    assert blamed("model.onnx", edited) == ["/a/sin"]
