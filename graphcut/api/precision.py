@@ -59,7 +59,10 @@ class _Narrow:
     target: Convert | None
 
     def apply(self, model: Model, context: PassContext) -> Outcome[PrecisionReport]:
-        model, report = self._narrowed(model, context)
+        size = model.weight_bytes()
+        model, shared = prepared(model, self.precision, context, self.keep_opset)
+        model, report = self._narrowed(model, context, size)
+        report = replace(report, shared_weights=shared)
         if self.target:  # it must take the new ops too
             again = self.target.apply(model, context)
             if ops := [each.op for each in again.report.replaced]:
@@ -68,9 +71,10 @@ class _Narrow:
             report = replace(report, weight_bytes_after=model.weight_bytes())
         return Outcome(model, report)
 
-    def _narrowed(self, model: Model, context: PassContext) -> tuple[Model, PrecisionReport]:
-        command, precision, size = self.command, self.precision, model.weight_bytes()
-        model = prepared(model, precision, context, self.keep_opset)
+    def _narrowed(
+        self, model: Model, context: PassContext, size: int
+    ) -> tuple[Model, PrecisionReport]:
+        command, precision = self.command, self.precision
         if precision == "lossless":
             model, halved = without_loss(model, context, self.keep_opset)
             return model, PrecisionReport(precision, size, model.weight_bytes(), halved)

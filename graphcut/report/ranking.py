@@ -83,6 +83,9 @@ def show_search(result: BisectResult, search: LayerSearch, where: str) -> None:
 
 def show_repair(repair: Repair, search: LayerSearch) -> None:
     line()
+    if repair.interrupted:
+        line("INTERRUPTED before a repair was found; no file written")
+        return
     if repair.output is None or repair.added_bytes is None:
         line(
             "NOT REPAIRED: nothing short of the whole reference was found to pass; no file written"
@@ -100,7 +103,10 @@ def show_repair(repair: Repair, search: LayerSearch) -> None:
     else:
         line(f"wrote {repair.output}: the candidate as it is, since it passes")
     line(verdict(repair.validation))
-    if repair.layers and repair.unseen_samples:
+    if repair.confidence:
+        for text in repair.confidence.lines():
+            line(text)
+    elif repair.layers and repair.unseen_samples:
         line(f"the search did not use {repair.unseen_samples:,} of those samples")
     elif repair.layers:
         line("the search used all of those samples; give more --feeds to check it on others")

@@ -19,7 +19,8 @@ from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.convert.precision.halves import LARGE, fits_float16, halved
 from graphcut.passes.convert.precision.ranges import Range, Runner, measure_ranges
 from graphcut.passes.convert.precision.wiring import Layer, Value, Weight, Wiring
-from graphcut.storage.weight_file import WeightFile
+from graphcut.passes.pipeline import PassContext
+from graphcut.units import count
 
 _T = pb.TensorProto
 #: Values above this stay float32: a quarter of float16's range, as new inputs may go further.
@@ -52,7 +53,7 @@ class _Site:
 class Float16:
     narrow, wide = "float16", "float32"
 
-    def __init__(self, wiring: Wiring, file: WeightFile, run: Runner) -> None:
+    def __init__(self, wiring: Wiring, context: PassContext, run: Runner) -> None:
         self._wiring = wiring
         weights = [w for w in wiring.weights.values() if w.tensor.data_type == _T.FLOAT]
         self._weights = {w.value: w for w in weights if fits_float16(w)}
@@ -60,7 +61,14 @@ class Float16:
         sites = _without_fragile(wiring, _sites(wiring), unfit)
         touched = {value for site in sites for value in self._values(site)} - self._weights.keys()
         ranges = measure_ranges(wiring, touched, run)
-        self._sites = [site for site in sites if self._is_in_range(site, ranges)]
+        # Nothing is known of the values of a node that no sample has reached.
+        reached = [s for s in sites if any(v in ranges for v in wiring.writes(s.graph, s.node))]
+        if unreached := _in_bodies(wiring, sites) - _in_bodies(wiring, reached):
+            context.warn(
+                f"{count(unreached, 'node')} that no sample reached still compute in float32\n"
+                "to convert them, add two --feeds in a row that reach their branch"
+            )
+        self._sites = [site for site in reached if self._peak(site, ranges) <= _LARGEST]
 
         #: For each weight, the layers that must all be converted for it to be stored in float16.
         self._owners: dict[Value, list[int]] = {}
@@ -74,19 +82,17 @@ class Float16:
             if value not in self._owners and weight.size >= LARGE and wiring.readers[value]:
                 self._owners[value] = [len(self.layers)]
                 self.layers.append(Layer(wiring.readers[value][0].node, weight.bytes // 2))
-        self._halves = {value: halved(self._weights[value], file) for value in self._owners}
+        self._halves = {
+            value: halved(self._weights[value], context.weights) for value in self._owners
+        }
 
     def _values(self, site: _Site) -> list[Value]:
         reads = self._wiring.reads(site.graph, site.node)
         writes = self._wiring.writes(site.graph, site.node)
         return [*(reads[at] for at in site.inputs), *(writes[at] for at in site.outputs)]
 
-    def _is_in_range(self, site: _Site, ranges: dict[Value, Range]) -> bool:
-        """A node that no sample has reached stays float32, as nothing is known of its values."""
-        values = (value for value in self._values(site) if value not in self._weights)
-        found = [ranges[value].peak for value in values if value in ranges]
-        writes = self._wiring.writes(site.graph, site.node)
-        return any(value in ranges for value in writes) and max(found) <= _LARGEST
+    def _peak(self, site: _Site, ranges: dict[Value, Range]) -> float:
+        return max(ranges[value].peak for value in self._values(site) if value in ranges)
 
     def build(self, converted: Collection[int]) -> Model:
         wiring, edit, chosen = self._wiring, Rewriter(self._wiring.model), set(converted)
@@ -103,6 +109,10 @@ class Float16:
         for graph in wiring.model.index.graphs():
             edit.declare(forms.restated(graph), graph)
         return edit.finish()
+
+
+def _in_bodies(wiring: Wiring, sites: list[_Site]) -> int:
+    return sum(site.graph is not wiring.model.index for site in sites)
 
 
 def _is_worth_storing(wiring: Wiring, weight: Weight, converted: Collection[int]) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
+from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
+from graphcut.ir.stored import stored
 from graphcut.passes.convert.opset import at_opset
 from graphcut.passes.convert.precision import lossless
 from graphcut.passes.convert.precision.float16 import Float16
@@ -17,6 +19,7 @@ from graphcut.passes.convert.precision.quantise import DYNAMIC_OPSET, Quantised,
 from graphcut.passes.convert.precision.ranges import Runner
 from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
 from graphcut.passes.convert.precision.wiring import Wiring
+from graphcut.passes.memory.weights.share import Duplicates
 from graphcut.passes.pipeline import PassContext
 
 Precision = Literal["float16", "int8", "qdq", "int4", "lossless"]
@@ -24,14 +27,22 @@ Precision = Literal["float16", "int8", "qdq", "int4", "lossless"]
 _OPSETS = {"int8": DYNAMIC_OPSET, "qdq": PER_AXIS_OPSET}
 
 
-def prepared(model: Model, precision: Precision, context: PassContext, keep_opset: bool) -> Model:
-    """Return the model at an opset that has the new ops, and without functions."""
-    if precision != "lossless" and model.proto.functions:
-        context.warn(
-            "the model's functions were inlined, as each call has its own weights and ranges"
-        )
+def prepared(
+    model: Model, precision: Precision, context: PassContext, keep_opset: bool
+) -> tuple[Model, int]:
+    """Return the model at an opset that has the new ops, without functions, and with equal weights
+    stored once; and how many weights that dropped."""
+    functions = model.proto.functions
+    held = (tensor for f in functions for tensor in map(walk.constant_tensor, f.node) if tensor)
+    if functions and (precision != "lossless" or any(map(stored, held))):
+        context.warn("the model's functions were inlined, so that their weights can be converted")
         model = flattened(model)
-    return model if keep_opset else _at_least(model, _OPSETS.get(precision, 0), context)
+    model = model if keep_opset else _at_least(model, _OPSETS.get(precision, 0), context)
+    duplicates = Duplicates.of(model)
+    if not duplicates.equal and not duplicates.transposed:
+        return model, 0
+    model, dropped = lossless.without_duplicates(_wiring(duplicates.removed_from(model), context))
+    return model, dropped + len(duplicates.transposed)
 
 
 def _at_least(model: Model, opset: int, context: PassContext) -> Model:
@@ -54,7 +65,7 @@ def schemes(
     wiring = _wiring(model, context)
     quantiser = Quantiser(wiring, context.weights, blocks)
     if precision == "float16":
-        yield Float16(wiring, context.weights, run)
+        yield Float16(wiring, context, run)
     elif precision == "qdq":
         yield Quantised(quantiser, "qdq", "float32", Static(wiring, quantiser.matrices, run))
     elif precision != "lossless":
