@@ -9,11 +9,13 @@ from typing import Unpack
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.api.context import open_context
 from graphcut.api.options import PathLike, WriteOptions
+from graphcut.api.precision import with_precision
 from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
 from graphcut.api.targets import accelerator, has_tolerance, op_list
 from graphcut.errors import InputError
 from graphcut.passes.convert.convert import Convert
+from graphcut.passes.convert.precision.schemes import Precision
 from graphcut.passes.pipeline import Pass
 from graphcut.passes.sort import Sort
 
@@ -27,6 +29,7 @@ def convert(
     unsupported: OpSpec | None = None,
     supported: OpSpec | None = None,
     for_provider: str | None = None,
+    precision: Precision | None = None,
     **options: Unpack[WriteOptions],
 ) -> RewriteResult:
     """Write a model in another opset, without unwanted ops, or in a smaller type.
@@ -37,9 +40,11 @@ def convert(
     given = {flag: way for flag, way in ways.items() if way is not None}
     if len(given) > 1:
         raise InputError("choose one of --unsupported, --supported and --for")
-    if not given and opset is None and ir_version is None:
+    has_target = bool(given) or opset is not None or ir_version is not None
+    if not has_target and precision is None:
         raise InputError(
-            "say what to convert to: --opset, --ir-version, --unsupported, --supported or --for"
+            "say what to convert to: --opset, --ir-version, --unsupported, --supported, --for "
+            "or --precision"
         )
     if for_provider is not None:
         options["provider"] = accelerator(for_provider, options.get("provider"))
@@ -52,6 +57,9 @@ def convert(
             has_tolerance(context),
             advice=_split_advice(context.name, given),
         )
+        if precision is not None:
+            target = step if has_target else None
+            return with_precision(context, precision, target, output, keep_opset=opset is not None)
         passes: list[Pass] = [Sort(), step]
         return rewrite(context, passes, output, "converted")
 

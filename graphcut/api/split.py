@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
+from graphcut.analysis.faults import fault_warning, passed_on
 from graphcut.analysis.inside import bulk_advice, pointing_inside
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
@@ -107,6 +108,7 @@ def split(
     mem_efficient: bool = False,
     effort: float = 1.0,
     parent: bool = True,
+    shared_data: bool = False,
     dry_run: bool = False,
     **options: Unpack[WriteOptions],
 ) -> SplitResult:
@@ -143,6 +145,8 @@ def split(
     ):
         if given and not isinstance(splitter, kind):
             raise InputError(message)
+    if shared_data and options.get("storage") == "inline":
+        raise InputError("--shared-data and --inline exclude each other")
     by_size = isinstance(splitter, BySize)
     if dry_run:
         options = options | {"validate": False, "dump_dir": None}
@@ -182,6 +186,8 @@ def split(
             context.warn(f"nothing was cut, so there is one part: {why}")
         if isinstance(splitter, BySupport) and not lower and len(cut.parts) > 1:
             suggest_lowering(splitter, done.model, len(cut.parts), passes)
+        if faults := list(passed_on(done.model)):
+            context.warn(fault_warning(faults, context.name))
         contract = done.contract
         del done, splitter
         manifest = manifest_of(cut, parent and budget is None, budget)
@@ -193,7 +199,9 @@ def split(
         validation, written, held = Validation("skipped"), None, {}
         if not dry_run:
             models += [build_parent(cut, passes, settings.pin)] if manifest.parent else []
-            with staged_folder(manifest, models, target, settings.storage) as staged:
+            with staged_folder(
+                manifest, models, target, "shared" if shared_data else settings.storage
+            ) as staged:
                 validation = rewrite.check(context, staged.path, contract)
                 written, files = rewrite.publish(context, staged, validation, output, cut.whole)
             held = dict(zip(manifest.models(), files, strict=True))

@@ -15,6 +15,7 @@ from graphcut.cli import common
         "convert model.onnx --opset 13",
         "convert model.onnx --unsupported LayerNormalization,Gelu,Add:int64",
         "convert model.onnx --for webgpu",
+        "convert model.onnx --precision int8 --feeds samples/",
     ),
 )
 @click.argument("model", type=common.PATH)
@@ -30,6 +31,12 @@ from graphcut.cli import common
     "for_provider",
     metavar="PROVIDER",
     help="Spell the nodes that this provider leaves on the CPU with ops that it takes.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["float16", "int8", "qdq", "int4", "lossless"], case_sensitive=False),
+    help="The smallest model in this type that passes the tolerance. "
+    "[default tolerance: a cosine of 0.999 for float16, else 0.99]",
 )
 @common.write_options
 @common.html_option

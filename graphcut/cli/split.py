@@ -84,6 +84,7 @@ def _patterns(
 )
 @common.type_option
 @common.off_flag("--no-parent", "parent", "Write no parent.onnx.")
+@click.option("--shared-data", is_flag=True, help="Put all weights in one data file, each once.")
 @click.option("--dry-run", is_flag=True, help="Print the parts, and write nothing.")
 @common.memory_options
 @common.write_options
