@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -16,7 +16,8 @@ from graphcut.analysis.order import best_order
 from graphcut.analysis.reachable import Branch
 from graphcut.analysis.survey import CutPlace, Module
 from graphcut.analysis.timeline import Tensor, Timeline, build_timeline, highest_of
-from graphcut.api.context import CommandContext, as_list, open_context
+from graphcut.api.context import as_list, open_context
+from graphcut.api.flags import size_flags
 from graphcut.api.options import InputOptions
 from graphcut.api.parts import Part, describe_parts
 from graphcut.api.pictures import PartFlow, Pictures, flows_between
@@ -27,6 +28,8 @@ from graphcut.ir.pins import body_pins
 from graphcut.ir.proto import pb
 from graphcut.ir.values import show_type
 from graphcut.measure.advisor import Advisor
+from graphcut.measure.process import ProcessMemory
+from graphcut.measure.process_estimate import measured_or_estimated
 from graphcut.measure.taken import opened
 from graphcut.measure.timeline import measure_in_turn
 from graphcut.passes.merge.merge import as_they_run
@@ -103,6 +106,8 @@ class InspectResult(Result, shown_by="inspect"):
     measured_run: MeasuredRun | None = None
     #: The nodes that were asked for.
     listed_nodes: list[ListedNode] = field(default_factory=list)
+    #: A whole process with default options. None for a split, off the CPU, and with `nodes`.
+    process: ProcessMemory | None = None
 
 
 def inspect(
@@ -159,8 +164,14 @@ def inspect(
         peak = PeakBytes(timeline.peak, best.peak, best.bound, measured)
         top = timeline.bytes.index(timeline.peak) if timeline.bytes else None
         modules = survey.modules(model, facts)
-        advisor = Advisor(whole, context.name, _size_flags(context), probe)
+        advisor = Advisor(whole, context.name, size_flags(context), probe)
         suggestions = advisor.to_specialize(branches, peak.estimated)
+        process = None
+        if not (parts or patterns) and (not run or context.runtime.provider.is_host):
+            used = peak.estimated if measured is None else measured
+            measuring = probe if run else replace(probe, may_measure=False)
+            process = measured_or_estimated(measuring, whole, used)
+            suggestions += advisor.to_map(process, used)
         suggestions += advisor.to_fit(model, ran or timeline)
         suggestions += advisor.to_reorder(dead, timeline, peak.best_found, measured)
         suggestions += to_convert(whole, context.name, advisor.size_flags)
@@ -203,6 +214,7 @@ def inspect(
             assumed_dims=context.assumed(probe.dims),
             measured_run=_measured_run(ran) if ran else None,
             listed_nodes=listed,
+            process=process,
         )
 
 
@@ -213,13 +225,3 @@ def _measured_run(ran: Timeline) -> MeasuredRun:
 
 def _signature(values: Iterable[pb.ValueInfoProto]) -> dict[str, str]:
     return {value.name: show_type(value.type) for value in values}
-
-
-def _size_flags(context: CommandContext) -> list[str]:
-    """Return flags for the sizes that the caller gave."""
-    feeds, assumed = context.settings.feeds, context.assumed(context.probe.dims)
-    first = feeds[0] if isinstance(feeds, list | tuple) and feeds else feeds
-    if is_path(first):
-        return ["--feeds", str(first)]
-    given = (f"{name}={size}" for name, size in context.probe.dims.items() if name not in assumed)
-    return [word for dim in given for word in ("--dim", dim)]

@@ -12,10 +12,9 @@ _TERMS = {
     "as written": "the file's own nodes. onnxruntime fuses some of them into one, so a measured "
     "peak can be lower than any figure for the graph as written.",
     "bound": "no order of the nodes as written has a lower peak.",
-    "growth": "what the whole process grows by in three runs, with onnxruntime's default options. "
-    "It is often above the peak, as the allocator keeps what it has freed.",
-    "--max-slowdown": "the limit on the result's time over the original's. On the CPU, that is "
-    "CPU time on one thread with no arena, where small buffers also save page faults.",
+    "private": "memory that the system cannot take back, so a container's limit must allow it.",
+    "mapped": "pages of files. Processes share them, and the system drops them when it needs room.",
+    "--max-slowdown": "the limit on the result's time over the original's, in a default session.",
     "pin": "an added node that makes onnxruntime keep to the planned order.",
     "buffer pools": "onnxruntime keeps a freed buffer for the next tensor of the same shape.",
     "region": "nodes that are computed together one slice at a time, so that the tensors "

@@ -12,6 +12,7 @@ from graphcut.analysis.survey import Module
 from graphcut.analysis.timeline import highest_of
 from graphcut.api.inspect import InspectResult
 from graphcut.errors import some
+from graphcut.measure.process import ProcessMemory
 from graphcut.report.advice import again
 from graphcut.report.split import show_flows, show_parts
 from graphcut.report.terminal import line, show_signature, table
@@ -114,8 +115,8 @@ def show_branches(result: InspectResult) -> None:
 
 
 def show_loose_ends(result: InspectResult) -> None:
-    line(f"dead nodes: {some(result.dead_nodes, 3) or 'none'}")
-    line(f"control edges: {some((f'{a} -> {b}' for a, b in result.control_edges), 2) or 'none'}")
+    edges = some((f"{before} -> {after}" for before, after in result.control_edges), 2)
+    line(f"dead nodes: {some(result.dead_nodes, 3) or 'none'}; control edges: {edges or 'none'}")
 
 
 def at_peak(result: InspectResult, most: int) -> list[tuple[str, str]]:
@@ -142,6 +143,23 @@ def as_written(result: InspectResult) -> str:
     return f"{graph}, without onnxruntime's fusions: {estimate}no order of that is {least}"
 
 
+def whole_process(process: ProcessMemory) -> list[str]:
+    how = "measured" if process.measured else "estimated"
+    beside = [
+        f"{show_size(process.mapped_bytes)} mapped" * (process.mapped_bytes is not None),
+        f"{show_size(process.file_bytes)} on disk",
+        f"loads in {process.load_seconds or 0:.2f} s" * process.measured,
+        f"{process.cold_seconds or 0:.2f} s for a run with a cold page cache"
+        * (process.cold_seconds is not None),
+    ]
+    return [
+        f"whole process: {show_size(process.private_bytes)} of private memory, {how}",
+        f"  {show_size(process.loading_bytes)} while loading; then {show_size(process.weights_bytes)} "
+        f"for weights and session, and {show_size(process.run_bytes)} more for runs",
+        "  " + "; ".join(filter(None, beside)),
+    ]
+
+
 def _memory(result: InspectResult) -> None:
     peak, run = result.peak_bytes, result.measured_run or result
     if peak.measured is None:
@@ -149,7 +167,7 @@ def _memory(result: InspectResult) -> None:
     else:
         figure = f"{show_size(peak.measured)} measured on {result.provider}"
         figure += " in the fullest part" * bool(result.parts)
-    line(f"peak memory: {figure}; it leaves out inputs and weights")
+    line(f"peak memory of activations: {figure}")
     if not result.measured_run:
         line(f"  {as_written(result)}")
     if run.peak_node is not None:
@@ -202,6 +220,8 @@ def headline(result: InspectResult) -> str:
 def show(result: InspectResult) -> None:
     at = f"; sizes at {show_dims(result.dims, result.assumed_dims)}" if result.dims else ""
     line(f"{result.path or 'a model'}: {contents(result)}{at}")
+    for text in whole_process(result.process) if result.process else ():
+        line(text)
     show_signature(result.inputs, result.outputs)
     show_branches(result)
     line()

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, parse, run, save
+from helpers import assert_same, parse, run, run_by_hand, save
 from onnx import numpy_helper
 
 import graphcut
@@ -156,3 +156,21 @@ def test_random_values_of_one_name_are_drawn_apart_and_checked():
     assert [node.op_type for node in onnx.load("out.onnx").graph.node].count(
         "RandomNormalLike"
     ) == 2
+
+
+def test_parts_share_one_data_file(cli):
+    model = parse("""g (int64[n] ids) => (float[n,16] y) { ["/encoder/e"] e = Gather(table, ids)
+        ["/encoder/s"] h = Sin(e) ["/decoder/e"] d = Gather(copy, ids) ["/decoder/t"] t = Gather(table, ids)
+        ["/decoder/s"] y = Sum(h, d, t) }""")
+    table = np.random.default_rng(0).standard_normal((1024, 16), np.float32)
+    model.graph.initializer.extend(numpy_helper.from_array(table, n) for n in ("table", "copy"))
+    for _ in range(2):  # the second replaces the first
+        ran = cli("split", save(model), "--tags", "--shared-data", "-o", "out")
+        assert ran.code == 0 and not ran.err
+    assert [path.name for path in Path("out").glob("*.data")] == ["weights.data"]
+    assert sum(path.stat().st_size for path in Path("out").iterdir()) < 1.1 * table.nbytes
+    feeds = {"ids": np.array([3, 1023])}
+    assert_same(run("model.onnx", feeds), run_by_hand("out", feeds))
+    merged = graphcut.merge("out", validate=False)
+    assert merged.merged.edited == []
+    assert_same(run("model.onnx", feeds), run(merged.output, feeds))

@@ -122,7 +122,8 @@ def test_inspect(pages, cli):
     for page in pages("inspect", DEMO, "--dim", "batch=3"):
         assert charts(page) == ["timeline", "modules"]
         assert "batch=3, sequence=64 (assumed)" in text(page, "#sizes")
-        assert text(page, "#timeline .annotation-text").removeprefix("peak ") in text(page, "h1")
+        assert text(page, "#timeline .annotation-text") == f"peak {text(page, '.readout b')}"
+        assert "of private memory" in text(page, "h1")
         assert "leaves out inputs and weights" in text(page, "dl")
         page.locator("#modules text.slicetext", has_text="layer.2 · 19.1 KiB").click(force=True)
         command = f"graphcut split {DEMO} --tag encoder_layer_2=encoder.layer.2"
@@ -140,7 +141,7 @@ def place_of(page, share):
 
 def test_pointing_reports_the_step_under_the_pointer(pages):
     for page in pages("inspect", DEMO, "--no-run"):
-        nodes = page.evaluate("data.sections[0].blocks[1].data.lines[0].nodes")
+        nodes = page.evaluate("data.sections[1].blocks[1].data.lines[0].nodes")
         for step in (0, 20, len(nodes) - 1):
             for within in (0.3, 0.7):
                 page.mouse.move(*place_of(page, (step + within) / len(nodes)))
@@ -290,6 +291,6 @@ def test_a_page_does_not_grow_with_the_model_and_keeps_its_heaviest_module(pages
     source = save(f"""g (int64[4] x) => (float[4] h1100) <{weights}, {table}> {{
         ["/embed/n"] h0 = Gather(table, x) {layers} }}""")
     for page in pages("inspect", source, "--no-run"):
-        assert page.evaluate("data.sections[0].blocks[1].data.lines[0].steps.length") <= 2000
+        assert page.evaluate("data.sections[1].blocks[1].data.lines[0].steps.length") <= 2000
         assert "500 largest of 1,101 modules" in text(page, "main")
         assert "embed16.0 KiB" in page.locator("#modules .slicetext").all_text_contents()

@@ -57,4 +57,4 @@ def test_help_has_each_flag_once_and_in_short_sections(cli, name):
     flags = [re.findall(r"^  (?:-\w, )?(--[\w-]+)", section, re.M) for section in sections]
     own = [flag for option in group.commands[name].params for flag in option.opts if "--" in flag]
     assert sorted(flag for section in flags for flag in section) == sorted([*own, "--help"])
-    assert max(map(len, flags)) <= 8
+    assert max(map(len, flags)) <= 10

@@ -18,6 +18,9 @@ def _finding(result: InspectResult) -> str:
     start = f"{name or 'The model'} has {' and '.join(inspect.contents(result).rsplit(', ', 1))}."
     if result.listed_nodes:
         return f"{start} This page lists {len(result.listed_nodes):,} of its nodes."
+    if process := result.process:
+        about = "an estimated " * (not process.measured)
+        return f"{start} A process needs {about}{show_size(process.private_bytes)} of private memory for it."
     if peak.measured is None:
         return f"{start} A run needs an estimated {show_size(peak.estimated)} at its peak, besides inputs and weights."
     what = "The fullest part" if result.parts else "A run"
@@ -51,6 +54,9 @@ def inspect_page(result: InspectResult) -> Page:
     notes = [*recorded(inspect.show_branches, result), sentence(inspect.as_written(result))]
     if result.unknown_sizes:
         notes.append(f"The estimate guesses the size of {count(result.unknown_sizes, 'tensor')}.")
+    process = (
+        [text.strip() for text in inspect.whole_process(result.process)] if result.process else []
+    )
     advice: list[Content] = []
     for suggestion in result.suggestions:
         command, why = split_comment(suggestion)
@@ -67,6 +73,7 @@ def inspect_page(result: InspectResult) -> Page:
         [
             _nodes(result),
             *(shared.parts(result.parts, pictures) if result.parts else ()),
+            Section("The whole process", process),
             Section("Memory of activations", [*memory.contents, *notes]),
             Section("What to try", advice),
             shared.modules(pictures),
