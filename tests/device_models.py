@@ -79,6 +79,17 @@ MODELS = {
         "700KiB",
         convolves=True,
     ),
+    "bands": Case(
+        """g (float[1,1,H,W] x) => (float[1,1,H,W] y) {
+            a = Conv<pads=[1,1,1,1]>(x, first)  n = InstanceNormalization(a, gain, gain)
+            b = Conv<pads=[1,1,1,1]>(n, middle)  m = InstanceNormalization(b, gain, gain)
+            c = Conv<pads=[1,1,1,1]>(m, middle)  d = Add(c, a)  y = Conv<pads=[1,1,1,1]>(d, last)
+        }""",
+        _KERNELS | {"gain": (32,), "middle": (32, 32, 3, 3)},
+        _IMAGE,
+        "1300KiB",
+        convolves=True,
+    ),
     "aligned corners": Case(
         """g (float[1,1,H,W] x) => (float[1,1,?,?] y) <float[4] scales = {1, 1, 4, 4}> {
             a = Conv<pads=[1,1,1,1]>(x, first)

@@ -7,12 +7,17 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphcut.analysis.infer import symbolic_facts
 from graphcut.analysis.order import pin_for, pin_on, pinned_nodes, valid_default_order
 from graphcut.errors import InputError, some
 from graphcut.ir import walk
+from graphcut.ir.builder import Builder
 from graphcut.ir.model import Model
-from graphcut.ir.pins import body_pins, is_body_pin
+from graphcut.ir.pins import ScalarPin, SlicePin, body_pins, is_body_pin
+from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
+from graphcut.ir.values import UNKNOWN
+from graphcut.measure.probe import Probe
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.plan.dag import reach
 
@@ -36,6 +41,38 @@ def repinned(model: Model, context: PassContext) -> Model:
         return model
     facts = context.probe.types.typed(model, model.pins)
     return model.with_pins(filter(None, (rule(name, facts[name]) for name in model.pins)))
+
+
+def without_copying_pins(model: Model, probe: Probe) -> Model:
+    """Replace each `Size` pin that would copy its tensor on this provider, in bodies too."""
+    if not (model.pins or body_pins(model.proto)):
+        return model
+    rule = probe.pin_rule(model)
+    weights = (tensor.data_type for tensor, _ in walk.all_tensors(model.proto))
+    inputs = (value.type.tensor_type.elem_type for value in model.inputs)
+    if rule is pin_on and pb.TensorProto.FLOAT16 not in {*weights, *inputs}:
+        return model
+    edit, facts = Rewriter(model), symbolic_facts(model)
+    queue = [(model.index, facts)]
+    for graph, known in queue:
+        for number, bodies in graph.bodies.items():
+            inside = zip(bodies, known.inside(graph.nodes[number]), strict=False)
+            queue += [(body, found) for body, found in inside if found is not None]
+        for node in filter(is_body_pin, graph.nodes):
+            pin = rule(node.input[0], known.get(node.input[0], UNKNOWN))
+            if pin is None:
+                edit.remove([node])
+            elif node.op_type == "Size" and isinstance(pin, SlicePin | ScalarPin):
+                _write_pin(edit.replace(node), pin, node.name, edit.fresh(node.output[0]))
+    return edit.finish(filter(None, (rule(name, facts[name]) for name in model.pins)))
+
+
+def _write_pin(new: Builder, pin: str, name: str, output: str) -> None:
+    if isinstance(pin, SlicePin):
+        new.slice(pin, [0], [0], [0], output=output)
+    else:
+        new.add("Flatten", pin, output=output, axis=0)
+    new.nodes[-1].name = name
 
 
 def enforced(model: Model, context: PassContext) -> Model:

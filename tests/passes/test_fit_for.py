@@ -67,3 +67,8 @@ def test_loops_for_the_cpu_are_not_passed_off_as_fitted_for_a_gpu():
     assert metadata(result.output)["graphcut.fitted_for"] == "cpu" and "Loop" in ops(result.output)
     with pytest.raises(graphcut.InputError, match=r"fitted for cpu, and holds .*Loop"):
         graphcut.fit(result.output, for_provider="cuda", provider="cpu")
+
+
+def test_bands_for_webgpu_have_no_pin_that_downloads_them():
+    _, result = fitted(MODELS["bands"], "webgpu")
+    assert result.pins and "Size" not in ops(result.output)

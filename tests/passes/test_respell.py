@@ -1,11 +1,14 @@
 """Ops that are sliced through another spelling: each against the op itself, and through `fit`."""
 
 import itertools
+import json
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import parse, run, save
+from helpers import parse, run, save, session
 from slicing import assert_computes_the_same, feeds_for
 
 import graphcut
@@ -169,3 +172,25 @@ def test_fit_slices_through_the_op(name):
     assert result.fit.regions and result.fit.measured_after * 2 < result.fit.measured_before
     fitted = onnx.load("fit.onnx")
     assert_computes_the_same(proto, fitted, [dims, *SIZES], optimise=True)
+
+
+def test_each_slice_of_a_quantised_product_is_still_fused():
+    proto = parse(
+        """g (float[H,8] x) => (float[H,1] y) <float unit = {0.01}, int64[1] last = {1}> {
+            q, scale, zero = DynamicQuantizeLinear(x)
+            both = Mul(scale, unit)
+            exact = MatMulInteger(q, w, zero)
+            cast = Cast<to=1>(exact)
+            wide = Mul(cast, both)
+            y = ReduceMax(wide, last)
+        }"""
+    )
+    weights = np.random.default_rng(0).integers(-60, 60, (8, 256), np.int8)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    result = graphcut.fit(save(proto), dims={"H": 2048}, budget="500KiB", validate=False)
+    assert_computes_the_same(proto, onnx.load(result.output), [{"H": 2048}, *SIZES], optimise=True)
+    loaded = session(result.output, optimise=True, profile=".")
+    loaded.run(None, feeds_for(proto, {"H": 2048}))
+    events = json.loads(Path(loaded.end_profiling()).read_text())
+    ran = Counter(event["args"]["op_name"] for event in events if event["cat"] == "Node")
+    assert ran["MatMulIntegerToFloat"] > 1 and not ran["MatMulInteger"]

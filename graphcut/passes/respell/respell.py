@@ -20,6 +20,7 @@ from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import UNKNOWN
 from graphcut.passes.respell import spellings
+from graphcut.passes.respell.scales import with_own_scales
 
 _T = pb.TensorProto
 #: An op is respelt if it reads or writes this share of its graph's largest tensor.
@@ -60,7 +61,7 @@ class Respelt:
                     edit.replace(node).copy(node).ClearField("doc_string")
             unread = _unread_constants(graph, released)
             edit.remove(node for node in unread if node.output[0] not in kept)
-        return edit.finish()
+        return with_own_scales(edit.finish())
 
 
 def respell(model: Model, sized: Facts, forbidden: frozenset[str], on_host: bool) -> Respelt:
