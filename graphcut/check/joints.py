@@ -18,11 +18,14 @@ from graphcut.analysis.match.tensors import MayPair, is_complete, names_hold, te
 from graphcut.analysis.match.weights import likeness, size_of
 from graphcut.check.candidate import needed_for
 from graphcut.check.comparison import Comparison
+from graphcut.check.precision import is_castable
 from graphcut.check.sketch import Sketch, Sketcher, equal_pairs
 from graphcut.errors import InputError, some
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
+from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
+from graphcut.ir.values import facts_of
 from graphcut.ort.providers import Provider
 from graphcut.ort.sessions import Runtime, Values
 from graphcut.ort.worker import RunError
@@ -56,14 +59,22 @@ def with_names_of(
         listed = some((f"'{name}' with '{twin}'" for name, twin in guessed.items()), 3)
         warn(f"paired {listed} by position; --map pairs others")
     candidate = _renamed(candidate, {**names, **guessed})
-    fed = [value.name for value in reference.feedable]
-    if new := [value.name for value in candidate.inputs if value.name not in fed]:
-        lone = [name for name in fed if name not in candidate.index.ids] or fed
-        hint = (
-            f"\npair it with one, as in --map {shlex.quote(f'{lone[0]}={new[0]}')}" if lone else ""
-        )
-        raise InputError(f"the candidate's input '{new[0]}' is not one of the reference's{hint}")
+    fed = {value.name for value in reference.feedable}
+    if new := [value for value in candidate.inputs if value.name not in fed]:
+        raise InputError(_unknown_input(reference, candidate, new[0]))
     return candidate
+
+
+def _unknown_input(reference: Model, candidate: Model, new: pb.ValueInfoProto) -> str:
+    theirs = facts_of(new.type)
+    advice = "both must take the same inputs, or graphcut edit must have made one from the other"
+    for value in reversed(reference.inputs):
+        ours = facts_of(value.type)
+        fits = ours.element == theirs.element or is_castable(ours.element, theirs.element)
+        is_free = value.name not in {other.name for other in candidate.inputs}
+        if is_free and fits and len(ours.dims or ()) == len(theirs.dims or ()):
+            advice = f"pair it with one, as in --map {shlex.quote(f'{value.name}={new.name}')}"
+    return f"the candidate's input '{new.name}' is not one of the reference's\n{advice}"
 
 
 def _has_alike(model: Model, name: str, other: Model) -> bool:

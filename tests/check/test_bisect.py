@@ -1,4 +1,5 @@
 import re
+import shlex
 import tracemalloc
 from pathlib import Path
 
@@ -242,3 +243,12 @@ def test_an_edited_model_with_and_without_a_map():
     assert blamed("model.onnx", edited) == blamed("model.onnx", edited, map={"x": "in"}) == []
     edited.graph.node[1].op_type = "Cos"
     assert blamed("model.onnx", edited) == ["/a/sin"]
+
+
+def test_the_suggested_command_runs_where_names_and_folders_are_awkward(cli):
+    models = save(attention(True)), save(scrambled(attention(False, ["gain0"])), "b.onnx")
+    ran = cli("bisect", *models, "--reproducer=-my fault", "--seed", "3", "--json")
+    _, *words = shlex.split(ran.json["reproduce_with"])
+    again = cli(*words, "--json")
+    assert again.code == 1 and not again.json["problems"] and "--seed" in words
+    assert cli(*(word.replace("candidate", "reference") for word in words)).code == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from graphcut import progress
 from graphcut.analysis.match.ends import Ends, by_name, by_place, check_names, match_from
@@ -10,8 +11,8 @@ from graphcut.analysis.match.graph import NONE, FlatGraph
 from graphcut.check.diff.change import Change, Changes, Kind
 from graphcut.check.diff.nodes import GraphDiff
 from graphcut.check.diff.result import DiffResult
-from graphcut.errors import some
-from graphcut.ir import walk
+from graphcut.errors import InputError, some
+from graphcut.ir import edits, walk
 from graphcut.ir.contents import Contents
 from graphcut.ir.functions import redefined
 from graphcut.ir.inline import flattened
@@ -29,10 +30,10 @@ def compare_models(
     progress.step("matching nodes")
     ours, theirs = (FlatGraph(flattened(model)) for model in (first, second))
     check_names(names, ours.model, theirs.model, ("first model", "second model"))
-    changes = Changes()
+    changes, recorded = Changes(), _recorded_names(first, second)
     ends = Ends(
-        _signature("input", first.feedable, second.feedable, names, changes),
-        _signature("output", first.graph.output, second.graph.output, names, changes),
+        _signature("input", first.feedable, second.feedable, names, recorded, changes),
+        _signature("output", first.graph.output, second.graph.output, names, recorded, changes),
     )
     changes.changed.extend(_default_changes(ours, theirs, ends.inputs))
     notes = [*_opsets(ours, theirs, changes), *_notes(first, second)]
@@ -59,21 +60,38 @@ def compare_models(
     )
 
 
+def _recorded_names(first: Model, second: Model) -> dict[str, str]:
+    """Return what `graphcut edit` renamed. Damaged metadata only costs this hint."""
+    with suppress(InputError):
+        return edits.renamed(edits.edits_between(first, second))
+    return {}
+
+
 def _signature(
     kind: Kind,
     ours: Sequence[pb.ValueInfoProto],
     theirs: Sequence[pb.ValueInfoProto],
     names: Mapping[str, str],
+    recorded: Mapping[str, str],
     changes: Changes,
 ) -> dict[str, str]:
-    """List the inputs or outputs that differ, and return those that correspond."""
+    """List the inputs or outputs that differ, and return those that correspond.
+
+    A pair in `names` is no difference, and one in `recorded` is a renaming.
+    """
     pairs = by_name(ours, theirs, names)
-    renamed = by_place(ours, theirs, pairs)
+    lone = [value for value in ours if value.name not in pairs]
+    taken = set(pairs.values())
+    others = [value for value in theirs if value.name not in taken]
+    renamed = by_name(lone, others, recorded)
+    if len(lone) == len(others) == 1:
+        renamed = {lone[0].name: others[0].name}
+    renamed |= by_place(ours, theirs, pairs | renamed)
     pairs |= renamed
     back = {other: one for one, other in pairs.items()}
     for side, (values, known) in enumerate(((ours, pairs), (theirs, back))):
-        lone = (value for value in values if value.name not in known)
-        changes.only_in(side).extend(Change(kind, v.name, show_type(v.type)) for v in lone)
+        unpaired = (value for value in values if value.name not in known)
+        changes.only_in(side).extend(Change(kind, v.name, show_type(v.type)) for v in unpaired)
     types = {value.name: show_type(value.type) for value in theirs}
     for value in (value for value in ours if value.name in pairs):
         new_name, before = pairs[value.name], show_type(value.type)
