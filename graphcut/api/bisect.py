@@ -16,7 +16,7 @@ from graphcut.api.reproduce import reproducing_command
 from graphcut.api.sources import FolderSource, ModelSource
 from graphcut.check.bisect_result import (
     BisectResult,
-    Compared,
+    Sides,
 )
 from graphcut.check.blame import blame
 from graphcut.check.comparison import Comparison
@@ -137,7 +137,7 @@ def _compare(
         context.warn,
     )
     repairable = _is_repairable(context.reference, other)
-    compared: Compared
+    compared: Sides
     if other:
         compared, other = "models", with_names_of(context.reference, other, pairs, context.warn)
     elif request.providers or pair[0] != pair[1]:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from graphcut.api.options import Settings
 from graphcut.api.setup import setup_of
-from graphcut.check.bisect_result import Compared
+from graphcut.check.bisect_result import Sides
 from graphcut.check.reproducer import FILES
 from graphcut.ort.providers import AUTO, CPU, Provider
 
 
 def reproducing_command(
-    folder: Path, compared: Compared, pair: tuple[Provider, Provider], settings: Settings
+    folder: Path, compared: Sides, pair: tuple[Provider, Provider], settings: Settings
 ) -> str:
     """Return a command that runs both sides where they ran, with the same libraries and options."""
     start = os.path.join(os.curdir, folder) if str(folder).startswith("-") else folder

@@ -15,7 +15,7 @@ from graphcut.shown import Result
 
 #: The table of modules opens them for as long as it stays within this many rows.
 MODULE_ROWS = 14
-Compared = Literal["models", "providers", "optimisations"]
+Sides = Literal["models", "providers", "optimisations"]
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class ModuleError:
 
 @dataclass(frozen=True)
 class BisectResult(Result, shown_by="bisect"):
-    compared: Compared
+    compared: Sides
     #: Where the candidate ran, and where the reference did.
     provider: str
     reference_provider: str

@@ -93,7 +93,7 @@ class Joint:
 
 def match(reference: Side, candidate: Side) -> dict[str, Joint]:
     """Return the joints, inputs among them, in the candidate's order."""
-    return _Matcher(reference, candidate).joints()
+    return _JointFinder(reference, candidate).joints()
 
 
 def _plain_op(node: pb.NodeProto) -> str:
@@ -108,7 +108,7 @@ def _may_be_equal(ours: Sequence[object] | None, theirs: Sequence[object] | None
     return len(ours) == len(theirs) and all(one == other for one, other in numbers)
 
 
-class _Matcher:
+class _JointFinder:
     def __init__(self, reference: Side, candidate: Side) -> None:
         self._ours, self._theirs = reference, candidate
         self._inputs = [value.name for value in candidate.model.inputs]
