@@ -13,6 +13,7 @@ from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
 from graphcut.api.context import open_context
+from graphcut.api.flags import fit_command
 from graphcut.api.held import HeldModel, model_of
 from graphcut.api.options import PathLike, WriteOptions, one_of
 from graphcut.api.parts import Part, crossing_names, describe_parts, manifest_of, with_reports
@@ -32,6 +33,7 @@ from graphcut.passes.split.by_size import Balance, BySize
 from graphcut.passes.split.by_support import BySupport
 from graphcut.passes.split.by_tags import ByTags, OnCycle
 from graphcut.passes.split.cut import Placement, Splitter, split_model
+from graphcut.passes.split.divide import DivideWeights
 from graphcut.passes.split.lowering import lowering, suggest_lowering
 from graphcut.passes.split.parent import build_parent
 from graphcut.storage.guard import owned_files
@@ -169,6 +171,9 @@ def split(
                 first.append(lowering(splitter, has_tolerance(context)))
             else:
                 warn_of_absent(context, splitter.ops)
+        if isinstance(splitter, BySize) and budget is not None:
+            splitter = replace(splitter, storage=settings.storage, fit_command=fit_command(context))
+            first.append(DivideWeights(budget))
         done = run_passes(rewrite.start(context), first, passes, rewrite.dump(context))
         pruned, converted = report_of(Pruned, done.report), report_of(Converted, done.report)
         if each_part:  # the parts inherit these sizes

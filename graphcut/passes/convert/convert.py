@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 import re
-from functools import partial
-from graphcut.errors import MismatchError
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from graphcut.analysis.op_lists import OpList
-from graphcut.errors import InputError
+from graphcut.errors import InputError, MismatchError, some
 from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.inline import flattened
@@ -25,15 +24,16 @@ from graphcut.passes.convert.legalise import Target
 from graphcut.passes.convert.lower import Lowered, lowered
 from graphcut.passes.convert.report import Converted, refusal_lines
 from graphcut.passes.convert.retype import NARROWED
-from graphcut.passes.convert.schemas import NEWEST, OLDEST
+from graphcut.passes.convert.rounding import amplified
+from graphcut.passes.convert.schemas import NEWEST, OLDEST, history
 from graphcut.passes.pipeline import Outcome, PassContext
 from graphcut.units import count
-
 
 #: What onnxruntime says of a valid model that it cannot load.
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\((\d+)\)")
 _TOO_NEW = re.compile(r"support for domain ai\.onnx is till opset (\d+)")
 _TOO_NEW_IR = re.compile(r"max supported IR version: (\d+)")
+_NOT_IN_ONNX = frozenset({"SimplifiedLayerNormalization"})
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Convert:
     advice: str = ""
     #: Ops of an earlier result that onnxruntime had no kernel for.
     without_kernel: frozenset[str] = frozenset()
+    #: Whether the ops that onnxruntime adds to ONNX's own domain may stay in another opset.
+    keeps_runtime_ops: bool = False
 
     def __post_init__(self) -> None:
         for flag, given, low, high in (
@@ -63,7 +65,7 @@ class Convert:
 
     def apply(self, model: Model, context: PassContext) -> Outcome[Converted]:
         opset, ir_version = opset_of(model.proto), model.proto.ir_version
-        done, fallback = self._lowered(model, context), partial(self._again, model, context)
+        source, done = model.unindexed(), self._lowered(model, context)
         model, inlined = done.model, done.inlined
         if self.ir_version and self.ir_version < versions.functions_ir_version(model):
             inlined = sorted({*inlined, *(name for _, name, _ in model.callees)})
@@ -82,9 +84,11 @@ class Convert:
             done.left,
             reason,
         )
-        return Outcome(model, report, fallback=fallback)
+        return Outcome(model, report, fallback=partial(self._again, source, model, context))
 
-    def _again(self, model: Model, context: PassContext, difference: str) -> Outcome[Converted]:
+    def _again(
+        self, model: Model, result: Model, context: PassContext, difference: str
+    ) -> Outcome[Converted]:
         """Avoid an op that onnxruntime cannot load, or say that it is onnxruntime's limit."""
         unchecked = "--no-validate writes it all the same, for another runtime"
         if found := _TOO_NEW.search(difference):
@@ -92,31 +96,67 @@ class Convert:
         if found := _TOO_NEW_IR.search(difference):
             raise InputError(f"onnxruntime reads IR versions up to {found[1]}\n{unchecked}")
         if not (found := _NO_KERNEL.search(difference)):
-            raise MismatchError(f"the result failed its check, and was not written\n{difference}")
+            return self._after_mismatch(model, result, context, difference)
         op, since = found[1], int(found[2])
         # A quantised model that is spelt as arithmetic would lose its integer kernels.
         if op not in self.without_kernel and not op_of(pb.NodeProto(op_type=op)).quantisation:
             with suppress(InputError):
-                return replace(self, without_kernel=self.without_kernel | {op}).apply(model, context)
+                return replace(self, without_kernel=self.without_kernel | {op}).apply(
+                    model, context
+                )
         older = f"opset {since - 1} has its older form, and " * (since > opset_of(model.proto))
         raise InputError(
             f"onnxruntime has no kernel for the result's {op}, as opset {since} defines it\n"
             f"{older}{unchecked}"
         )
 
+    def _after_mismatch(
+        self, model: Model, result: Model, context: PassContext, difference: str
+    ) -> Outcome[Converted]:
+        """Where rounding alone is the cause, keep what may be kept, or else refuse."""
+        found = None if self.approximate else amplified(model, result, context.probe)
+        if found is None:
+            raise MismatchError(f"the result failed its check, and was not written\n{difference}")
+        own_ops = [op for op in found.ops if op in _NOT_IN_ONNX]
+        if own_ops and self.opset and not self.keeps_runtime_ops:
+            again = replace(self, keeps_runtime_ops=True).apply(model, context)
+            context.warn(
+                f"{some(own_ops)} stays, as this model amplifies the rounding of any other spelling\n"
+                "only onnxruntime has that op, so onnx's checker refuses it, as in the original"
+            )
+            return again
+        lines = [
+            f"no other spelling of {some(found.ops)} gives this model's outputs: it amplifies rounding",
+            f"each replacement is right to {found.own_error:.0e} of its result, and an output "
+            f"then moves by {found.output_error:.0e} of its own",
+            "give a tolerance such as --min-cosine 0.99, or write it with --no-validate",
+        ]
+        if self.opset and (firsts := [min(history()[op]) for op in found.ops if op in history()]):
+            lines += [f"the lowest opset that has these ops is {max(firsts)}"] * (
+                max(firsts) > self.opset
+            )
+        raise InputError("\n".join(lines))
+
     def _lowered(self, model: Model, context: PassContext) -> Lowered:
-        done = _at_opset(model, self.opset, context) if self.opset else Lowered(model, [], [])
+        done = self._at_opset(model, self.opset, context) if self.opset else Lowered(model, [], [])
         if self.ops is None and not self.ask_provider and not self.without_kernel:
             return done
         wanted = self._with_wanted_ops(done.model, context)
         if opset_of(model.proto) < OLDEST and not self.opset and (wanted.replaced or wanted.left):
-            done = _at_opset(model, OLDEST, context)  # rules cannot be written in older ones
+            done = self._at_opset(model, OLDEST, context)  # rules cannot be written in older ones
             wanted = self._with_wanted_ops(done.model, context)
         if wanted.left and not self.may_leave:
             lines = [f"{count(len(wanted.left), 'node')} cannot be spelt with wanted ops"]
             lines += [*refusal_lines(wanted.left, versions.MOST_NAMED), self.advice]
             raise InputError("\n".join(filter(None, lines)))
         return done.then(wanted)
+
+    def _at_opset(self, model: Model, opset: int, context: PassContext) -> Lowered:
+        kept = _NOT_IN_ONNX if self.keeps_runtime_ops else frozenset()
+        done = lowered(versions.modernised(model), Target(opset, kept=kept), context)
+        if done.left:
+            raise InputError(versions.opset_refusal(done.left, opset))
+        return done
 
     def _with_wanted_ops(self, model: Model, context: PassContext) -> Lowered:
         ops, functions = self.ops, walk.functions(model.proto)
@@ -165,10 +205,3 @@ def _without_unused_domains(model: Model) -> Model:
     for domain in {walk.domain(opset.domain) for opset in model.proto.opset_import} - used:
         edit.set_opset(None, domain)
     return edit.finish()
-
-
-def _at_opset(model: Model, opset: int, context: PassContext) -> Lowered:
-    done = lowered(versions.modernised(model), Target(opset), context)
-    if done.left:
-        raise InputError(versions.opset_refusal(done.left, opset))
-    return done

@@ -51,6 +51,8 @@ class Target:
     approximate: bool = False
     #: Whether narrowing may add casts that are unwanted. Those between narrowed nodes cancel.
     free_casts: bool = False
+    #: Ops that no opset has, and that stay all the same.
+    kept: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,8 @@ class _Sweep:
             return bool(legaliser.why_unwanted(node, self._target))
         if node.domain not in walk.ONNX_DOMAINS or walk.callee(node) in self._model.callees:
             return False
+        if node.op_type in self._target.kept:
+            return False
         ours, theirs = (
             schemas.schema_at(node.op_type, n) for n in (legaliser.opset, self._target.opset)
         )

@@ -53,6 +53,12 @@ def _layer(site: Site) -> list[Value]:
     return [result, mean.cast(stash), (1 / deviation).cast(stash)]
 
 
+@rule("SimplifiedLayerNormalization")
+def _standard_rms(site: Site) -> Value:
+    options = {name: site.attribute(name) for name in ("axis", "epsilon", "stash_type")}
+    return site[0].op("RMSNormalization", site[1], **options)
+
+
 @rule("RMSNormalization SimplifiedLayerNormalization")
 def _rms(site: Site) -> list[Value | None]:
     x = _stashed(site)

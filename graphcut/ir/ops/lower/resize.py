@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from graphcut.ir.ops.lower.site import FLOATS, Site, Value, require
 
 #: The most pixels that one result may be a sum of, along one axis.
 _MOST_TAPS = 64
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
