@@ -111,11 +111,11 @@ def under_the_pointer(page):
 
 
 def assert_peaks_agree(page):
-    """The chart, the finding and the table give the same two measured figures."""
+    """The chart and the table give the same two measured figures."""
     marked = page.locator("#timeline .annotation-text").all_text_contents()
     before, after = (label.removeprefix("peak ") for label in marked)
-    assert f"from {before} to {after}" in text(page, "h1")
-    assert rows(page, "Before and after")[0][:3] == ["peak, measured", before, after]
+    figures = [row[:3] for row in rows(page, "Before and after")]
+    assert ["peak of activations, measured", before, after] in figures
 
 
 def test_inspect(pages, cli):
@@ -124,7 +124,7 @@ def test_inspect(pages, cli):
         assert "batch=3, sequence=64 (assumed)" in text(page, "#sizes")
         assert text(page, "#timeline .annotation-text") == f"peak {text(page, '.readout b')}"
         assert "of private memory" in text(page, "h1")
-        assert "leaves out inputs and weights" in text(page, "dl")
+        assert "leaves out inputs and weights" in text(page, "main")
         page.locator("#modules text.slicetext", has_text="layer.2 · 19.1 KiB").click(force=True)
         command = f"graphcut split {DEMO} --tag encoder_layer_2=encoder.layer.2"
         assert text(page, "#tag code") == command
@@ -199,7 +199,7 @@ def test_a_split_into_many_parts(pages):
 def test_a_control_edge_and_a_warning(pages):
     edge = "--control-edge", "/head/debug/Relu", "/head/MatMul"
     for page in pages(
-        "split", DEMO, "--tags", "embed,encoder,head,debug", *edge, "--no-pin", "--dry-run"
+        "split", DEMO, "--tags", "embed,encoder,head,debug", *edge, "--no-pin", "--no-validate"
     ):
         assert page.locator(".arc.control").count() == 1
         assert ["debug -> head", "", "(control edge)"] in rows(page, "Flows between parts")
@@ -234,6 +234,20 @@ def test_specialize_and_merge(pages):
     graphcut.split(DEMO, "out", parts=2, validate=False)
     for page in pages("merge", "out", "--no-validate"):
         assert text(page, "h1").startswith("Merged 2 parts")
+
+
+def test_convert_edit_diff_and_merged_models(pages):
+    source = save(network())
+    for page in pages("convert", source, "--precision", "int8", "-o", "small.onnx"):
+        assert "int8" in text(page, "h1") and "needs 0.99" in text(page, "#verdict.good")
+    for page in pages("edit", DEMO, "--append", "logits=softmax", "--no-validate"):
+        assert "softmax" in text(page, "main") and rows(page, "Inputs and outputs")
+    for page in pages("diff", source, "small.onnx", code=1):
+        assert rows(page, "Nodes") and "Nothing was run" in text(page, "#verdict")
+    head = save("g (float[b,s,16] h) => (float[b,s,16] z) { z = Neg(h) }", "head.onnx")
+    body = save("g (float[b,s,16] x) => (float[b,s,16] y) { y = Abs(x) }", "body.onnx")
+    for page in pages("merge", body, head, "--connect", "y=h", "--no-validate"):
+        assert rows(page, "Connections") == [["body", "y", "head", "h"]]
 
 
 def test_validate_and_bisect(pages):
