@@ -25,7 +25,7 @@ _LONG_SHARE, _LONG_STEPS = 0.2, 8
 #: Slicing is suggested if this few tensors are most of a peak of at least this many bytes.
 _FEW, _WORTH_SLICING = 6, 1 << 20
 #: Mapping is suggested if it leaves this share of a process, after these allowances.
-_WORTH_MAPPING, _PACKING, _ROOM = 0.6, 8 << 20, 1.2
+_WORTH_MAPPING, _PACKING, _ROOM = 0.75, 12 << 20, 1.2
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ class Advisor:
         for value in model.graph.output:
             shape, declared = facts[value.name].shape or (), facts_of(value.type).dims or ()
             computed = model.index.dag.producer[model.index.ids[value.name]] >= 0
-            axes = [axis for axis, size in enumerate(shape[:-1]) if size > 1]
-            if computed and axes and 2 * (facts[value.name].size or 0) > peak:
+            axes = [axis for axis, size in enumerate(shape[:-1]) if axis and size > 1]
+            if computed and axes and 2 * (facts[value.name].size or 0) > peak >= _WORTH_SLICING:
                 # A length is the likeliest axis: a dynamic one that is not the batch.
                 dynamic = [n for n, dim in enumerate(declared) if n and not isinstance(dim, int)]
-                axis = min(axes, key=lambda n: (n not in dynamic, n == 0))
+                axis = min(axes, key=lambda n: n not in dynamic)
                 command = specialize_command(
                     self.file, ["--slice", f"{value.name}[{':,' * axis}-1:]"]
                 )
@@ -86,11 +86,11 @@ class Advisor:
     def to_map(self, process: ProcessMemory, peak: int) -> list[str]:
         """Suggest a limit that mapping alone should meet, with room for the estimate's error."""
         run = run_bytes(peak, output_bytes(self.model, self.probe.sized(self.model)))
-        needed = (session_bytes(self.model) + max(run, process.run_bytes) + _PACKING) * _ROOM
+        needed = session_bytes(self.model) + _PACKING + max(run, process.run_bytes) * _ROOM
         if needed > process.private_bytes * _WORTH_MAPPING:
             return []
         limit = math.ceil(needed / (10 << 20)) * 10
-        why = "weights are most of the process; map them from a data file"
+        why = "weights are much of the process; map them from a data file"
         return [f"graphcut fit {self._with_sizes} --max-memory {limit}MiB  # {why}"]
 
     def to_reorder(

@@ -173,15 +173,19 @@ class Process(ExitStack):
         )
 
 
-def process_cost(probe: Probe, model: Model, cold: bool = False) -> ProcessCost | None:
-    """Return what a model costs on the planning inputs, if it runs."""
+def process_cost(probe: Probe, model: Model, cold_within: float = 0) -> ProcessCost | None:
+    """Return what a model costs on the planning inputs, if it runs.
+
+    A cold run is timed too if its private memory is within `cold_within`.
+    """
     if not (probe.may_measure and probe.provider and probe.can_run(model)):
         return None
     progress.step("measuring a process with default options")
     with suppress(RunError), Process(probe, model) as process:
         process.load(probe.feeds)
         cost = process.cost()
-        return process.with_cold_run(cost) if cold else cost
+        is_wanted = cost.memory and cost.memory.private_bytes < cold_within
+        return process.with_cold_run(cost) if is_wanted else cost
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from graphcut.ir import mapped, walk
@@ -60,5 +61,9 @@ def measured_or_estimated(probe: Probe, model: Model, peak: int) -> ProcessMemor
     estimate = estimated_process(model, peak, output_bytes(model, probe.sized(model)))
     tensors = (tensor for tensor, _ in walk.all_tensors(model.proto))
     cold = any(mapped.is_marked(tensor) or prepacked.has_any(tensor) for tensor in tensors)
-    cost = None if is_large(estimate.weights_bytes) else process_cost(probe, model, cold)
+    cost = (
+        None
+        if is_large(estimate.weights_bytes)
+        else process_cost(probe, model, math.inf if cold else 0)
+    )
     return replace(cost.memory if cost and cost.memory else estimate, file_bytes=file_bytes(model))

@@ -65,6 +65,8 @@ class OtherSize:
     #: `small` or `odd`.
     kind: str
     dims: dict[str, int]
+    #: How many runs the memory is for.
+    runs: int
     private_before: int | None
     private_after: int | None
     seconds_before: float | None
@@ -94,6 +96,7 @@ def at_other_sizes(
             OtherSize(
                 kind,
                 dims_of(after, feeds),
+                runs[kind],
                 cost.memory.private_bytes if cost and cost.memory else None,
                 new.memory.private_bytes if new.memory else None,
                 cost.time.seconds if cost else None,

@@ -74,8 +74,8 @@ def _with_distinct_names(model: Model) -> Model:
     edit = Rewriter(model)
     uses = Counter(node.name for graph in model.index.graphs() for node in graph.nodes)
     for graph in model.index.graphs():
-        for number, node in enumerate(graph.nodes):
+        for node in graph.nodes:
             if not node.name or uses[node.name] > 1 or not walk.is_text(node.name):
-                edit.twin(graph).node[number].name = edit.fresh(node_label(node))
+                edit.rename_node(node, edit.fresh(node_label(node)))
                 edit.set_control_edges([])
     return edit.finish()

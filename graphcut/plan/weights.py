@@ -37,6 +37,8 @@ class Weight:
     #: The size of its reader's result, if it can be divided, and what joining that adds.
     joined: int | None = None
     join_time: float = 0
+    #: Whether reading it packed makes a run copy that result, even if it is not divided.
+    copies_result: bool = False
 
 
 class Choice(NamedTuple):
@@ -122,7 +124,7 @@ def _step(
         divided = can_divide and held > piece
         held, time = (int(piece), time + weight.join_time) if divided else (held, time)
         loading, widened = (held, 0) if mapping == "store" else (0, held)
-        joined = (weight.joined or 0) * divided
+        joined = (weight.joined or 0) * (divided or (mapping == "store" and weight.copies_result))
         figures = Plan(weight.private, piece, loading, widened, joined, time, time + charge)
         options.append((Choice(number, mapping, divided), figures))
 

@@ -92,7 +92,7 @@ def test_the_result_still_splits_by_layer():
 
 
 def test_split_says_when_fit_would_help():
-    with pytest.raises(InputError, match="graphcut fit.* --budget") as refusal:
+    with pytest.raises(InputError, match=r"graphcut fit.* --budget") as refusal:
         graphcut.split(transformer(), "parts", max_memory="600KiB", **LONG)
     graphcut.fit(
         "model.onnx",

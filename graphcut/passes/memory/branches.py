@@ -54,11 +54,11 @@ def within_branches(model: Model, context: PassContext, rewrite: Rewrite) -> Mod
                 result = rewrite(branch, _context_for(model, branch, context))
                 if result is not branch:
                     _put_back(edit, body, result)
-    if (changed := edit.finish(same_values=False)) is model:
+    if (changed := edit.finish()) is model:
         return model
     edit = Rewriter(changed)
     edit.unshadow()  # a new name in a branch may be one that the outer graph has
-    return edit.finish(same_values=False)
+    return edit.finish()
 
 
 def _as_model(model: Model, body: Index, context: PassContext) -> Model:
@@ -114,8 +114,7 @@ def _ignore(_warning: str) -> None:
 
 
 def _put_back(edit: Rewriter, body: Index, result: Model) -> None:
-    written, twin = result.as_written(), edit.twin(body)
-    assert isinstance(twin, pb.GraphProto)
+    written = result.as_written()
     if walk.functions(written).keys() - edit.source.callees.keys():  # pins that need a function
         return
     graph, outer = written.graph, set(body.captured)
@@ -124,16 +123,8 @@ def _put_back(edit: Rewriter, body: Index, result: Model) -> None:
     walk.drop(graph.sparse_initializer, lambda sparse: sparse.values.name in outer)
     walk.drop(graph.value_info, lambda value: value.name in outer)
     walk.drop(graph.quantization_annotation, lambda note: note.tensor_name in outer)
-    for field in (
-        "node",
-        "initializer",
-        "sparse_initializer",
-        "value_info",
-        "quantization_annotation",
-    ):
-        twin.ClearField(field)
-        getattr(twin, field).extend(getattr(graph, field))
-    have = {walk.domain(opset.domain) for opset in edit.proto.opset_import}
-    edit.proto.opset_import.extend(
-        o for o in written.opset_import if walk.domain(o.domain) not in have
-    )
+    edit.remove(body.nodes)
+    edit.remove_weights(walk.weight_names(body.owner), body)
+    edit.undeclare(body.ids, body)
+    edit.graft(edit.append(graph=body), graph)
+    edit.import_opsets(written.opset_import)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 
 from graphcut.ir import walk
+from graphcut.ir.builder import Builder
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
@@ -30,49 +31,50 @@ def cloned(source: Model, sequence: Sequence[int], shielded: Container[str] = ()
     """
     edit = Rewriter(source)
     edit.unshadow()
-    graph, index = edit.graph, source.index
-    originals = [walk.copied(node) for node in graph.node]
-    declared = {value.name: value for value in (*graph.output, *graph.value_info)}
-    graph.ClearField("node")
-    runs = Counter[int]()
+    index, runs = source.index, Counter[int]()
+    repeated = {
+        n: edit.copy_of(index.nodes[n]) for n, times in Counter(sequence).items() if times > 1
+    }
+    declared = {value.name: value for value in (*source.graph.output, *source.graph.value_info)}
+    described: list[pb.ValueInfoProto] = []
     latest: dict[str, str] = {}
     shields: dict[tuple[str, int], str] = {}
 
     def copy_of(name: str, suffix: str) -> str:
         fresh = edit.fresh(name + suffix)
         if name in declared:
-            graph.value_info.add(name=fresh, type=declared[name].type)
+            described.append(pb.ValueInfoProto(name=fresh, type=declared[name].type))
         return fresh
 
-    def shield(name: str, run: int) -> str:
+    def shield(new: Builder, name: str, run: int) -> str:
         value = latest.get(name, name)
         if (value, run) not in shields:
-            shape, shields[value, run] = edit.fresh(f"{name}_shape"), copy_of(name, f"_view{run}")
-            graph.node.add(op_type="Shape", name=shape, input=[value], output=[shape])
-            view = shields[value, run]
-            mark(
-                graph.node.add(op_type="Reshape", name=view, input=[value, shape], output=[view]),
-                run,
-            )
+            shields[value, run] = view = copy_of(name, f"_view{run}")
+            mark(new.node("Reshape", [value, new.add("Shape", value)], [view]), run)
         return shields[value, run]
 
     previous: set[str] = set()  # what the copies just before have written
+    place: Builder | None = None
     for number in sequence:
         run = runs[number]
         runs[number] += 1
         reads = [index.names[value] for value in index.dag.reads[number]]
         new_reads = {name: latest[name] for name in reads if name in latest}
-        if run:
-            new_reads |= {n: shield(n, run) for n in reads if n in shielded and n not in previous}
-        graph.node.append(originals[number])
-        node = graph.node[-1]
+        if not run:
+            edit.redirect(last := index.nodes[number], new_reads)
+            previous, place = set(), None
+            continue
+        place = place or edit.after(last)
+        new_reads |= {
+            n: shield(place, n, run) for n in reads if n in shielded and n not in previous
+        }
+        node = place.copy(repeated[number])
         walk.rename_reads([node], new_reads)
-        if run:
-            node.name = edit.fresh(f"{index.label(number)}_recompute{run}")
-            previous.update(node.output)
-            latest |= {name: copy_of(name, f".recompute{run}") for name in node.output if name}
-            node.output[:] = [name and latest[name] for name in node.output]
-            mark(node, run)
-        else:
-            previous.clear()
+        node.name = edit.fresh(f"{index.label(number)}_recompute{run}")
+        previous.update(node.output)
+        latest |= {name: copy_of(name, f".recompute{run}") for name in node.output if name}
+        node.output[:] = [name and latest[name] for name in node.output]
+        mark(node, run)
+    edit.arrange(list(runs))
+    edit.declare(described)
     return edit.finish(pins=())

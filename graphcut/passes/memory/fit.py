@@ -93,14 +93,14 @@ class LowerMemory:
             _ = search.recomputing.front  # a wrong --forward-output should show in any case
         short = self.goal.max_memory is None
         weights = Weights(model, context, self.limits, short) if maps else None
-        whole = WholeProcess(search, weights, context, model is as_given)
+        whole = WholeProcess(search, weights, context, model is as_given, self.goal.max_memory)
         best, times, too_slow = self._confirmed(search, whole, maps, context)
         report = self._report(model, context, search, best)
         if self.whole_process:
             report = self._with_process(report, whole, best, times, context)
         if self.key == "memory":
             report = self._with_bounds(report, model, context, search, best)
-        elif line := self._timeline(best, context):
+        elif line := self._timeline(report, best, context):
             report = self._with_obstacle(report, model, best, too_slow, line)
         self._refuse_if_over(report, best)
         if self.whole_process and best.used and best.cost:
@@ -152,7 +152,7 @@ class LowerMemory:
     def _best(self, search: Search, whole: WholeProcess, maps: bool, spare: float) -> Solution:
         goal = self.goal
         if goal.max_memory is not None:
-            return whole.within(goal.max_memory, spare, goal.budget)
+            return whole.within(spare, goal.budget)
         if maps:
             return whole.lowest(spare, goal.budget)
         return search.lowest(spare) if goal.budget is None else search.within(goal.budget, spare)
@@ -241,10 +241,13 @@ class LowerMemory:
             optimal=after <= found.bound and not report.unknown_sizes,
         )
 
-    def _timeline(self, best: Solution, context: PassContext) -> Timeline:
+    def _timeline(self, report: MemoryReport, best: Solution, context: PassContext) -> Timeline:
+        """Return the result's timeline as a page draws it: measured only if the original's is too."""
+        if len(report._timelines) == 2:
+            return report._timelines["after"]
         result = best.trial.model
         order = None if self.limits.pin else result.index.order
-        return best.trial.timeline or build_timeline(result, context.probe.sized(result), order)
+        return build_timeline(result, context.probe.sized(result), order)
 
     def _with_obstacle(
         self,
@@ -273,7 +276,9 @@ class LowerMemory:
         else:
             reason = obstacle.in_the_graph(model, line) if self.key == "fit" else None
         if largest and not reason:
-            reason = f"'{largest.name}' ({show_size(largest.bytes)}) is still whole at the peak"
+            reason = (
+                f"'{largest.name}' ({show_size(largest.bytes)}) is still whole at the result's peak"
+            )
         name, size = (largest.name, largest.bytes) if largest else (None, None)
         return replace(report, largest_tensor=name, largest_tensor_bytes=size, obstacle=reason)
 

@@ -295,7 +295,9 @@ def _other_size(size: OtherSize) -> str:
     figures = []
     if size.private_after is not None:
         before = f" (from {show_size(size.private_before)})" * (size.private_before is not None)
-        figures.append(f"{show_size(size.private_after)}{before}")
+        figures.append(
+            f"{show_size(size.private_after)}{before}" + " in one run" * (size.runs == 1)
+        )
     if size.seconds_before and not size.machine_busy:
         figures.append(f"{size.seconds_after / size.seconds_before:.2f}x the time")
     elif size.machine_busy:

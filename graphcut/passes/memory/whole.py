@@ -77,11 +77,16 @@ class WholeProcess:
     """Combines the plans of `search` with those for the weights, and measures their processes."""
 
     def __init__(
-        self, search: Search, weights: Weights | None, context: PassContext, as_given: bool
+        self,
+        search: Search,
+        weights: Weights | None,
+        context: PassContext,
+        as_given: bool,
+        limit: int | None,
     ) -> None:
         """`as_given` says that the model of `search` stores its weights as the user's file does."""
         self._search, self._weights, self._context = search, weights, context
-        self._as_given = as_given
+        self._as_given, self._limit = as_given, limit or math.inf
         self._outputs = output_bytes(search.model, context.probe.sized(search.model))
 
     def measured(self, solution: Solution) -> Solution:
@@ -91,7 +96,7 @@ class WholeProcess:
             return solution
         if is_large(self.memory(solution).weights_bytes):
             return solution
-        cold = bool(solution.weights)
+        cold = self._limit if solution.weights else 0
         return replace(solution, cost=process_cost(self._context.probe, model, cold))
 
     def memory(self, solution: Solution) -> ProcessMemory:
@@ -149,8 +154,9 @@ class WholeProcess:
             return mapped
         return self.original if sliced is self._search.original else self.measured(sliced)
 
-    def within(self, limit: int, spare: float, budget: int | None) -> Solution:
+    def within(self, spare: float, budget: int | None) -> Solution:
         """Return the quickest candidate that fits or, if none does, the lowest."""
+        limit = self._limit
 
         def fits(solution: Solution) -> bool:
             small = solution.peak <= (math.inf if budget is None else budget)

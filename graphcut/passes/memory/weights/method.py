@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from graphcut.ir.values import ValueFacts
 from graphcut.measure.packing import Kernel, Packer, kernels_of
 from graphcut.passes.memory.methods import Limits
 from graphcut.passes.memory.report import MappedWeights
-from graphcut.passes.memory.weights.divide import Divider
+from graphcut.passes.memory.weights.divide import Divider, Product
 from graphcut.passes.memory.weights.share import Duplicates, can_read_transposed, read_in_place
 from graphcut.passes.memory.weights.survey import Surveyed, flat_facts, survey
 from graphcut.passes.pipeline import PassContext
@@ -64,10 +64,10 @@ class Weights:
         if stored(tensor):
             tensor.data_location = tensor.EXTERNAL
 
-    def _prepared(self, model: Model) -> Model:
+    def _prepared(self, model: Model, viewed: Container[object] = ()) -> Model:
         """Return a model with what costs no time: a data file that holds each weight once."""
         model = self._duplicates.removed_from(model.with_storage(self._move_out))
-        return model if self._forbidden & _IN_PLACE_OPS else read_in_place(model)
+        return model if self._forbidden & _IN_PLACE_OPS else read_in_place(model, viewed)
 
     def _kernels(self, model: Model) -> tuple[Model, list[Kernel]] | None:
         if not (seen := self._context.probe.observe(model)):
@@ -101,11 +101,11 @@ class Weights:
         divided = {each.place for each, choice in chosen if choice.divided}
         viewed = {each.marked for each, choice in chosen if choice.mapping == "view"}
         packed = {each.place for each, choice in chosen if choice.mapping == "store"}
-        model = self._divider.divided(
-            self._prepared(model),
-            plan.piece,
-            lambda product: stored(product.weight) in divided and not product.looks_up,
-        )
+
+        def is_divided(product: Product) -> bool:
+            return stored(product.weight) in divided and not product.looks_up
+
+        model = self._divider.divided(self._prepared(model, viewed), plan.piece, is_divided)
         wholes = self._divider.wholes
 
         def view(tensor: pb.TensorProto) -> None:

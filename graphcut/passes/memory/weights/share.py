@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -148,10 +148,11 @@ def can_read_transposed(model: Model) -> bool:
     return opset_of(model.proto) >= _ALLOWZERO
 
 
-def read_in_place(model: Model) -> Model:
+def read_in_place(model: Model, viewed: Container[object] = ()) -> Model:
     """Make nodes read a weight's own bytes where they read a reshaped or transposed form of it.
 
-    onnxruntime would fold either into a private copy.
+    onnxruntime would fold either into a private copy. The transpose of a weight whose place is in
+    `viewed` it fuses with the product instead, which spares a graph's output a copy.
     """
     edit, replaced = Rewriter(model), set[str]()
     for scope in scopes(model):
@@ -164,6 +165,9 @@ def read_in_place(model: Model) -> Model:
             elif (matrix := _transposed_operand(node, scope)) and (
                 node.op_type == "Gemm" or can_read_transposed(model)
             ):
+                tensor, is_own = scope.weights[matrix], node.input[1] not in scope.index.captured
+                if is_own and tensor.data_type == tensor.FLOAT and stored(tensor) in viewed:
+                    continue
                 _multiply_transposed(edit, node, matrix)
                 replaced.add(node.input[1])
     return without_unread(edit.finish(), replaced)

@@ -64,6 +64,9 @@ class _Use:
     converted: int = 0
     folded: bool = False
     scale: Stored | str = ""
+    #: Whether its product was rewritten, so that a graph's output is a Reshape of that.
+    reshaped: bool = False
+    #: For each reader, the size of its result if it can be divided.
     joined: list[int | None] = field(default_factory=list)
 
 
@@ -122,7 +125,9 @@ def _weights(
             time = None
         if None not in use.joined:
             joined = max(size or 0 for size in use.joined)
-            weight = replace(weight, joined=joined, join_time=joined / 2 / total)
+            weight = replace(
+                weight, joined=joined, join_time=joined / 2 / total, copies_result=use.reshaped
+            )
         weight = replace(weight, view_time=None if time is None else time / total)
         share = (time or 0) / (total if use.convolving else short)
         yield Surveyed(place, replace(weight, short_time=share), marked)
@@ -146,7 +151,12 @@ def _uses(model: Model, facts: Mapping[str, ValueFacts]) -> dict[Stored, _Use]:
             if all(name in made for name in reads) and not op.random and number not in index.bodies:
                 _convert(node, reads, made, facts, scope.weights)
                 continue
-            product = product_at(node, scope, opset)
+            product, result = product_at(node, scope, opset), walk.first_output(node)
+            if (
+                product and result not in facts
+            ):  # it was rewritten, and a Reshape restores the result
+                after = (index.nodes[n] for n in index.dag.succs[number])
+                result = next((n.output[0] for n in after if n.op_type == "Reshape"), result)
             for name in made.keys() & reads:
                 sources, folded = made[name]
                 for use in sources if folded or not op.lookup else ():
@@ -156,15 +166,8 @@ def _uses(model: Model, facts: Mapping[str, ValueFacts]) -> dict[Stored, _Use]:
                         use.converted = max(use.converted, 4 * math.prod(use.tensor.dims))
                     if node.op_type in ("Conv", "ConvTranspose"):
                         use.convolving += operation_count(node, facts)
-                    if product:
-                        # A product that was rewritten has no facts, but the Reshape after it has.
-                        later = (index.nodes[n].output[0] for n in index.dag.succs[number])
-                        sizes = (facts.get(n, UNKNOWN).size or 0 for n in (node.output[0], *later))
-                        use.joined.append(
-                            max(sizes) if node.output[0] not in facts else next(sizes)
-                        )
-                    else:
-                        use.joined.append(None)
+                    use.joined.append(facts.get(result, UNKNOWN).size or 0 if product else None)
+                    use.reshaped |= result not in node.output and result in model.output_names
     return uses
 
 
