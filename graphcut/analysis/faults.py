@@ -63,6 +63,9 @@ def passed_on(model: Model) -> Iterator[str]:
         declared = (value for value in (*graph.output, *graph.value_info) if value.name in facts)
         if stale := next((v.name for v in declared if is_stale(v, facts[v.name])), None):
             yield f"the declaration of '{stale}' is stale"
+        shapeless = (v.name for v in graph.output if v.type.ByteSize() and is_incomplete(v))
+        if known := [name for name in shapeless if facts[name].dims is not None]:
+            yield f"the output '{known[0]}' has no shape"
 
 
 def fault_warning(faults: list[str], file: str) -> str:

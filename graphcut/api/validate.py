@@ -80,7 +80,7 @@ def _compare(
     stages = other.pipelines[0] if other.pipelines else []
     earlier = len(context.warnings)
     done = replay(context, stages[0].model if stages else None, ignore_edits)
-    recorded = list(map(str, done.steps))
+    recorded = done.described()
     if pairs and stages:
         theirs = [v.name for s in stages for v in (*s.model.graph.input, *s.model.graph.output)]
         done = mapped(done, pairs, theirs)

@@ -68,11 +68,9 @@ class ThroughEdits:
         return list(dict.fromkeys(names))
 
     def results(self, run: Run, feeds: Values) -> Values:
-        for step in self.steps:
-            run = partial(_results, step, run)
         try:
             with np.errstate(all="ignore"):
-                return run(feeds)
+                return _through(self.steps, run, feeds)
         except (ValueError, LookupError) as error:  # as the edited model may refuse these inputs
             raise RunError(f"the edit does not apply to these inputs: {error}") from None
 
@@ -90,20 +88,38 @@ def _sources(step: Step, name: str) -> list[str]:
     return [name]
 
 
-def _results(step: Step, run: Run, feeds: Values) -> Values:
+def _through(steps: Sequence[Step], run: Run, feeds: Values) -> Values:
+    later: list[tuple[Step, Values]] = []
+    for at, step in reversed(list(enumerate(steps))):
+        if isinstance(step, DynamicBatch):
+            run = partial(_row_by_row, step, partial(_through, steps[:at], run))
+            break
+        later.append((step, feeds))
+        feeds = _old_feeds(step, feeds)
+    values = run(feeds)
+    for step, own in reversed(later):
+        values = _new_values(step, values, own)
+    return values
+
+
+def _old_feeds(step: Step, feeds: Values) -> Values:
     match step:
         case Rename():
-            back = {new: old for old, new in step.values.items()}
-            return _renamed(run(_renamed(feeds, back)), step.values)
-        case DynamicBatch():
-            return _row_by_row(step, run, feeds)
+            return _renamed(feeds, {new: old for old, new in step.values.items()})
         case Specialization():
             fixed = {n: np.array(v, t).reshape(shape) for n, (t, shape, v) in step.values.items()}
-            return Subscripted(subscripts_of(step)).results(run, feeds | fixed)
+            return feeds | fixed
         case Adapt(side="input") if step.name in feeds:
-            return run(feeds | {step.name: _old_input(step, feeds[step.name])})
-    values = run(feeds)
+            return feeds | {step.name: _old_input(step, feeds[step.name])}
+    return feeds
+
+
+def _new_values(step: Step, values: Values, feeds: Values) -> Values:
     match step:
+        case Rename():
+            return _renamed(values, step.values)
+        case Specialization():
+            return Subscripted(_subscripts(step)).results(lambda _: values, feeds)
         case Adapt(side="output") if step.name in values:
             old = values[step.name]
             return values | {step.source: old, step.name: _new_output(step, old)}
@@ -116,7 +132,7 @@ def _results(step: Step, run: Run, feeds: Values) -> Values:
     return values
 
 
-def subscripts_of(step: Specialization) -> Subscripts:
+def _subscripts(step: Specialization) -> Subscripts:
     return {
         name: tuple(item if isinstance(item, int) else slice(*item) for item in items)
         for name, items in step.subscripts.items()

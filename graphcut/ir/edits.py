@@ -6,6 +6,7 @@ They are plain data, kept as JSON in the metadata. `passes.edit` writes their no
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import types
@@ -151,13 +152,17 @@ class Adapt:
         return "float" in self.old and "float" not in self.new
 
     def __str__(self) -> str:
+        return f"{self.name}: {self.change}"
+
+    @property
+    def change(self) -> str:
         words = [f"{self.new} in place of {self.old}"] * (self.new != self.old)
         if self.perm:
             words.append("channels " + ("last" if self.channels == len(self.perm) - 1 else "first"))
         words += ["channels in reverse order"] * self.reverse
         for label, numbers in (("minus", self.mean), ("divided by", self.std)):
             words += [f"{label} {some((f'{n:g}' for n in numbers), 4)}"] * bool(numbers)
-        return f"{self.name}: {'; '.join(words)}"
+        return "; ".join(words)
 
 
 @dataclass(frozen=True)
@@ -285,3 +290,17 @@ def renamed(steps: Sequence[Step]) -> dict[str, str]:
             known = set(names.values())
             names = {old: new for old, new in step.values.items() if old not in known} | followed
     return names
+
+
+def described(steps: Sequence[Step]) -> list[str]:
+    """Return a line for each step, but one for all inputs and outputs that change alike."""
+    lines: list[str] = []
+    for _, group in itertools.groupby(steps, lambda step: isinstance(step, Adapt)):
+        alike: dict[str, list[str]] = {}
+        for step in group:
+            if isinstance(step, Adapt):
+                alike.setdefault(step.change, []).append(step.name)
+            else:
+                lines.append(str(step))
+        lines += [f"{some(names, 3)}: {change}" for change, names in alike.items()]
+    return lines

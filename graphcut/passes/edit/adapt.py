@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
 import numpy as np
 
 from graphcut.analysis.infer import symbolic_facts
-from graphcut.errors import InputError
+from graphcut.errors import InputError, some
 from graphcut.ir import walk
 from graphcut.ir.builder import Builder
 from graphcut.ir.edits import Adapt, Number
@@ -17,19 +17,19 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import ELEMENT_TYPES, type_name
+from graphcut.ir.values import ELEMENT_TYPES, ValueFacts, type_name
 from graphcut.passes.edit.common import (
+    Change,
     declaration,
     output_named,
-    put_output,
+    put_outputs,
     signature_of,
     stated_dims,
     without_leftovers,
 )
 from graphcut.passes.edit.fold import folded
-from graphcut.passes.pipeline import PassContext
 
-#: Ops whose results are smaller than a number of elements, and the output that is.
+#: The ops that give places along an axis, and in which of their outputs.
 _INDICES = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
 
 
@@ -39,30 +39,55 @@ def holds_all(wide: str, narrow: str) -> bool:
     return np.can_cast(narrow, wide) and not both_large
 
 
-def adapt(model: Model, step: Adapt, context: PassContext) -> tuple[Model, str]:
-    """Return the model, and a remark on what was saved, if anything was."""
-    fact = signature_of(model).get(step.name)
-    if fact is None or type_name(fact.element) != step.old:
-        raise InputError(f"the model has no {step.side} '{step.name}' of type {step.old}")
-    rank = len(fact.dims or ())
-    has_channels = step.reverse or max(len(step.mean), len(step.std)) > 1
-    if sorted(step.perm) not in ([], list(range(rank))) or (
-        has_channels and not 0 <= step.channels < rank
-    ):
-        raise InputError(f"the {step.side} '{step.name}' has another rank")
-    if step.side == "output":
-        result = _adapt_output(model, step, context.warn)
-        return without_leftovers(model, result), ""
-    result, rest, remark = folded(model, step)
-    return without_leftovers(model, _adapt_input(result, rest)), remark
+def adapt(
+    model: Model, steps: Sequence[Adapt], warn: Callable[[str], None]
+) -> tuple[Model, list[str]]:
+    """Return the model, and remarks on what was folded. A decoder has many steps, so they share edits."""
+    signature, before, remarks = signature_of(model), model, []
+    sides = {"input": {v.name for v in model.inputs}, "output": set(model.output_names)}
+    for step in steps:
+        if step.name not in sides[step.side] or type_name(signature[step.name].element) != step.old:
+            raise InputError(f"the model has no {step.side} '{step.name}' of type {step.old}")
+        axes = list(range(len(signature[step.name].dims or ())))
+        has_channels = step.reverse or max(len(step.mean), len(step.std)) > 1
+        if sorted(step.perm) not in ([], axes) or (has_channels and step.channels not in axes):
+            raise InputError(f"the {step.side} '{step.name}' has another rank")
+    inputs = {step.name: step for step in steps if step.side == "input"}
+    declared = [_declared(v, inputs.get(v.name), signature) for v in model.graph.input]
+    for name, step in inputs.items():
+        model, inputs[name], remark = folded(model, step)
+        remarks += [remark] * bool(remark)
+    if inputs:
+        edit = Rewriter(model)
+        for step in inputs.values():
+            _adapt_input(edit, step, len(signature[step.name].dims or ()))
+        edit.set_inputs(declared)
+        model = edit.finish()
+    if outputs := [step for step in steps if step.side == "output"]:
+        edit, changes = Rewriter(model), list[Change]()
+        # A value can go by only one output's name.
+        taken = {*model.output_names, *(value.name for value in model.graph.input)}
+        lossy: dict[str, list[str]] = {}
+        for step in outputs:
+            value = _declared(output_named(model, step.name), step, signature)
+            value.name, fits = _adapt_output(edit, step, taken)
+            if not fits:
+                lossy.setdefault(_may_not_fit(step), []).append(step.name)
+            taken.add(value.name)
+            changes.append(Change(step.name, step.source, [value]))
+        for text, names in lossy.items():
+            warn(f"the output {some(map(repr, names), 3)} {text}")
+        put_outputs(edit, changes)
+        model = edit.finish()
+    return without_leftovers(before, model), remarks
 
 
-def _new_declaration(model: Model, old: pb.ValueInfoProto, step: Adapt) -> pb.ValueInfoProto:
-    if not step.perm and old.type.tensor_type.HasField("shape"):
-        value = walk.copied(old)
-        value.type.tensor_type.elem_type = ELEMENT_TYPES[step.new]
-        return value
-    dims = stated_dims(old, signature_of(model)[step.name])
+def _declared(
+    old: pb.ValueInfoProto, step: Adapt | None, signature: Mapping[str, ValueFacts]
+) -> pb.ValueInfoProto:
+    if step is None:
+        return old
+    dims = stated_dims(old, signature[step.name])
     dims = tuple(dims[axis] for axis in step.perm) if dims and step.perm else dims
     return declaration(old, ELEMENT_TYPES[step.new], dims)
 
@@ -72,10 +97,8 @@ def _readers(model: Model, name: str) -> list[pb.NodeProto]:
     return [index.nodes[number] for number in index.dag.readers[index.ids[name]]]
 
 
-def _adapt_input(model: Model, step: Adapt) -> Model:
-    edit, name = Rewriter(model), step.name
-    old = next(value for value in model.graph.input if value.name == name)
-    declared = _new_declaration(model, old, step)
+def _adapt_input(edit: Rewriter, step: Adapt, rank: int) -> None:
+    model, name = edit.source, step.name
     readers, new = _readers(model, name), edit.prepend(f"{name}/")
     # The Transpose at the start of a converted model may be just what the new layout undoes.
     cancels = bool(step.perm) and all(_perm_of(node) == step.perm for node in readers)
@@ -87,7 +110,7 @@ def _adapt_input(model: Model, step: Adapt) -> Model:
     if only_type and exact and (nodes := _indifferent_readers(model, name, step.new)) is not None:
         _drop_casts(edit, nodes, ELEMENT_TYPES[step.new])
     else:
-        inner = _old_input(new, step, len(declared.type.tensor_type.shape.dim))
+        inner = _old_input(new, step, rank)
         for node in readers:
             if cancels:
                 edit.remove([node])
@@ -96,8 +119,6 @@ def _adapt_input(model: Model, step: Adapt) -> Model:
                 _drop_casts(edit, [node], ELEMENT_TYPES[step.new])
             else:
                 edit.redirect(node, {name: inner})
-    edit.set_inputs(declared if value is old else value for value in model.graph.input)
-    return edit.finish()
 
 
 def _perm_of(node: pb.NodeProto) -> list[int] | None:
@@ -158,9 +179,9 @@ def _old_input(new: Builder, step: Adapt, rank: int) -> str:
     return _cast(new, value, kind, step.old)
 
 
-def _adapt_output(model: Model, step: Adapt, warn: Callable[[str], None]) -> Model:
-    edit, index, name = Rewriter(model), model.index, step.name
-    declared = _new_declaration(model, output_named(model, name), step)
+def _adapt_output(edit: Rewriter, step: Adapt, taken: set[str]) -> tuple[str, bool]:
+    """Return the value that takes the output's place, and whether its type is proved to hold it."""
+    model, index, name = edit.source, edit.source.index, step.name
     new, value, kind = edit.append(f"{name}/"), name, str(step.old)
     producer = index.dag.producer[index.ids[name]]
     last = index.nodes[producer] if producer >= 0 else pb.NodeProto()
@@ -170,8 +191,7 @@ def _adapt_output(model: Model, step: Adapt, warn: Callable[[str], None]) -> Mod
         unrounded = before == step.new and "float" in before and "float" in step.old
         if before in get_args(Number) and (holds_all(step.old, before) or unrounded):
             value, kind = last.input[0], before
-    if not (holds_all(step.new, kind) or _fits(model, last, name, step)):
-        warn(_may_not_fit(step))
+    fits = holds_all(step.new, kind) or _fits(model, last, name, step)
     if step.perm:
         value = new.add("Transpose", value, perm=step.perm)
     if step.reverse:
@@ -179,11 +199,8 @@ def _adapt_output(model: Model, step: Adapt, warn: Callable[[str], None]) -> Mod
     if "float" in kind and "int" in step.new:
         value, kind = _clipped(new, value, kind, step.new)
     value = _cast(new, value, kind, step.new)
-    if not new.nodes and (index.dag.producer[index.ids[value]] < 0 or value in model.output_names):
-        value = new.add("Identity", value)
-    declared.name = value
-    put_output(edit, name, step.source, [declared])
-    return edit.finish()
+    is_weight = value in index.ids and index.dag.producer[index.ids[value]] < 0
+    return new.add("Identity", value) if is_weight or value in taken else value, fits
 
 
 def _clipped(new: Builder, value: str, kind: str, to: str) -> tuple[str, str]:
@@ -220,4 +237,4 @@ def _may_not_fit(step: Adapt) -> str:
         limits = np.iinfo(step.new)
         fate = "are clamped, and fractions are cut off" if step.truncates else "wrap around"
         lost = f"values outside {limits.min}..{limits.max} {fate}"
-    return f"the output '{step.name}' may not fit in {step.new}: {lost}"
+    return f"may not fit in {step.new}: {lost}"

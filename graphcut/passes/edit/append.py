@@ -10,17 +10,18 @@ from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.edit.common import (
+    Change,
     declaration,
     output_named,
-    put_output,
+    put_outputs,
     signature_of,
     stated_dims,
 )
 from graphcut.passes.pipeline import PassContext
 
 _T = pb.TensorProto
-#: The opsets that brought Where, and ScatterND with GatherElements.
-_WHERE_OPSET, _SCATTER_OPSET = 9, 11
+#: The opsets that the nodes need: for Max that broadcasts, Where, CumSum and ScatterND.
+_OPSETS = {"l2": 8, "mean-pool": 9, "max-pool": 9, "first-pool": 11, "last-pool": 11, "nms": 11}
 #: A vector that is shorter than this is divided by it, as in torch.
 _LEAST_NORM = 1e-12
 
@@ -30,8 +31,8 @@ def _from_opset(model: Model, opset: int, context: PassContext) -> Model:
         return model
     from graphcut.passes.convert.opset import at_opset
 
-    context.warn(f"the opset was raised to {_SCATTER_OPSET}, which the appended op needs")
-    return at_opset(model, _SCATTER_OPSET, context)
+    context.warn(f"the opset was raised to {max(_OPSETS.values())}, which the appended op needs")
+    return at_opset(model, max(_OPSETS.values()), context)
 
 
 def _cast(new: Builder, value: str, old: int, to: int) -> str:
@@ -39,10 +40,7 @@ def _cast(new: Builder, value: str, old: int, to: int) -> str:
 
 
 def append(model: Model, step: Append, context: PassContext) -> Model:
-    if step.op.endswith("-pool"):
-        model = _from_opset(
-            model, _WHERE_OPSET if step.op == "mean-pool" else _SCATTER_OPSET, context
-        )
+    model = _from_opset(model, _OPSETS.get(step.op, 1), context)
     old, signature = output_named(model, step.output), signature_of(model)
     fact, edit = signature[step.output], Rewriter(model)
     dims, element, axis = stated_dims(old, fact), fact.element, step.axis
@@ -79,7 +77,7 @@ def append(model: Model, step: Append, context: PassContext) -> Model:
         del sizes[axis]
     declared = declaration(old, element, None if dims is None else sizes)
     declared.name = _cast(new, value, work, element)
-    put_output(edit, step.output, step.source, [declared, *more])
+    put_outputs(edit, [Change(step.output, step.source, [declared, *more])])
     return edit.finish()
 
 
@@ -126,7 +124,7 @@ def _pooled(new: Builder, step: Append, x: str, rank: int, element: int) -> str:
 
 def suppress(model: Model, step: Suppress, context: PassContext) -> Model:
     """Each box competes in its best class. The result has a fixed length, so that it can be batched."""
-    model = _from_opset(model, _SCATTER_OPSET, context)
+    model = _from_opset(model, _OPSETS["nms"], context)
     old, signature = output_named(model, step.output), signature_of(model)
     dims = stated_dims(old, signature[step.output]) or ()
     if len(dims) != 3 or step.boxes not in (None, *signature):
@@ -164,7 +162,7 @@ def suppress(model: Model, step: Suppress, context: PassContext) -> Model:
     chosen, zero = new.add("GatherElements", rows, places, axis=1), new.constant(0, _T.FLOAT)
     declared = declaration(old, _T.FLOAT, (dims[0], count, 6))
     declared.name = new.add("Where", new.add("Greater", top, zero), chosen, zero)
-    put_output(edit, step.output, step.source, [declared])
+    put_outputs(edit, [Change(step.output, step.source, [declared])])
     return edit.finish()
 
 

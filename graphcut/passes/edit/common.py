@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from graphcut.analysis.infer import symbolic_facts
 from graphcut.errors import InputError
@@ -65,10 +66,18 @@ def output_named(model: Model, name: str) -> pb.ValueInfoProto:
     raise InputError(f"the model has no output '{name}'")
 
 
-def put_output(edit: Rewriter, name: str, source: str, values: Sequence[pb.ValueInfoProto]) -> None:
-    """Put new values in place of an output. The first takes its name, and the old one is `source`."""
-    outputs = (values if old.name == name else [old] for old in edit.source.graph.output)
-    edit.set_outputs(value for group in outputs for value in group)
-    if name in {value.name for value in edit.source.graph.input}:
-        raise InputError(f"the output '{name}' is an input too, so it cannot change")
-    edit.rename({name: source, values[0].name: name})
+class Change(NamedTuple):
+    """New values in place of an output. The first takes its name, and the old value is `source`."""
+
+    output: str
+    source: str
+    values: Sequence[pb.ValueInfoProto]
+
+
+def put_outputs(edit: Rewriter, changes: Sequence[Change]) -> None:
+    graph, by_name = edit.source.graph, {change.output: change.values for change in changes}
+    if both := [value.name for value in graph.input if value.name in by_name]:
+        raise InputError(f"the output '{both[0]}' is an input too, so it cannot change")
+    edit.set_outputs(value for old in graph.output for value in by_name.get(old.name, [old]))
+    sources = {change.output: change.source for change in changes}
+    edit.rename(sources | {change.values[0].name: change.output for change in changes})

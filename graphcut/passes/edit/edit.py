@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from graphcut.errors import InputError
 from graphcut.ir import edits
@@ -98,35 +99,43 @@ class Editor:
 
     def note(self, *steps: Step) -> None:
         self.steps += steps
-        self.changes += map(str, steps)
+        self.changes += edits.described(steps)
 
     def do(self, *steps: Step) -> None:
         """Carry out steps. Raise `InputError` if one does not fit the model."""
-        context = self.context
-        for at, step in enumerate(steps):
-            model, remark = self.model, ""
-            match step:
-                case edits.AddOutputs():
-                    model = _with_outputs(model, step.names, context)
-                case edits.KeepOutputs():
-                    model = Prune(step.names).apply(model, context).model
-                case edits.DynamicBatch():
-                    model, step = _replay_batch(model, step, steps[at + 1 :], context)
-                case edits.Append():
-                    model = append(model, step, context)
-                case edits.Suppress():
-                    model = suppress(model, step, context)
-                case edits.Adapt():
-                    model, remark = adapt(model, step, context)
-                case edits.Rename():
-                    model = rename(model, step)
-                case edits.Redeclare():
-                    model = fixed(model, context)[0]
-                case edits.Specialization():
-                    model = respecialized(model, step, context)
-            self.model = model
-            self.note(step)
-            self.changes += [remark] * bool(remark)
+        for adapts, group in itertools.groupby(steps, lambda step: isinstance(step, edits.Adapt)):
+            run = list(group)
+            if adapts:
+                self.model, remarks = adapt(
+                    self.model, cast(list[edits.Adapt], run), self.context.warn
+                )
+                self.note(*run)
+                self.changes += remarks
+            else:
+                for step in run:
+                    self._do_one(step, steps)
+
+    def _do_one(self, step: Step, steps: Sequence[Step]) -> None:
+        model, context = self.model, self.context
+        match step:
+            case edits.AddOutputs():
+                model = _with_outputs(model, step.names, context)
+            case edits.KeepOutputs():
+                model = Prune(step.names).apply(model, context).model
+            case edits.DynamicBatch():
+                model, step = _replay_batch(model, step, steps, context)
+            case edits.Append():
+                model = append(model, step, context)
+            case edits.Suppress():
+                model = suppress(model, step, context)
+            case edits.Rename():
+                model = rename(model, step)
+            case edits.Redeclare():
+                model = fixed(model, context)[0]
+            case edits.Specialization():
+                model = respecialized(model, step, context)
+        self.model = model
+        self.note(step)
 
 
 def _with_outputs(model: Model, names: Sequence[str], context: PassContext) -> Model:
@@ -141,12 +150,12 @@ def _with_outputs(model: Model, names: Sequence[str], context: PassContext) -> M
 
 
 def _replay_batch(
-    model: Model, step: edits.DynamicBatch, later: Sequence[Step], context: PassContext
+    model: Model, step: edits.DynamicBatch, steps: Sequence[Step], context: PassContext
 ) -> tuple[Model, edits.DynamicBatch]:
     """Later steps may return inner values, whose rows must then be known too."""
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.inputs}
     fits = all(0 <= axis < ranks.get(name, 0) for name, axis in step.inputs.items())
     if not (fits and step.inputs and step.size > 0):
         raise InputError("the model has other inputs than those whose batch was freed")
-    exposing = (s for s in later if isinstance(s, edits.AddOutputs | edits.KeepOutputs))
+    exposing = (s for s in steps if isinstance(s, edits.AddOutputs | edits.KeepOutputs))
     return with_dynamic_batch(model, step, context, [name for s in exposing for name in s.names])

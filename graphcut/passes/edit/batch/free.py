@@ -51,7 +51,7 @@ def free_batch(
             return with_dynamic_batch(model, replace(step, inputs=kept), context)
         if step.size == 1:
             raise
-        taken = some(f"axis {axis} of '{name}'" for name, axis in step.inputs.items())
+        taken = some((f"axis {axis} of '{name}'" for name, axis in step.inputs.items()), 3)
         raise InputError(
             f"{error}\nthe batch was taken to be {taken}; --batch-axis says otherwise"
         ) from None
@@ -272,19 +272,17 @@ def _test(scope: Scope, context: PassContext) -> None:
     """Test what the rules assumed of constants, on their elements or in a run of the original."""
     model, pending = scope.edit.source, list[Assumption]()
     for assumption in scope.assumptions:
-        name = assumption.value
-        if name not in model.index.ids:
-            raise refusal(
-                assumption.reader,
-                f"reads '{name}', which is inside a body and has the old batch size",
-            )
-        if not scope.facts[name].exact:
+        name, fact, holds, reader = assumption
+        if fact.exact:
+            if not holds(shape_math.array(fact)):
+                raise refusal(reader, _UNEQUAL_ROWS.format(name))
+        elif scope.facts.get(name) is fact:
             pending.append(assumption)
-        elif not assumption.holds(shape_math.array(scope.facts[name])):
-            raise refusal(assumption.reader, _UNEQUAL_ROWS.format(name))
+        else:
+            raise refusal(reader, f"reads '{name}', which a body makes for the old batch size")
     if pending:
         names = list(dict.fromkeys(assumption.value for assumption in pending))
         _, runs = Samples(Subject(model)).run(context.probe.runtime, names)
-        for name, holds, reader in pending:
+        for name, _, holds, reader in pending:
             if not all(holds(values[name]) for values in runs if values[name].size):
                 raise refusal(reader, _UNEQUAL_ROWS.format(name))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from graphcut.analysis.tilings import tilings_of
-from graphcut.plan.chunk.halo import POINTWISE
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,21 +10,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphcut.analysis.tilings import tilings_of
 from graphcut.ir import walk
 from graphcut.ir.arrays import Array
 from graphcut.ir.builder import Builder, opset_of
 from graphcut.ir.facts import Facts
 from graphcut.ir.ops.shapes.rule import elements
+from graphcut.ir.ops.tiling import Tiling
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import UNKNOWN
+from graphcut.ir.values import UNKNOWN, ValueFacts
 from graphcut.passes.edit.batch.rows import STACKED, BatchError, Dims, Mover, Rows, Size, vector
+from graphcut.plan.chunk.halo import POINTWISE
 
 
 class Assumption(NamedTuple):
     """What a rule needs of a value without rows. A run of the original tests it."""
 
     value: str
+    fact: ValueFacts
     holds: Callable[[Array], bool]
     reader: pb.NodeProto
 
@@ -60,10 +62,12 @@ class Scope:
         rows = self.rows.get(name)
         if rows == wanted:
             return name
+        if rows is None and wanted != STACKED and self.dims(name)[wanted.axis] == 0:
+            return name  # a placeholder, as in the branch of a decoder that has no use for it
         moved = self.mover(new).move(name, self.dims(name), rows, wanted)
         if rows is None and self.size != 1 and not self._is_broadcast(name, wanted.axis):
             same = partial(has_equal_rows, rows=wanted, size=self.size)
-            self.assumptions.append(Assumption(name, same, reader))
+            self.assumptions.append(Assumption(name, self.facts[name], same, reader))
         return moved
 
     def _is_broadcast(self, name: str, axis: int) -> bool:
@@ -72,14 +76,21 @@ class Scope:
         for value, along in queue:
             if (node := self.writers.get(value)) is None:
                 return False
+            if walk.is_op(node, "Tile") and self.dims(node.input[0])[along] == 1:
+                continue
             at = list(node.output).index(value)
-            tilings = (t for t in tilings_of(node, self.facts, opset) if t.halo == POINTWISE and not (t.reduction or t.causal))
-            if (tiling := next((t for t in tilings if t.outputs.get(at) == along), None)) is None:
+            tilings = tilings_of(node, self.facts, opset)
+            tiling = next((t for t in tilings if t.outputs.get(at) == along), None)
+            if tiling is None or not is_pointwise(tiling):
                 return False
             sources = {(node.input[position], n) for position, n in tiling.inputs.items()}
             queue += sorted(sources - seen)
             seen |= sources
         return True
+
+
+def is_pointwise(tiling: Tiling) -> bool:
+    return tiling.halo == POINTWISE and not (tiling.reduction or tiling.causal)
 
 
 def has_equal_rows(value: Array, rows: Rows, size: int) -> bool:

@@ -17,9 +17,8 @@ from graphcut.ir.ops.shapes.rule import operand
 from graphcut.ir.ops.tiling import Tiling
 from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN
-from graphcut.passes.edit.batch.patch import Assumption, Patch, has_equal_rows
+from graphcut.passes.edit.batch.patch import Assumption, Patch, has_equal_rows, is_pointwise
 from graphcut.passes.edit.batch.rows import STACKED, BatchError, Dims, Rows, Size, vector
-from graphcut.plan.chunk.halo import POINTWISE
 
 #: A rule returns whether it applied. One that did not has changed nothing.
 RULES = Registry[Callable[[Patch], bool]]()
@@ -70,9 +69,7 @@ def _tilings(patch: Patch) -> Iterator[Tiling]:
         dims = tuple("rows" if dim == 1 else dim for dim in patch.dims(at))
         hidden[node.input[at]] = known[node.input[at]]._replace(dims=dims)
     for given in (hidden, known):
-        for tiling in tilings_of(node, given, patch.opset):
-            if tiling.halo == POINTWISE and not (tiling.reduction or tiling.causal):
-                yield tiling
+        yield from filter(is_pointwise, tilings_of(node, given, patch.opset))
 
 
 def _usable(patch: Patch, tiling: Tiling) -> bool:
@@ -121,10 +118,17 @@ def _shape(patch: Patch) -> bool:
     dims, rows = patch.dims(0), patch.rows[0]
     axes = range(len(dims))[span]
     is_static = all(isinstance(dims[axis], int) for axis in axes)
-    if node.op_type == "Shape" and rows != STACKED and not is_static and patch.opset >= _WHERE_OPSET:
+    if (
+        node.op_type == "Shape"
+        and rows != STACKED
+        and not is_static
+        and patch.opset >= _WHERE_OPSET
+    ):
         if rows.axis in axes:
             old, at = patch.old_size(0, rows.axis), axes.index(rows.axis)
-            patch.then(0, lambda shape: _with_entry(patch, patch.after.new, shape, len(axes), at, old))
+            patch.then(
+                0, lambda shape: _with_entry(patch, patch.after.new, shape, len(axes), at, old)
+            )
         return True
     sizes = [patch.old_size(0, axis) for axis in axes]
     new = scope.edit.replace(node)
@@ -285,7 +289,9 @@ def _gather_nd(patch: Patch) -> bool:
         set_attributes(patch.copy, batch_dims=1)
         if size != 1:
             own = partial(_starts_with_own_row, size=size)
-            patch.scope.assumptions.append(Assumption(name, own, patch.node))
+            patch.scope.assumptions.append(
+                Assumption(name, patch.scope.facts[name], own, patch.node)
+            )
     else:
         return False
     patch.gives(Rows(0))
