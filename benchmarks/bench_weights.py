@@ -112,10 +112,10 @@ def serving(feeds: Path, model: Path) -> float:
     with ExitStack() as stack:
         servers = []
         for _ in range(SERVERS):
-            command = [sys.executable, "-c", _SERVER, feeds, model]
+            command, pipe = [sys.executable, "-c", _SERVER, feeds, model], subprocess.PIPE
             servers.append(
                 stack.enter_context(
-                    subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                    subprocess.Popen(command, stdin=pipe, stdout=pipe)
                 )
             )
             servers[-1].stdout.readline()

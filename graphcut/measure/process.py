@@ -29,6 +29,7 @@ _INTERVAL = 0.001
 _TIMING_SECONDS, _MOST_RUNS = 0.4, 200
 #: A run says little if its threads waited for a core for this share of its time.
 _WAITING = 0.1
+_PRIVATE, _MAPPED = re.compile(rb"RssAnon:\s*(\d+)"), re.compile(rb"RssFile:\s*(\d+)")
 
 
 @dataclass(frozen=True)
@@ -69,21 +70,19 @@ class _Sampler:
     """Watches a process's memory from outside, which onnxruntime cannot hold up."""
 
     def __init__(self, pid: int | None) -> None:
-        self._status, self._most, self._lock = Path(f"/proc/{pid}/status"), 0, threading.Lock()
-        self._empty = self._read()
+        self._status, self._most, self._lock = f"/proc/{pid}/status", 0, threading.Lock()
+        self._empty = {key: self._read(key) for key in (_PRIVATE, _MAPPED)}
+        #: Only Linux tells.
+        self.works = bool(self._empty[_PRIVATE])
 
-    @property
-    def works(self) -> bool:
-        return "RssAnon" in self._empty
+    def _read(self, key: re.Pattern[bytes]) -> int:
+        with suppress(OSError), open(self._status, "rb", 0) as status:
+            if found := key.search(status.read()):
+                return int(found[1]) * 1024
+        return 0
 
-    def _read(self) -> dict[str, int]:
-        with suppress(OSError):
-            sizes = re.findall(r"(Rss\w+):\s*(\d+) kB", self._status.read_text(errors="replace"))
-            return {key: int(size) * 1024 for key, size in sizes}
-        return {}
-
-    def added(self, key: str = "RssAnon") -> int:
-        return max(self._read().get(key, 0) - self._empty.get(key, 0), 0)
+    def added(self, key: re.Pattern[bytes] = _PRIVATE) -> int:
+        return max(self._read(key) - self._empty[key], 0)
 
     def most(self) -> int:
         """Return the most private bytes added so far."""
@@ -116,9 +115,8 @@ class Process(ExitStack):
         self._probe, self._model, self._use = probe, model, use
         provider = probe.provider or probe.runtime.host
         self._worker = self.enter_context(closing(Worker(provider.environment.python)))
-        self._provider, self._session = provider, None
-
-    _session: Session | None
+        self._provider = provider
+        self._session: Session | None = None
 
     def _hold(self, feeds: Mapping[str, Any]) -> None:
         names = {value.name for value in self._model.feedable}
@@ -149,8 +147,10 @@ class Process(ExitStack):
             self._hold(feeds)
         sampler, started = self._sampler, time.perf_counter()
         with sampler.sampling():
-            times = [self.time() for _ in range(runs)]
-        most, mapped = sampler.most(), sampler.added("RssFile")
+            times = [self.time() for _ in range(max(runs - 1, 1))]
+        if runs > 1:  # sampling would disturb its time, and the arena keeps all that it takes
+            times.append(self.time())
+        most, mapped = sampler.most(), sampler.added(_MAPPED)
         after_runs = max(sampler.added(), most if most > self._loading else 0)
         while (
             time.perf_counter() - started < _TIMING_SECONDS and runs > 1 and len(times) < _MOST_RUNS

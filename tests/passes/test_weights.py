@@ -75,13 +75,10 @@ def test_a_process_stays_within_the_limit():
     assert after <= 16 * MIB < before / 2 and report.within_max_memory
     assert report.process_after.private_bytes == pytest.approx(after, abs=2 * MIB)
     assert report.weights.shared_bytes == 12_000 * 256 * 4 and report.weights.divided == 1
-    assert report.process_after.file_bytes == pytest.approx(
-        sum(p.stat().st_size for p in Path().glob("out.onnx*")), abs=1000
-    )
-    assert (
-        onnx.load("out.onnx", load_external_data=False).graph.input
-        == onnx.load("model.onnx").graph.input
-    )
+    on_disk = sum(file.stat().st_size for file in Path().glob("out.onnx*"))
+    assert report.process_after.file_bytes == pytest.approx(on_disk, abs=1000)
+    old, new = (onnx.load(name, load_external_data=False) for name in ("model.onnx", "out.onnx"))
+    assert (new.graph.input, new.graph.output) == (old.graph.input, old.graph.output)
     for shape in ((3, 5), (0, 2), (2, 0)):
         assert_same(ids(*shape))
 

@@ -267,7 +267,7 @@ class MemoryReport(Report):
             yield f"what stops it: {self.obstacle}"
         if self.next_command:
             yield f"with its weights mapped from a data file, it would go lower: {self.next_command}"
-        if self.cut_short:
+        if self.cut_short and self.budget is None and self.max_memory is None:
             yield "the search was cut short, so this is the lowest found; --effort 4 looks further"
         if self.unknown_sizes:
             yield f"the size of {count(self.unknown_sizes, 'tensor')} is unknown, and was guessed"

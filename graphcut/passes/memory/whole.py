@@ -218,7 +218,16 @@ class WholeProcess:
         if estimator.total(peak, plan) > aim:  # an order may still gain, which no estimate shows
             peak = min(peak, int(search.original.peak * _LOOSE))
         sliced = search.within(int(min(peak, most)), spare - plan.time)
-        return sliced, choose([TradeOff(sliced.peak, sliced.added_time)])[1]
+        reached = TradeOff(sliced.peak, sliced.added_time)
+        return sliced, self._with_room(estimator, reached, choose([reached])[1], aim * _LOOSE)
+
+    def _with_room(self, estimator: _Estimator, point: TradeOff, plan: Plan, aim: float) -> Plan:
+        """Map more than `plan` does while that costs no time, in case its estimate is too low."""
+        as_quick = [other for other in self._plans if other.time <= plan.time]
+        roomy = [other for other in as_quick if estimator.total(point.peak_bytes, other) <= aim]
+        if roomy:
+            return min(roomy, key=lambda other: other.cost)
+        return _lowest(estimator, [(point, other) for other in as_quick])[1]
 
     def _combined(self, sliced: Solution, plan: Plan) -> Solution | None:
         if not self._weights:
