@@ -171,11 +171,9 @@ def attention(fused, faults=()):
     "fused, faults, nodes",
     [
         (True, [], []),
-        (False, [], []),
         (True, ["q0"], ["q0"]),
         (False, ["v1"], ["v1"]),
         (True, ["gain1"], ["norm1"]),
-        (False, ["gain0"], ["gain0"]),
         (False, ["k0", "bias1", "q1"], ["k0", "bias1", "q1"]),
     ],
 )

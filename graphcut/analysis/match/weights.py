@@ -11,6 +11,7 @@ import numpy as np
 from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.arrays import Array, to_array
+from graphcut.ir.contents import Contents
 from graphcut.ir.proto import pb
 from graphcut.ir.stored import BITS, stored
 from graphcut.ir.values import type_name
@@ -119,6 +120,9 @@ def is_equal(one: Weight, other: Weight) -> bool:
     if list(one.dims) != list(other.dims):
         return False
     if isinstance(one, _T) and isinstance(other, _T):
+        if stored(one) and stored(other):  # no need to decode them
+            contents = Contents()
+            return contents.number(one) == contents.number(other)
         pairs = zip(_blocks(one), _blocks(other), strict=True)
         return one.data_type == other.data_type and all(
             _content(ours) == _content(theirs) for ours, theirs in pairs
