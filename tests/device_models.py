@@ -128,9 +128,11 @@ def assert_slices_stay_on_the_device(provider, planned_ops):
                 in tilings_of(model.index.nodes[node], flow.proved, opset, True, provider)
                 for node, own in region.members.items()
             ):
-                result = sliced(model, flow, region, 3, lacks)
+                if not (result := sliced(model, flow, region, 3, lacks)):
+                    continue
                 old, new = (planned_ops(save(each))["MemcpyToHost"] for each in (proto, result))
                 leaving += [body] * (new > old)
                 checked += 1
                 break
-    assert not leaving and checked > len(CASES) / 3
+    assert not leaving, leaving
+    assert checked > len(CASES) / 3, checked

@@ -104,16 +104,15 @@ def test_a_scalar_is_pinned_by_a_view():
     assert "Flatten" in {node.op_type for node in pins(again)}
 
 
-def test_an_edge_between_two_providers_is_a_warning():
+def test_an_edge_between_two_providers_is_an_error_in_one_session():
     text = (
         "g (float[1, 4] x) => (float[1, 4] a, float[1, 4] b) { [a] a = Hardmax(x)  [b] b = Neg(x) }"
     )
     options = {"control_edges": [("a", "b")]}
-    for result in (
-        graphcut.topo(save(text), provider="webgpu", **options),
-        graphcut.split("model.onnx", for_provider="webgpu", **options),
-    ):
-        assert sum("joins two providers" in warning for warning in result.warnings) == 1
+    with pytest.raises(graphcut.InputError, match="joins two providers"):
+        graphcut.topo(save(text), provider="webgpu", **options)
+    split = graphcut.split("model.onnx", for_provider="webgpu", **options)
+    assert sum("joins two providers" in warning for warning in split.warnings) == 1
     assert not graphcut.topo("model.onnx", provider="cpu", **options).warnings
 
 
