@@ -10,9 +10,10 @@ from graphcut.ir.index import node_label
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN, type_name
-from graphcut.passes.convert.legalise import TEMPORARY, Target
+from graphcut.passes.convert.legalise import Target
 from graphcut.passes.convert.lower import Lowered, facts_by_graph, lowered
 from graphcut.passes.convert.report import Refused
+from graphcut.passes.convert.values import TEMPORARY
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.split.by_provider import refused_nodes
 

@@ -9,30 +9,23 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
-from graphcut.analysis import shape_math
-from graphcut.analysis.infer import named
-from graphcut.analysis.node_facts import constant_facts, node_facts, tensor_facts
 from graphcut.ir import walk
-from graphcut.ir.arrays import Array, dtype_of, tensor_of, to_array
+from graphcut.ir.arrays import to_array
 from graphcut.ir.builder import opset_of
 from graphcut.ir.index import Index
 from graphcut.ir.ops.lower import DOWN, RULES, UP
 from graphcut.ir.ops.lower.rule import Rule
 from graphcut.ir.ops.lower.site import RULE_OPSET, Refusal, Site, T, Value, require
 from graphcut.ir.proto import pb
-from graphcut.ir.values import UNKNOWN, ValueFacts
+from graphcut.ir.values import ValueFacts
 from graphcut.passes.convert import schemas
-from graphcut.passes.convert.constants import LARGEST, SMALL, Constants, evaluated, is_foldable
-from graphcut.passes.convert.ranges import Ranges
+from graphcut.passes.convert.constants import LARGEST, SMALL
 from graphcut.passes.convert.retype import narrowed, widened
 from graphcut.passes.convert.shortcuts import unchanged_input
+from graphcut.passes.convert.values import TEMPORARY, GraphValues
 
-#: Starts the name of each new value until it is placed. No tool writes this into a model.
-TEMPORARY = "\0"
-#: Folding a new node may make a constant of this size, or of that of its inputs.
-_FREE = 4096
 #: What rules raise on a node whose shapes or attributes make no sense.
 _NONSENSE = (ArithmeticError, IndexError, TypeError, ValueError)
 
@@ -66,7 +59,7 @@ class Spelt:
     notes: list[str]
 
 
-class Legaliser:
+class Legaliser(GraphValues):
     """For one graph, body or function. It is the `Emitter` of the rules."""
 
     def __init__(
@@ -75,35 +68,14 @@ class Legaliser:
         opset: int,
         known: Mapping[str, ValueFacts],
         fed: set[str],
-        outer: Legaliser | None,
+        outer: GraphValues | None,
     ) -> None:
-        self.graph, self.opset, self._known, self._fed, self._outer = (
-            graph,
-            opset,
-            known,
-            fed,
-            outer,
-        )
-        self.new_facts: dict[str, ValueFacts] = {}
-        self.arrays: dict[str, Array] = {}
+        super().__init__(graph, opset, known, fed, outer)
         #: The int32 value that each int64 one was cast from.
         self.narrow: dict[str, str] = {}
-        self._numbers = itertools.count()
-        self._inferred: dict[object, list[ValueFacts]] = {}
         self._target, self._nodes, self._notes = Target(opset), list[Node](), list[str]()
         #: The ops whose rules are under way. Entering one again would go round in circles.
         self._active: list[str] = []
-
-    @cached_property
-    def constants(self) -> Constants:
-        outer = self._outer.constants if self._outer else None
-        return Constants(self.graph, self.opset, self.facts, self._fed, outer)
-
-    @cached_property
-    def ranges(self) -> Ranges:
-        return Ranges(
-            self.graph, self.facts, self.array, self._outer.ranges if self._outer else None
-        )
 
     def why_unwanted(self, node: Node, target: Target) -> str:
         return target.unwanted(node, self._types(node)) if target.unwanted else ""
@@ -142,22 +114,6 @@ class Legaliser:
         raise Refusal("its result is an output, and no wanted op can copy a value")
 
     # What rules call
-
-    def temporary(self) -> str:
-        return f"{TEMPORARY}{next(self._numbers)}"
-
-    def facts(self, name: str) -> ValueFacts:
-        return self.new_facts.get(name) or self._known.get(name, UNKNOWN)
-
-    def array(self, name: str, limit: int = SMALL) -> Array | None:
-        if name in self.arrays:
-            return self.arrays[name]
-        return self.constants.array(name, limit) if name in self.constants else None
-
-    def constant(self, array: Array) -> str:
-        name = self.temporary()
-        self.arrays[name], self.new_facts[name] = array, tensor_facts(tensor_of(array))
-        return name
 
     def note(self, text: str) -> None:
         self._notes.append(text)
@@ -338,55 +294,6 @@ class Legaliser:
                 results = self.emit(node, opset)
             values.update(zip(inner.output, results, strict=False))
             values.pop("", None)
-
-    # Facts and constants
-
-    def _infer(self, node: Node, opset: int) -> None:
-        given = tuple(map(self.facts, node.input))
-        attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
-        slots = tuple(map(bool, node.input)), tuple(map(bool, node.output))
-        key = node.op_type, opset, attributes, given, slots
-        if node.op_type == "Constant":
-            self._inferred[key] = [constant_facts(node.attribute[0])]
-        elif key not in self._inferred:
-            self._inferred[key] = node_facts(node, given, (("", opset),), concrete=False)[0]
-        for name, fact in zip(node.output, self._inferred[key], strict=False):
-            if name:
-                self.new_facts[name] = named(fact)
-        if "ranges" in vars(self):
-            self.ranges.follow(node)
-
-    def _described(self, node: Node, results: list[str]) -> list[str]:
-        """Give new values what is known of the outputs that they stand for."""
-        for name, result in zip(node.output, results, strict=False):
-            if name and result.startswith(TEMPORARY) and result not in self.arrays:
-                if self.facts(name).dims is not None and self.facts(result).shape is None:
-                    self.new_facts[result] = self.facts(name)
-                if "ranges" in vars(self):
-                    self.ranges.alias(result, name)
-        return results
-
-    def _folded(self, node: Node, opset: int, limit: int, grows: bool) -> list[str]:
-        """Return the outputs as constants, or nothing. Without `grows`, they take no more room."""
-        results = [self.facts(name) for name in node.output]
-        if all(fact.exact and fact.shape is not None for fact in results):
-            return [self.constant(shape_math.array(fact)) for fact in results]
-        inputs = [name for name in node.input if name]
-        if not is_foldable(node) or not all(
-            n in self.arrays or n in self.constants for n in inputs
-        ):
-            return []
-        room = limit if grows else max(_FREE, sum(self.facts(n).size or 0 for n in inputs))
-        if any(fact.size is None or fact.size > min(room, limit) for fact in results):
-            return []
-        arrays = {name: self.array(name, limit) for name in inputs}
-        if any(array is None for array in arrays.values()):
-            return []
-        outputs = evaluated(node, opset, [arrays.get(name) for name in node.input]) or []
-        if [output.shape for output in outputs] != [fact.shape for fact in results]:
-            return []
-        pairs = zip(outputs, results, strict=True)
-        return [self.constant(x.astype(dtype_of(fact.element), copy=False)) for x, fact in pairs]
 
 
 def _names(results: Value | Sequence[Value | None]) -> list[str]:

@@ -13,7 +13,8 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import is_random
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.convert.legalise import TEMPORARY, Legaliser, Spelt, Target
+from graphcut.passes.convert.legalise import Legaliser, Spelt, Target
+from graphcut.passes.convert.values import TEMPORARY
 from graphcut.storage.weight_file import WeightFile
 
 #: Equal constants of up to this many bytes are stored once in a graph.

@@ -15,7 +15,7 @@ from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts, show_type
 
 OLDEST = 11
-#: The newest opset whose changes `ir/ops/lower/versions.py` covers.
+#: The newest opset whose changes `ir/ops/lower/steps/` covers.
 REVIEWED = 29
 NEWEST = min(REVIEWED, defs.onnx_opset_version())
 

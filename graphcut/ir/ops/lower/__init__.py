@@ -15,7 +15,7 @@ from graphcut.ir.ops.lower import (  # noqa: F401
     quantised,
     resize,
     signals,
-    versions,
+    steps,
 )
 from graphcut.ir.ops.lower.rule import DOWN, RULES, UP
 

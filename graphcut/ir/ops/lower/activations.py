@@ -121,7 +121,7 @@ def _relu_by_max(site: Site) -> Value:
 
 @rule("Relu")
 def _relu_by_clip(site: Site) -> Value:
-    return site[0].op("Clip", 0)
+    return site[0].op("Clip", 0, math.inf if site[0].element in FLOATS else None)
 
 
 @rule("LeakyRelu PRelu")

@@ -140,7 +140,9 @@ def _extreme_by_clip(site: Site) -> Value:
     require(len(site.operands) == 2, "")
     x, bound = sorted(site.operands, key=lambda value: value.known is not None)
     require(bound.known is not None and bound.facts.shape == (), "no input is a constant scalar")
-    return x.op("Clip", bound) if site.node.op_type == "Max" else x.op("Clip", None, bound)
+    # A bound that is left out is the largest finite number.
+    low, high = (-math.inf, math.inf) if x.element in FLOATS else (None, None)
+    return x.op("Clip", bound, high) if site.node.op_type == "Max" else x.op("Clip", low, bound)
 
 
 @rule("Clip")

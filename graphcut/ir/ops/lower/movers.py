@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from graphcut.ir.arrays import to_array
 from graphcut.ir.ops.lower.rule import rule
 from graphcut.ir.ops.lower.site import Site, Size, T, Value, product, require
-from graphcut.ir.ops.lower.versions import even_parts
+from graphcut.ir.ops.lower.steps.inputs import even_parts
 
 #: The most inputs that a Concat of copies may have.
 _MOST_COPIES = 256

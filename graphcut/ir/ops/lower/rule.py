@@ -10,6 +10,8 @@ from graphcut.ir.ops.lower.site import Site, Value
 
 MICROSOFT = "com.microsoft"
 
+#: None stands for an output that the node does not have.
+Outputs = list[Value | None]
 #: Returns the node's outputs, or raises `Refusal`.
 Spelling = Callable[[Site], Value | Sequence[Value | None]]
 S = TypeVar("S", bound=Spelling)
