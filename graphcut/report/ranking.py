@@ -76,7 +76,7 @@ def show_search(result: BisectResult, search: LayerSearch, where: str) -> None:
     )
     if culprits and (share := sum(c.share or 0 for c in result.culprits)) < _CONCENTRATED:
         line(f"the error is spread over many layers: the culprits have {share:.0%} of it")
-    if culprits and not result.repair:
+    if culprits and result.repairable and not result.repair:
         command = again("--repair", unused_name("repaired", ".onnx"), without=["--scope"])
         line(f"to take the fewest layers back from the reference: {command}")
 
