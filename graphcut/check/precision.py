@@ -19,6 +19,8 @@ from graphcut.ir.values import type_name
 from graphcut.ort.adapt import NARROW
 
 _T = pb.TensorProto
+#: The role of a candidate's copy that rounds as a GPU does. Optimisations would undo that.
+ROUNDED = "model with float16 rounding"
 _HALVES = (_T.FLOAT16, _T.BFLOAT16)
 #: A model that had some low precision already is converted further if its weights lose this
 #: share of their bits. Folding constants changes less.

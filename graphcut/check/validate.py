@@ -13,7 +13,7 @@ from graphcut.check.candidate import Candidate
 from graphcut.check.drift import Drift
 from graphcut.check.judge import Judge
 from graphcut.check.pipeline import PipelineRunner, Visit
-from graphcut.check.precision import conversion, fed
+from graphcut.check.precision import ROUNDED, conversion, fed
 from graphcut.check.randomness import REASON, random_values
 from graphcut.check.results import FailingSample, Validation
 from graphcut.check.tally import Tally
@@ -196,7 +196,7 @@ def _compare_optimised(
 ) -> None:
     if not (drift := _optimised_reference(job, result, samples, judge)):
         return
-    for stages in job.candidate.pipelines:
+    for stages in (each for each in job.candidate.pipelines if each[0].role != ROUNDED):
         chosen = {number: samples[number] for number in drift.results}
         _run_optimised(job, result, runner, stages, chosen, partial(tally.optimised, drift))
     if tally.drifted:

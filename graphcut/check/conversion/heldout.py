@@ -9,6 +9,7 @@ from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.confidence import Confidence
 from graphcut.check.conversion.rounding import with_real_rounding
 from graphcut.check.conversion.trials import Trials, with_weights_in_place
+from graphcut.check.precision import ROUNDED
 from graphcut.check.results import Validation
 from graphcut.check.validate import validate
 from graphcut.errors import CheckError
@@ -40,7 +41,7 @@ class HeldOut:
         """Return what `validate` says of a model's values, by default on all samples."""
         context, pipelines = self.context, [[Stage(model)]]
         if self.rounds:
-            pipelines.append([Stage(self.as_computed(model), role="model with float16 rounding")])
+            pipelines.append([Stage(self.as_computed(model), role=ROUNDED)])
         other = None if self.provider == context.runtime.provider else self.provider.name
         candidate = Candidate(pipelines, provider=other)
         result = validate(context.runtime, samples or context.samples, candidate, context.tolerance)

@@ -53,12 +53,18 @@ class _Site:
 class Float16:
     narrow, wide = "float16", "float32"
 
-    def __init__(self, wiring: Wiring, context: PassContext, run: Runner) -> None:
+    def __init__(
+        self, wiring: Wiring, exact: set[Value], context: PassContext, run: Runner
+    ) -> None:
+        """The values `exact` must not change."""
         self._wiring = wiring
         weights = [w for w in wiring.weights.values() if w.tensor.data_type == _T.FLOAT]
-        self._weights = {w.value: w for w in weights if fits_float16(w)}
-        unfit = {w.value for w in weights} - self._weights.keys()
+        unfit = {weight.value for weight in weights if not fits_float16(weight)}
+        self._weights = {
+            w.value: w for w in weights if w.value not in unfit and w.value not in exact
+        }
         sites = _without_fragile(wiring, _sites(wiring), unfit)
+        sites = [s for s in sites if exact.isdisjoint(wiring.writes(s.graph, s.node))]
         touched = {value for site in sites for value in self._values(site)} - self._weights.keys()
         ranges = measure_ranges(wiring, touched, run)
         # Nothing is known of the values of a node that no sample has reached.

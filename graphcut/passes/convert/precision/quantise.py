@@ -42,6 +42,8 @@ class Quantiser:
     """Converts each weight once, for all the mixes that a search builds."""
 
     wiring: Wiring
+    #: The values that must not change.
+    exact: set[Value]
     file: WeightFile
     quantise_blocks: BlockQuantiser
     _channels: dict[tuple[Matrix, int | None, bool], Channels] = field(default_factory=dict)
@@ -50,7 +52,7 @@ class Quantiser:
 
     @cached_property
     def matrices(self) -> list[Matrix]:
-        return list(matrices(self.wiring))
+        return [matrix for matrix in matrices(self.wiring) if matrix.weight.value not in self.exact]
 
     def channels(self, matrix: Matrix, axis: int | None, summed: bool) -> Channels:
         if (key := (matrix, axis, summed)) not in self._channels:

@@ -14,13 +14,16 @@ from graphcut.ir.stored import stored
 from graphcut.passes.convert.opset import at_opset
 from graphcut.passes.convert.precision import lossless
 from graphcut.passes.convert.precision.float16 import Float16
+from graphcut.passes.convert.precision.halves import LARGE
 from graphcut.passes.convert.precision.integers import BlockQuantiser
+from graphcut.passes.convert.precision.lengths import deciding_sizes
 from graphcut.passes.convert.precision.quantise import DYNAMIC_OPSET, Quantised, Quantiser
 from graphcut.passes.convert.precision.ranges import Runner
 from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
 from graphcut.passes.convert.precision.wiring import Wiring
 from graphcut.passes.memory.weights.share import Duplicates
 from graphcut.passes.pipeline import PassContext
+from graphcut.units import show_size
 
 Precision = Literal["float16", "int8", "qdq", "int4", "lossless"]
 #: The opset that each needs for its best form.
@@ -63,9 +66,17 @@ def schemes(
 ) -> Iterator[Float16 | Quantised]:
     """Yield schemes that have the same narrow form, and ever wider ones for the other layers."""
     wiring = _wiring(model, context)
-    quantiser = Quantiser(wiring, context.weights, blocks)
+    exact = deciding_sizes(wiring)
+    kept = sum(
+        weight.bytes for weight in map(wiring.weights.get, exact) if weight and weight.size >= LARGE
+    )
+    if kept:
+        context.warn(
+            f"{show_size(kept)} of weights are left as they are, as they decide the length of a tensor"
+        )
+    quantiser = Quantiser(wiring, exact, context.weights, blocks)
     if precision == "float16":
-        yield Float16(wiring, context, run)
+        yield Float16(wiring, exact, context, run)
     elif precision == "qdq":
         yield Quantised(quantiser, "qdq", "float32", Static(wiring, quantiser.matrices, run))
     elif precision != "lossless":
