@@ -70,7 +70,8 @@ def flows_between(manifest: Manifest, facts: Mapping[str, ValueFacts]) -> list[P
 def of_rewrite(
     context: CommandContext, result: Model, contract: Contract, reports: Sequence[Report]
 ) -> Pictures:
-    if contract.subgraph or contract.narrows or contract.subscripts or contract.stages:
+    same_ends = not (contract.subgraph or contract.narrows or contract.subscripts or contract.edits)
+    if contract.stages or not same_ends:
         # It cannot be set against the original.
         found = modules(result, symbolic_facts(result))
         return Pictures(

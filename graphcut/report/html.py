@@ -60,9 +60,11 @@ def _block(content: Content) -> dict[str, Any]:
             return {"note": safe(text)}
         case str() if found := _WITH_COMMAND.fullmatch(content):
             return {"lead": safe(capital(found[1])), "command": safe(found[2])}
-        case _:  # a line of the terminal's starts in lower case, and often with a label
+        case (
+            _
+        ):  # a line of the terminal's starts in lower case, or with a label, which may be a name
             label, text = found.groups() if (found := _LABELLED.match(content)) else ("", content)
-            return {"label": capital(label), "text": safe(text if label else capital(text))}
+            return {"label": label, "text": safe(text if label else capital(text))}
 
 
 def _section(section: Section, explained: set[str]) -> dict[str, Any]:

@@ -39,9 +39,9 @@ def _row(output: OutputCheck) -> list[str]:
         output.name,
         subject,
         figure(output.max_abs_error),
-        "-" if output.where is None else str(output.where),
+        str(output.where or "-"),
         _percent(output.share_out_of_tolerance) if by_element else "-",
-        "-" if output.cosine is None else _cosine(output),
+        "-" if output.cosine is None or output.where == [] else _cosine(output),
         "-" if output.top1 is None else _percent(output.top1),
         "ok" if output.ok else "DIFFERS",
     ]

@@ -240,7 +240,7 @@ def test_convert_edit_diff_and_merged_models(pages):
     source = save(network())
     for page in pages("convert", source, "--precision", "int8", "-o", "small.onnx"):
         assert "int8" in text(page, "h1") and "needs 0.99" in text(page, "#verdict.good")
-    for page in pages("edit", DEMO, "--append", "logits=softmax", "--no-validate"):
+    for page in pages("edit", DEMO, "--append", "logits=softmax", "--rename", "input_ids=ids"):
         assert "softmax" in text(page, "main") and rows(page, "Inputs and outputs")
     for page in pages("diff", source, "small.onnx", code=1):
         assert rows(page, "Nodes") and "Nothing was run" in text(page, "#verdict")

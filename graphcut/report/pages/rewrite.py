@@ -29,7 +29,7 @@ def rewrite_page(result: RewriteResult) -> Page:
     sections = [section for report in result._reports for section in shared.sections_of(report)]
     sliced = [region.tensor for region in memory.regions] if memory else []
     timeline = shared.timeline(pictures, memory.budget if memory else None, sliced)
-    sections.insert(0 if memory else len(sections), timeline)
+    sections.insert(1 if memory else len(sections), timeline)
     sections += [
         *([] if sliced else [shared.modules(pictures)]),  # Loops hide them
         shared.check_section(result.validation),
