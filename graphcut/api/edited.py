@@ -24,13 +24,6 @@ class Replay(NamedTuple):
     model: Model
     steps: list[Step]
 
-    def described(self) -> list[str]:
-        if not self.steps:
-            return []
-        from graphcut.ir.edits import described
-
-        return described(self.steps)
-
 
 def replay(context: CommandContext, candidate: Model | None, ignore: bool = False) -> Replay:
     """Make the edits that the candidate records, if the reference is a model that they fit."""

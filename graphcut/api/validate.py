@@ -74,13 +74,14 @@ def _compare(
 ) -> Validation:
     from graphcut.check.candidate import against, open_candidate
     from graphcut.check.given import compare_given
+    from graphcut.ir.edits import labels
 
     reference = context.reference
     other = open_candidate(reference, path)
     stages = other.pipelines[0] if other.pipelines else []
     earlier = len(context.warnings)
     done = replay(context, stages[0].model if stages else None, ignore_edits)
-    recorded = done.described()
+    recorded = labels(done.steps)
     if pairs and stages:
         theirs = [v.name for s in stages for v in (*s.model.graph.input, *s.model.graph.output)]
         done = mapped(done, pairs, theirs)

@@ -23,6 +23,7 @@ from graphcut.ir.contract import Stage
 from graphcut.ir.edits import Adapt, Append, DynamicBatch, Rename, Step, Suppress, renamed
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
+from graphcut.ir.rewriter import Rewriter
 from graphcut.ort.sessions import Values
 
 Check = Callable[[Samples, Candidate], Validation]
@@ -97,6 +98,23 @@ def check_edited(check: Check, samples: Samples, candidate: Candidate) -> Valida
     return found
 
 
+def with_scores(candidate: Candidate, steps: Sequence[Step]) -> Candidate:
+    """Also compare what an argmax or a suppression reads: noise may always give one class, or no box."""
+    deciding = (
+        s for s in steps if isinstance(s, Suppress) or (isinstance(s, Append) and s.op == "argmax")
+    )
+    if (
+        not (names := [_last_name(steps, step, step.source) for step in deciding])
+        or candidate.problems
+    ):
+        return candidate
+    model = candidate.pipelines[0][0].model
+    edit = Rewriter(model)
+    edit.set_outputs([*model.graph.output, *(pb.ValueInfoProto(name=name) for name in names)])
+    model = edit.finish()
+    return replace(candidate, pipelines=[[Stage(model)]], outputs=model.output_names)
+
+
 def _telling_samples(samples: Samples, steps: Sequence[Step]) -> Iterator[Sample]:
     """Yield what the usual samples may lack: rows that differ, and floats in the new units."""
     scales = [s for s in steps if isinstance(s, Adapt) and (s.mean or s.std) and "float" in s.new]
@@ -169,7 +187,8 @@ def _in_two_halves(
     own = replace(
         samples, subject=replace(samples.subject, stages=[Stage(head)], relation=relation)
     )
-    second = check(own, replace(candidate, outputs=decided)) if first.ok else first
+    rest = replace(candidate, pipelines=[[Stage(needed_for(model, decided))]], outputs=decided)
+    second = check(own, rest) if first.ok else first
     if not second.ok:
         return found
     first.outputs += second.outputs

@@ -36,11 +36,12 @@ def check_rewrite(
         return validate(runtime, samples, candidate, tolerance, may_shrink=True)
 
     if contract.edits:  # the samples are those of `edited_samples`
-        from graphcut.check.edited import check_edited, under_new_names
+        from graphcut.check.edited import check_edited, under_new_names, with_scores
 
         tolerance = under_new_names(tolerance, contract.edits)
         samples = replace(samples, slice_counts=contract.slice_counts)
-        return check_edited(check, samples, open_candidate(samples.model, staged))
+        candidate = with_scores(open_candidate(samples.model, staged), contract.edits)
+        return check_edited(check, samples, candidate)
     original = samples.model
     relation = Subscripted(contract.subscripts) if contract.subscripts else None
     samples = replace(

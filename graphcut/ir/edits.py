@@ -304,3 +304,15 @@ def described(steps: Sequence[Step]) -> list[str]:
                 lines.append(str(step))
         lines += [f"{some(names, 3)}: {change}" for change, names in alike.items()]
     return lines
+
+
+def labels(steps: Sequence[Step]) -> list[str]:
+    """Return the kinds of edit among `steps`, by the names of their flags and ops."""
+    kinds, found = {kind: name for name, kind in _KINDS.items()}, list[str]()
+    for step in steps:
+        if isinstance(step, Adapt):
+            used = step.old != step.new, step.perm or step.reverse, step.mean, step.std
+            found += itertools.compress(("retype", "layout", "mean", "std"), used)
+        else:
+            found.append(step.op if isinstance(step, Append) else kinds[type(step)])
+    return list(dict.fromkeys(found))

@@ -88,6 +88,15 @@ def test_the_check_does_not_trust_the_nodes_that_edit_writes(monkeypatch):
         graphcut.edit(parse(TEXT), append={"y": "softmax"})
 
 
+def test_a_fault_is_seen_even_if_no_box_is_detected(monkeypatch):
+    model = parse("g (float[1, 5, 9] x) => (float[1, 5, 9] y) { y = Tanh(x) }")
+    options = {"std": {"x": 2}, "append": {"y": "nms:score=1"}}
+    assert graphcut.edit(model, **options).validation.ok
+    monkeypatch.setattr("graphcut.passes.edit.adapt._old_input", lambda new, step, _: step.name)
+    with pytest.raises(graphcut.MismatchError):
+        graphcut.edit(model, **options)
+
+
 def test_feeds_may_be_those_of_either_model(pair):
     old = {"x": np.random.default_rng(0).standard_normal((1, 3, 4, 5), np.float32)}
     for feeds in (old, {"image": np.arange(120, dtype=np.uint8).reshape(2, 4, 5, 3)}):
@@ -95,7 +104,8 @@ def test_feeds_may_be_those_of_either_model(pair):
 
 
 def test_rounding_at_a_near_tie_is_no_mismatch():
-    text = "g (float[64, 1] x) => (float[64, 2] y) <float[1] k = {{3}}> {{ {} y = Concat<axis = 1>(x, b) }}"
+    text = "g (float[64, 1] x) => (float[64, 2] y, float[64, 1] b) <float[1] k = {{3}}>"
+    text += "{{ {} y = Concat<axis = 1>(x, b) }}"
     original = parse(text.format("b = Identity(x)"))
     rounded = graphcut.edit(
         parse(text.format("a = Div(x, k) b = Mul(a, k)")), append={"y": "argmax"}

@@ -141,8 +141,9 @@ FOUND = [[3, 3, 7, 7, 0.9, 0], [3, 3, 7, 7, 0.7, 1], [0] * 6]
 )
 def test_suppression_in_each_layout(op, table, expected):
     shape = f"float[N, {table.shape[1]}, {table.shape[2]}]"
-    result = edited(parse(f"g ({shape} x) => ({shape} y) {{ y = Identity(x) }}"), append={"y": op})
-    actual = run(result, {"x": np.concatenate([table, 0 * table]).astype(np.float32)})["y"]
+    model = parse(f"g ({shape} x) => ({shape} y) {{ y = Identity(x) }}")
+    feeds = {"x": np.concatenate([table, 0 * table]).astype(np.float32)}
+    actual = run(edited(model, append={"y": op}, feeds=feeds), feeds)["y"]
     np.testing.assert_allclose(actual, [expected, np.zeros_like(expected)], 1e-6)
 
 

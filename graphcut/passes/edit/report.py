@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphcut.errors import some
 from graphcut.shown import Report, Section, sentence, signature
+from graphcut.units import count
 
 #: The most changes to list without --verbose. A pattern may make dozens.
 _CHANGES = 8
@@ -27,7 +27,9 @@ class Edited(Report):
     left: list[str] | None
 
     def finding(self) -> str:
-        return sentence(some([*(self.fixed or ()), *self.changes], 3) or "nothing was changed")
+        done = [f"made {count(len(self.changes), 'change')}"] * bool(self.changes)
+        done += [f"fixed {count(len(self.fixed), 'kind')} of fault"] if self.fixed else []
+        return sentence(" and ".join(done) or "nothing was changed")
 
     def sections(self) -> Iterator[Section]:
         if self.fixed is not None:
