@@ -72,7 +72,10 @@ def constant_facts(attribute: pb.AttributeProto) -> ValueFacts:
 
 def schema_of(node: pb.NodeProto, opsets: Opsets) -> OpSchema | None:
     domain = walk.domain(node.domain)
-    return _schema(node.op_type, dict(opsets).get(domain, 0), domain)
+    version = dict(opsets).get(domain, 0)
+    if walk.is_op(node, "LayerNormalization"):  # onnxruntime's fusions write it into any opset
+        version = max(version, 17)
+    return _schema(node.op_type, version, domain)
 
 
 def by_onnx(
