@@ -36,6 +36,7 @@ STEPS = [
     case("Reshape", floats(0, "N", "S"), sized((2,), "int64", lambda N, S: [S, 0]), allowzero=1),
     case("Reshape", X, sized((2,), "int64", lambda N, S: [S, 3 * N]), allowzero=1),
     case("Reshape", floats(0, 3), [3, 0], allowzero=1),
+    case("Reshape", floats(0, 3), sized(("S",), "int64", lambda N, S: range(S)[::-1]), allowzero=1),
     case("ArgMax", ints("N", 9, low=0, high=2, dtype="int32"), axis=1, select_last_index=1),
     case("Slice", X, starts=[1], ends=[3], axes=[2], opset=9),
     case("TopK", X, k=2, opset=9, outputs=(1, 1)),

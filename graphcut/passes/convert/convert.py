@@ -131,7 +131,7 @@ class Convert:
             f"then moves by {found.output_error:.0e} of its own",
             "give a tolerance such as --min-cosine 0.99, or write it with --no-validate",
         ]
-        if self.opset and (firsts := [min(history()[op]) for op in found.ops if op in history()]):
+        if not (self.ops or self.ask_provider) and self.opset and (firsts := [min(history()[op]) for op in found.ops if op in history()]):
             lines += [f"the lowest opset that has these ops is {max(firsts)}"] * (
                 max(firsts) > self.opset
             )

@@ -52,10 +52,21 @@ def lowered(model: Model, target: Target, context: PassContext) -> Lowered:
     while True:
         sweep = _Sweep(model, target, context)
         sweep.run()
+        if sweep.left and _learns_types(model, context):
+            sweep = _Sweep(model, target, context)
+            sweep.run()
         if not sweep.stuck or (opened := _opened(model, sweep.stuck)) is model:
             return Lowered(sweep.finish(), sweep.replaced(), sweep.left, sorted(set(names)))
         names += [name for _, name, _ in model.callees.keys() - opened.callees.keys()]
         model = opened
+
+
+def _learns_types(model: Model, context: PassContext) -> bool:
+    """Ask onnxruntime for the types that follow its own ops; say whether that told any more."""
+    before = symbolic_facts(model)
+    if all(before[name].typed for name in model.index.names):
+        return False
+    return context.probe.types.typed(model, model.index.names) is not before
 
 
 def _opened(model: Model, stuck: set[walk.FunctionKey]) -> Model:

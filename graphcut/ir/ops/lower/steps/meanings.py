@@ -36,10 +36,11 @@ def _reshape_down(site: Site) -> Outputs:
     if numbers.count(-1) == 1:
         return site.same(data, numbers, allowzero=None)
     # The Slice changes nothing unless the tensor is empty, and then makes every size 0.
-    rank = shape.fixed(0)
-    column = data.op("Reshape", [-1, *[1] * (rank - 1)])
-    ends = column.op("Shape").op("Gather", [0] * rank)
-    return site.same(column.op("Slice", [0] * rank, ends), shape, allowzero=None)
+    known = shape.facts.shape
+    zeros = site.constant([0] * known[0]) if known else site.vector([0, shape * 0])
+    column = data.op("Reshape", [-1, zeros.slice(0, 1) + 1])
+    ends = column.op("Shape").op("Gather", zeros)
+    return site.same(column.op("Slice", zeros, ends), shape, allowzero=None)
 
 
 def _zeros_copy_zeros(data: Value, shape: Value) -> bool:
