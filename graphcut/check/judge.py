@@ -97,7 +97,12 @@ class Judge:
             allowance = replace(allowance, slack=allowance.slack + _SIGMOID)
         if name in self.recast:
             actual = as_type(actual, element)
-        return compare(expected, actual, element, tolerance, allowance)
+        found = compare(expected, actual, element, tolerance, allowance)
+        is_noise = name in self._floors and not found.problem and found.max_abs <= _SIGMOID
+        if is_noise and not found.ok and "elements" not in found.judged_by:
+            # Results that are no larger than that error have no direction to compare.
+            return replace(found, ok=True, cosine=None, moments=None)
+        return found
 
     def inner(self, name: str, expected: Any, actual: Any, ours: int, theirs: int) -> Difference:
         """Compare a value inside two models, whose element types there are `ours` and `theirs`."""

@@ -114,7 +114,8 @@ def smallest(
     raise MismatchError(
         f"no model with any layer in {scheme.narrow} was found to pass, and nothing was written\n"
         f"with all layers converted, {verdict.failures()[0]}\n"
-        "loosen the tolerance, or choose a wider --precision"
+        + ("" if held.seen else "generated inputs may be unlike real ones: pass those with --feeds, or ")
+        + "loosen the tolerance"
     )
 
 

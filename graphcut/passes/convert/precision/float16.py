@@ -25,6 +25,8 @@ from graphcut.units import count
 _T = pb.TensorProto
 #: Values above this stay float32: a quarter of float16's range, as new inputs may go further.
 _LARGEST = float(np.finfo(np.float16).max) / 4
+#: So do values that never reach this, below which float16 loses bits.
+_SMALLEST = float(np.finfo(np.float16).smallest_normal)
 #: Ops whose results have a much wider range than their inputs, or that add up many of them.
 _WIDE_RANGE = frozenset(
     """CumSum Exp Log Pow Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean
@@ -74,7 +76,7 @@ class Float16:
                 f"{count(unreached, 'node')} that no sample reached still compute in float32\n"
                 "to convert them, add two --feeds in a row that reach their branch"
             )
-        self._sites = [site for site in reached if self._peak(site, ranges) <= _LARGEST]
+        self._sites = [site for site in reached if self._is_in_range(site, ranges)]
 
         #: For each weight, the layers that must all be converted for it to be stored in float16.
         self._owners: dict[Value, list[int]] = {}
@@ -97,8 +99,9 @@ class Float16:
         writes = self._wiring.writes(site.graph, site.node)
         return [*(reads[at] for at in site.inputs), *(writes[at] for at in site.outputs)]
 
-    def _peak(self, site: _Site, ranges: dict[Value, Range]) -> float:
-        return max(ranges[value].peak for value in self._values(site) if value in ranges)
+    def _is_in_range(self, site: _Site, ranges: dict[Value, Range]) -> bool:
+        peaks = (ranges[value].peak for value in self._values(site) if value in ranges)
+        return all(not peak or _SMALLEST <= peak <= _LARGEST for peak in peaks)
 
     def build(self, converted: Collection[int]) -> Model:
         wiring, edit, chosen = self._wiring, Rewriter(self._wiring.model), set(converted)
