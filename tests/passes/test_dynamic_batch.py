@@ -21,9 +21,9 @@ def loops(model):
     return sum(node.op_type in ("Loop", "Scan") for node in model.graph.node)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(4, 12), 27])
 def test_a_batch_that_specialize_fixed_is_freed_again(seed):
-    grower = Grower(seed + 4)
+    grower = Grower(seed)
     first, size = grower.model(3), (1, 1, 2, 4)[seed % 4]
     fixed = graphcut.specialize(first, dims={"b": size}, validate=False).model
     assert fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value == size
@@ -99,6 +99,7 @@ def test_rows_together_give_what_they_give_alone(name):
         ),
         (1, "[bad] i = NonZero(x) y = Cast<to = 1>(i)", "another size"),
         (1, "[bad] q, s, z = DynamicQuantizeLinear(x) y = Cast<to = 1>(q)", "one scale"),
+        (1, 't = Constant<value = bool {1}>() [bad] y = Dropout(x, "", t)', "random"),
         (1, "[bad] n = RandomNormalLike(x) y = Add(x, n)", "random"),
         (
             1,
@@ -111,6 +112,12 @@ def test_rows_together_give_what_they_give_alone(name):
 def test_a_node_that_cannot_be_freed_is_named(size, body, reason):
     with pytest.raises(graphcut.InputError, match=f"'bad' .*{reason}"):
         freed(parse(f"g (float[{size}, 3] x) => (float[] y) {{ {body} }}"))
+
+
+def test_an_old_model_stays_valid():
+    text = "g (float[1, 2, 3] x, int64[2] s) => (float[1, 6] y) <int64[2] s = {1, 6}> { y = Reshape(x, s) }"
+    x = RNG.standard_normal((3, 2, 3), np.float32)
+    np.testing.assert_equal(run(freed(parse(text, '"" : 7', ir=3)), {"x": x})["y"], x.reshape(3, 6))
 
 
 def test_a_setting_of_one_number_is_shared_by_the_rows():

@@ -8,11 +8,14 @@ from typing import NamedTuple
 from graphcut.analysis.infer import symbolic_facts
 from graphcut.errors import InputError
 from graphcut.ir import walk
+from graphcut.ir.builder import opset_of
 from graphcut.ir.dims import Dim
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.ir.values import ValueFacts, facts_of
+from graphcut.ir.values import ValueFacts, facts_of, type_name
+
+_INTEGER_CONSTANTS_OPSET = 9
 
 
 def without_leftovers(before: Model, model: Model) -> Model:
@@ -81,3 +84,23 @@ def put_outputs(edit: Rewriter, changes: Sequence[Change]) -> None:
     edit.set_outputs(value for old in graph.output for value in by_name.get(old.name, [old]))
     sources = {change.output: change.source for change in changes}
     edit.rename(sources | {change.values[0].name: change.output for change in changes})
+
+
+def with_valid_constants(before: Model, model: Model) -> Model:
+    """Before opset 9, a Constant holds only floats, so new integers become weights."""
+    if opset_of(model.proto) >= _INTEGER_CONSTANTS_OPSET:
+        return model
+    edit = Rewriter(model)
+    for node in model.index.nodes:
+        tensor = walk.constant_tensor(node)
+        if (
+            tensor
+            and "float" not in type_name(tensor.data_type)
+            and node.output[0] not in before.index.ids
+        ):
+            edit.set_ir_version(max(model.proto.ir_version, 4))
+            weight = walk.copied(tensor)
+            weight.name = node.output[0]
+            edit.remove([node])
+            edit.add_weight(weight)
+    return edit.finish()

@@ -20,6 +20,7 @@ from graphcut.passes.edit.adapt_plan import Numbers, plan_adapters
 from graphcut.passes.edit.append import append, suppress
 from graphcut.passes.edit.append_plan import operations, plan_append
 from graphcut.passes.edit.batch.free import free_batch, with_dynamic_batch
+from graphcut.passes.edit.common import with_valid_constants
 from graphcut.passes.edit.fix import checker_errors, fixed
 from graphcut.passes.edit.names import plan_rename, rename, select
 from graphcut.passes.edit.record import recorded, respecialized
@@ -57,7 +58,8 @@ class Edit:
             editor.do(*plan_adapters(editor.model, self.retype, self.layout, self.mean, self.std))
         if (step := plan_rename(editor.model, self.rename)).values or step.dims:
             editor.do(step)
-        model = recorded(Sort().apply(editor.model, context).model, editor.steps, context.warn)
+        model = with_valid_constants(model, editor.model)
+        model = recorded(Sort().apply(model, context).model, editor.steps, context.warn)
         left = None if mended is None else checker_errors(model)
         for error in left or ():
             context.warn(f"onnx's checker still rejects the model: {error}")

@@ -42,8 +42,7 @@ def follow(scope: Scope, graph: Index) -> None:
 
 def _plain(patch: Patch) -> None:
     node, is_one = patch.node, patch.scope.size == 1
-    training = op_of(node).training_flag
-    if is_random(node) and (training is None or not patch.scope.facts[node.input[training]].exact):
+    if is_random(node) and not _is_for_inference(patch):
         raise BatchError("draws random numbers, so a row would not give what it gives alone")
     own = RULES.get((node.domain, node.op_type))
     if (own and own(patch)) or by_tiling(patch, may_move=False):
@@ -55,10 +54,23 @@ def _plain(patch: Patch) -> None:
     raise BatchError("combines different rows of the batch, or treats them differently")
 
 
+def _is_for_inference(patch: Patch) -> bool:
+    """Say whether a node is a dropout that is switched off."""
+    if (flag := op_of(patch.node).training_flag) is None:
+        return False
+    fact = patch.scope.facts[patch.node.input[flag]]
+    return fact.exact and not any(fact.content or ())
+
+
 def _control_flow(patch: Patch, bodies: list[Index]) -> None:
     node = patch.node
     inner = [
-        replace(patch.scope, facts=facts, rows=_captured_rows(patch.scope, body), writers=patch.scope.writers.new_child())
+        replace(
+            patch.scope,
+            facts=facts,
+            rows=_captured_rows(patch.scope, body),
+            writers=patch.scope.writers.new_child(),
+        )
         for body, facts in zip(bodies, patch.scope.facts.inside(node), strict=False)
         if facts is not None
     ]

@@ -29,8 +29,6 @@ from graphcut.passes.edit.batch.rules import recurrent_axes
 from graphcut.passes.edit.common import without_leftovers
 from graphcut.passes.pipeline import PassContext
 
-_UNEQUAL_ROWS = "reads '{}', which holds something else for each place in the batch"
-
 
 def free_batch(
     model: Model, axes: Mapping[str, int | None], context: PassContext
@@ -272,17 +270,17 @@ def _test(scope: Scope, context: PassContext) -> None:
     """Test what the rules assumed of constants, on their elements or in a run of the original."""
     model, pending = scope.edit.source, list[Assumption]()
     for assumption in scope.assumptions:
-        name, fact, holds, reader = assumption
+        name, fact, holds, reader, fault = assumption
         if fact.exact:
             if not holds(shape_math.array(fact)):
-                raise refusal(reader, _UNEQUAL_ROWS.format(name))
+                raise refusal(reader, fault.format(name))
         elif scope.facts.get(name) is fact:
             pending.append(assumption)
         else:
-            raise refusal(reader, f"reads '{name}', which a body makes for the old batch size")
+            raise refusal(reader, f"depends on '{name}' inside a body, which cannot be tested")
     if pending:
         names = list(dict.fromkeys(assumption.value for assumption in pending))
         _, runs = Samples(Subject(model)).run(context.probe.runtime, names)
-        for name, _, holds, reader in pending:
+        for name, _, holds, reader, fault in pending:
             if not all(holds(values[name]) for values in runs if values[name].size):
-                raise refusal(reader, _UNEQUAL_ROWS.format(name))
+                raise refusal(reader, fault.format(name))

@@ -25,12 +25,14 @@ from graphcut.plan.chunk.halo import POINTWISE
 
 
 class Assumption(NamedTuple):
-    """What a rule needs of a value without rows. A run of the original tests it."""
+    """What a rule needs of a value. A run of the original tests it."""
 
     value: str
     fact: ValueFacts
     holds: Callable[[Array], bool]
     reader: pb.NodeProto
+    #: What is wrong with the reader otherwise. The value's name fills the braces.
+    fault: str = "reads '{}', which holds something else for each place in the batch"
 
 
 @dataclass

@@ -14,6 +14,8 @@ Dims = tuple[Dim, ...]
 #: One size: a number, or the name of a vector of one element.
 Size = int | str
 
+MIXES_ROWS = "combines different rows of the batch"
+
 
 class BatchError(Exception):
     """Why a node cannot be made to take any batch, as the end of a sentence about it."""
@@ -82,7 +84,7 @@ class Mover:
         if rows is None:
             return self._repeated(value, dims, wanted)
         if self.size != 1:
-            raise BatchError("combines different rows of the batch")
+            raise BatchError(MIXES_ROWS)
         stacked = value if rows == STACKED else self._stacked(value, dims, rows)
         return stacked if wanted == STACKED else self._folded(stacked, dims, wanted)
 

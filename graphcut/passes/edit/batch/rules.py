@@ -11,14 +11,22 @@ from graphcut.analysis.tilings import tilings_of
 from graphcut.ir import walk
 from graphcut.ir.arrays import Array
 from graphcut.ir.builder import END, Builder, set_attributes
-from graphcut.ir.dims import Dim, multiply, quotient
+from graphcut.ir.dims import Dim, multiply, quotient, unexplained
 from graphcut.ir.ops.registry import CONTRIB, Registry
 from graphcut.ir.ops.shapes.rule import operand
 from graphcut.ir.ops.tiling import Tiling
 from graphcut.ir.proto import pb
 from graphcut.ir.values import UNKNOWN
 from graphcut.passes.edit.batch.patch import Assumption, Patch, has_equal_rows, is_pointwise
-from graphcut.passes.edit.batch.rows import STACKED, BatchError, Dims, Rows, Size, vector
+from graphcut.passes.edit.batch.rows import (
+    MIXES_ROWS,
+    STACKED,
+    BatchError,
+    Dims,
+    Rows,
+    Size,
+    vector,
+)
 
 #: A rule returns whether it applied. One that did not has changed nothing.
 RULES = Registry[Callable[[Patch], bool]]()
@@ -186,6 +194,11 @@ def _reshape(patch: Patch) -> bool:
     target = patch.entries(1)
     before = 1 if rows == STACKED else multiply(*old[: rows.axis], rows.outer)
     found = _place(before, size, dims, target)
+    if found is None and before == 1 and size != 1 and dims and unexplained(dims[0]):
+        found, name = Rows(0), patch.node.output[0]
+        fact = patch.scope.facts[name]
+        whole = Assumption(name, fact, lambda value: len(value) % size == 0, patch.node, MIXES_ROWS)
+        patch.scope.assumptions.append(whole)
     if found is None or (rows == STACKED and dims[found.axis] != 1):
         patch.move(0, STACKED)
         found = STACKED
@@ -301,6 +314,29 @@ def _gather_nd(patch: Patch) -> bool:
 def _starts_with_own_row(indices: Array, size: int) -> bool:
     own = (indices[..., 0].reshape(size, -1) == np.arange(size)[:, None]).all()
     return bool(own) and has_equal_rows(indices[..., 1:], Rows(0), size)
+
+
+@rule("Resize")
+def _resize(patch: Patch) -> bool:
+    """With `axes`, the others are left alone. Without, its tiling rule applies."""
+    patch.only(0)
+    rows, axes = patch.rows[0], walk.attribute(patch.node, "axes")
+    if not axes or rows == STACKED or rows.axis in (axis % len(patch.dims(0)) for axis in axes):
+        return False
+    patch.gives(rows)
+    return True
+
+
+@rule("DFT")
+def _fourier(patch: Patch) -> bool:
+    patch.only(0)
+    if in_place := patch.rows[0].axis == 0 and len(patch.dims(0)) > 2:
+        given = [patch.scope.facts.get(name, UNKNOWN) for name in patch.node.input]
+        axis = operand(patch.node, given, 2, "axis", 1)
+        in_place = not {0, -len(patch.dims(0)), None}.intersection(np.ravel(axis))
+    if in_place:
+        patch.gives(patch.rows[0])
+    return in_place
 
 
 @rule("SplitToSequence")
