@@ -83,10 +83,13 @@ def _tilings(patch: Patch) -> Iterator[Tiling]:
 def _usable(patch: Patch, tiling: Tiling) -> bool:
     """Say whether a tiling slices all that has rows, and broadcasts none of it."""
     sizes = {patch.dims(at)[axis] for at, axis in tiling.inputs.items()}
+    numbers = {size for size in sizes if isinstance(size, int)}
+    # An axis with several rows is never 1, so it cannot be broadcast, whatever its size.
+    several = patch.scope.size > 1 and patch.rows.keys() == tiling.inputs.keys()
     return (
         patch.rows.keys() <= tiling.inputs.keys()
         and all(at in tiling.outputs for at, name in enumerate(patch.node.output) if name)
-        and (len(sizes) == 1 or not any(isinstance(size, int) for size in sizes))
+        and (len(sizes) == 1 or not numbers or (several and len(numbers) == 1))
     )
 
 
