@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphcut.check.candidate import Candidate
 from graphcut.check.results import Validation
@@ -33,6 +33,20 @@ class Comparison:
         """Return a few of the user's samples, or else a few that the reference accepts."""
         given = list(self.samples.given[:FEW])
         return given or self.samples.run(self.runtime, self.reference.output_names[:1])[0]
+
+    def with_failure_first(self, candidate: Model, provider: str) -> Comparison:
+        """Nodes are compared on a few samples only, so lead with one whose outputs differ."""
+        given = self.samples.given
+        if len(given) <= FEW:
+            return self
+        note = f"nodes were compared on a few of the {len(given):,} samples"
+        if not {*self.reference.output_names} <= {*candidate.output_names}:
+            self.warn(f"{note}, the first ones")
+            return self
+        self.warn(f"{note}, and outputs on all")
+        failing = self.verdict(candidate, provider).failing_sample
+        at = given.names.index(failing.name) if failing and failing.given else 0
+        return replace(self, samples=replace(self.samples, given=given[at:] + given[:at]))
 
     def verdict(self, model: Model, provider: str | None) -> Validation:
         """Return what `validate` says of a model's values, whatever it says of its signature."""

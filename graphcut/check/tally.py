@@ -16,7 +16,7 @@ from graphcut.inputs.reference import Sample
 from graphcut.ort.sessions import Values
 
 #: A subject, the name of its value, and whether the sessions were optimised.
-Key = tuple[str, str, bool]
+OutputKey = tuple[str, str, bool]
 
 
 class Witness(NamedTuple):
@@ -63,11 +63,11 @@ class Tally:
 
     def __init__(self, judge: Judge, samples: Sequence[Sample], earlier: Tally | None) -> None:
         self._judge, self._samples = judge, samples
-        self._earlier: dict[Key, Total] = earlier.totals() if earlier else {}
+        self._earlier: dict[OutputKey, Total] = earlier.totals() if earlier else {}
         self._start: int = earlier._start + len(earlier._samples) if earlier else 0
         #: The difference in each sample, by the sample's number.
-        self.differences: dict[Key, dict[int, Difference]] = {}
-        self.doubts: dict[int, list[tuple[Key, Doubt]]] = {}
+        self.differences: dict[OutputKey, dict[int, Difference]] = {}
+        self.doubts: dict[int, list[tuple[OutputKey, Doubt]]] = {}
         #: The optimised values that were out of tolerance, by subject, sample and name.
         self.drifted: dict[tuple[str, int, str], Any] = {}
 
@@ -102,7 +102,7 @@ class Tally:
     def witness(self, number: int) -> Witness:
         return Witness(self._start + number, replace(self._samples[number], results={}))
 
-    def totals(self) -> dict[Key, Total]:
+    def totals(self) -> dict[OutputKey, Total]:
         totals, witnesses = dict(self._earlier), list(map(self.witness, range(len(self._samples))))
         for key, found in self.differences.items():
             total = reduce(Total.then, (Total.of(found[n], witnesses[n]) for n in found))

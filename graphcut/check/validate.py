@@ -6,15 +6,15 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 from graphcut.check import coverage, diagnosis
 from graphcut.check.candidate import Candidate
 from graphcut.check.drift import Drift
+from graphcut.check.job import CheckJob
 from graphcut.check.judge import Judge
 from graphcut.check.pipeline import PipelineRunner, Visit
-from graphcut.check.precision import ROUNDED, conversion, fed
-from graphcut.check.randomness import REASON, random_values
+from graphcut.check.precision import ROUNDED, fed
 from graphcut.check.results import FailingSample, Validation
 from graphcut.check.tally import Tally
 from graphcut.check.tolerance import Tolerance
@@ -24,57 +24,12 @@ from graphcut.inputs.reference import Sample, Subject, TrackedSession, leaves
 from graphcut.inputs.samples import Baseline, Samples, TooLargeError
 from graphcut.inputs.sizes import dims_of
 from graphcut.ir.contract import Stage
-from graphcut.ir.model import Model
 from graphcut.ort.providers import AUTO, Provider
 from graphcut.ort.sessions import Runtime
 from graphcut.ort.worker import RunError
 
 #: A looser tolerance means a candidate of lower precision, which may have a smaller range too.
 _LOSSY_GAIN = 10.0
-
-
-@dataclass(frozen=True)
-class _Job:
-    """What is compared with what."""
-
-    runtime: Runtime
-    source: Samples
-    candidate: Candidate
-    tolerance: Tolerance
-
-    @cached_property
-    def models(self) -> list[Model]:
-        return [stage.model for stages in self.candidate.pipelines for stage in stages]
-
-    @cached_property
-    def finals(self) -> list[str]:
-        return list(dict.fromkeys(self.candidate.outputs or self.source.model.output_names))
-
-    @cached_property
-    def cuts(self) -> list[list[str]]:
-        """The inner values that the candidate is given, and those that each part hands on."""
-        inner = self.source.model.index.ids.keys() - self.finals
-        if self.source.subject.relation:  # it says nothing of inner values
-            inner.clear()
-        parts = (
-            s.model for stages in self.candidate.pipelines for s in stages if s.part is not None
-        )
-        return [
-            self.candidate.borrowed,
-            *([n for n in m.output_names if n in inner] for m in parts),
-        ]
-
-    @property
-    def inner(self) -> list[str]:
-        return [name for cut in self.cuts for name in cut]
-
-    @property
-    def provider(self) -> Provider:
-        name = self.candidate.provider
-        return self.runtime.find(name) if name else self.runtime.provider
-
-    def judge(self, samples: Sequence[Sample] = ()) -> Judge:
-        return Judge(self.source.subject, self.models, self.tolerance, samples, self.cuts)
 
 
 def validate(
@@ -85,12 +40,12 @@ def validate(
     may_shrink: bool = False,
 ) -> Validation:
     """Compare `candidate` with the samples' model. `may_shrink` allows smaller inputs."""
-    job = _Job(runtime, samples, candidate, tolerance)
+    job = CheckJob(runtime, samples, candidate, tolerance)
     result = Validation("unchecked", problems=[*candidate.problems], warnings=[*samples.warnings])
     try:
         if more := _compare(job, result):
             return validate(runtime, replace(samples, added=more), candidate, tolerance, may_shrink)
-        _excuse_random_values(job, result)
+        diagnosis.excuse_random_values(job, result)
     except CheckError as error:
         if isinstance(error, TooLargeError) and may_shrink and samples.chosen_by_user:
             result = validate(runtime, samples.small(), candidate, tolerance)
@@ -122,7 +77,7 @@ class _Earlier:
     branches: set[int] = field(default_factory=set)
 
 
-def _compare(job: _Job, result: Validation) -> list[Sample]:
+def _compare(job: CheckJob, result: Validation) -> list[Sample]:
     """Fill in `result`; or return samples that reach more of the candidate, to start anew."""
     candidate, earlier = job.candidate, _Earlier()
     runner = PipelineRunner(job.runtime, job.provider, candidate.borrowed, result.problems)
@@ -142,7 +97,7 @@ def _compare(job: _Job, result: Validation) -> list[Sample]:
 
 
 def _compare_batch(
-    job: _Job, result: Validation, runner: PipelineRunner, baseline: Baseline, earlier: _Earlier
+    job: CheckJob, result: Validation, runner: PipelineRunner, baseline: Baseline, earlier: _Earlier
 ) -> list[Sample]:
     samples, is_last = baseline.found.samples, baseline.rest is None
     if not earlier.tally:
@@ -158,7 +113,7 @@ def _compare_batch(
         _record(result, tally, runner.refused)
     coverage.note_branches(result.coverage, baseline.branches, [*runner.branches.values()])
     if is_last and _fails_unoptimised(result):
-        _diagnose(job, result, samples, judge, tally)
+        diagnosis.diagnose(job, result, samples, judge, tally)
     if result.problems or tally.has_failed or (is_last and _fails_unoptimised(result)):
         return []
     if is_last:
@@ -175,7 +130,9 @@ def _fails_unoptimised(result: Validation) -> bool:
     return any(not output.ok and not output.optimised for output in result.outputs)
 
 
-def _note_coverage(job: _Job, result: Validation, baseline: Baseline, earlier: _Earlier) -> None:
+def _note_coverage(
+    job: CheckJob, result: Validation, baseline: Baseline, earlier: _Earlier
+) -> None:
     found = baseline.found
     earlier.weak = coverage.weaknesses(found, job.finals, earlier.weak)
     earlier.branches = baseline.branches.seen = earlier.branches | baseline.branches.seen
@@ -187,7 +144,7 @@ def _note_coverage(job: _Job, result: Validation, baseline: Baseline, earlier: _
 
 
 def _compare_optimised(
-    job: _Job,
+    job: CheckJob,
     result: Validation,
     runner: PipelineRunner,
     samples: Sequence[Sample],
@@ -212,7 +169,7 @@ def _compare_optimised(
 
 
 def _run_optimised(
-    job: _Job,
+    job: CheckJob,
     result: Validation,
     runner: PipelineRunner,
     stages: Sequence[Stage],
@@ -234,7 +191,7 @@ def _run_optimised(
             runner.run(stages, chosen, visit, "default")
 
 
-def _run_reference(job: _Job, result: Validation, start: int) -> Baseline:
+def _run_reference(job: CheckJob, result: Validation, start: int) -> Baseline:
     if not job.finals:
         raise CheckError("the reference has no outputs, so it cannot run")
     job.runtime.pair([stage.model for stage in job.source.subject.running], job.models)
@@ -251,7 +208,7 @@ def _run_reference(job: _Job, result: Validation, start: int) -> Baseline:
 
 
 def _optimised_reference(
-    job: _Job, result: Validation, samples: Sequence[Sample], judge: Judge
+    job: CheckJob, result: Validation, samples: Sequence[Sample], judge: Judge
 ) -> Drift | None:
     for sample in samples:  # what is not needed again makes room for the optimised results
         kept = [*job.finals, *job.candidate.borrowed] if sample.optimise else []
@@ -286,7 +243,7 @@ def _record(result: Validation, tally: Tally, refused: Sequence[int]) -> None:
         )
 
 
-def _name_provider(job: _Job, result: Validation, provider: Provider) -> None:
+def _name_provider(job: CheckJob, result: Validation, provider: Provider) -> None:
     reference = job.runtime.provider
     result.provider, result.device = provider.name, provider.device
     result.software, result.reference_provider = provider.software, reference.name
@@ -296,7 +253,7 @@ def _name_provider(job: _Job, result: Validation, provider: Provider) -> None:
         result.host_parts = sorted(s.part or "" for s in job.candidate.pipelines[0] if s.on_host)
 
 
-def _review_assignments(job: _Job, result: Validation, runner: PipelineRunner) -> None:
+def _review_assignments(job: CheckJob, result: Validation, runner: PipelineRunner) -> None:
     """Count the nodes left on the CPU. If that is all of them, the provider was not tested."""
     found = runner.assignments.values()
     result.cpu_nodes = [label for assignment in found for label in assignment.labels]
@@ -311,7 +268,7 @@ def _review_assignments(job: _Job, result: Validation, runner: PipelineRunner) -
     result.reference_provider, result.cpu_nodes = result.provider, []
 
 
-def _recheck_doubts(job: _Job, baseline: Baseline, tally: Tally) -> None:
+def _recheck_doubts(job: CheckJob, baseline: Baseline, tally: Tally) -> None:
     if not tally.doubts:
         return
     generator = baseline.hunt.generator if baseline.hunt else job.source.generator
@@ -323,7 +280,9 @@ def _recheck_doubts(job: _Job, baseline: Baseline, tally: Tally) -> None:
         tally.recheck_with_rounding_noise(None if job.source.is_random else session.attempt, floats)
 
 
-def _reach_their_branches(job: _Job, baseline: Baseline, runner: PipelineRunner) -> list[Sample]:
+def _reach_their_branches(
+    job: CheckJob, baseline: Baseline, runner: PipelineRunner
+) -> list[Sample]:
     """Return samples that run branches which only the candidate has, and none has reached."""
     if not baseline.hunt or len(job.candidate.pipelines[0]) > 1 or job.candidate.borrowed:
         return []
@@ -345,52 +304,7 @@ def _reach_their_branches(job: _Job, baseline: Baseline, runner: PipelineRunner)
     return more
 
 
-def _diagnose(
-    job: _Job, result: Validation, samples: Sequence[Sample], judge: Judge, tally: Tally
-) -> None:
-    """Add what helps to read a mismatch."""
-    again = [sample for sample in samples if sample.usual or job.source.is_random]
-    finals = {name: judge.elements[name] for name in job.finals}
-    try:
-        result.reference_self_error = diagnosis.self_error(
-            job.runtime, job.source.subject, again, finals, job.inner
-        )
-    except RunError as failure:
-        result.warnings.append(f"the reference did not run a second time: {failure}")
-    failing = result.failing_sample
-    if sample := next((s for s in samples if failing and s.name == failing.name), None):
-        result.problems += diagnosis.overflows_at_cuts(sample, job.inner, judge.elements)
-    failed = {output.name for output in result.outputs if not output.ok}
-    defaults = {n for n in failed if replace(job.tolerance.of(n), outputs={}) == Tolerance()}
-    first = [stage.model for stage in job.candidate.pipelines[0]]
-    if defaults and (kind := conversion(job.source.subject.running[0].model, first)):
-        ordinary = [t.ordinary for (_, name, _), t in tally.totals().items() if name in defaults]
-        result.conversion = diagnosis.figures_to_judge_by(kind, ordinary)
-
-
-def _excuse_random_values(job: _Job, result: Validation) -> None:
-    """Take back the differences that follow from each side's drawing its own numbers."""
-    if all(output.ok for output in result.outputs):
-        return
-    stages = (stage for stages in job.candidate.pipelines for stage in stages)
-    sides = {job.runtime.host if stage.on_host else job.provider for stage in stages}
-    if sides == {job.runtime.provider} and (
-        job.provider.is_host or not result.reference_self_error
-    ):
-        return
-    drawn = random_values(job.source.model)
-    if excused := [output for output in result.outputs if not output.ok and output.name in drawn]:
-        result.outputs = [output for output in result.outputs if output not in excused]
-        result.elements -= sum(output.elements for output in excused if not output.optimised)
-        names = dict.fromkeys(repr(output.name) for output in excused)
-        message = f"{some(names)} cannot be compared: {REASON}"
-        if not result.failures():
-            result.failing_sample = result.conversion = result.reference_self_error = None
-            raise CheckError(f"{message}\nfeed the random values as inputs, or use bisect")
-        result.warnings.append(message)
-
-
-def _run_parts_alone(job: _Job, result: Validation) -> None:
+def _run_parts_alone(job: CheckJob, result: Validation) -> None:
     """Where the whole is too large, show at least that each part loads and runs."""
     if len(stages := job.candidate.pipelines[0]) < 2:
         return

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 
-from graphcut.check.bisect_result import BisectResult, LayerSearch, RankedLayer, Repair
+from graphcut.check.bisect_result import BisectResult, LayerSearch, RankedLayer
+from graphcut.check.conversion.report import Repair
 from graphcut.errors import some
 from graphcut.report.advice import again, unused_name
 from graphcut.report.terminal import figure, line, show_cpu_nodes, table
@@ -78,7 +79,7 @@ def show_search(result: BisectResult, search: LayerSearch, where: str) -> None:
         line(f"the error is spread over many layers: the culprits have {share:.0%} of it")
     if culprits and result.repairable and not result.repair:
         command = again("--repair", unused_name("repaired", ".onnx"), without=["--scope"])
-        line(f"to take the fewest layers back from the reference: {command}")
+        line(f"to restore the layers that it takes to pass: {command}")
 
 
 def show_repair(repair: Repair, search: LayerSearch) -> None:

@@ -290,3 +290,35 @@ def test_each_side_keeps_its_own_function_of_a_shared_name():
     for converted, source in (((), models[0]), (pairing.joints, models[1])):
         write_model(splice(pairing, Recipe(converted, "repair")), Path("out.onnx"))
         assert_same(run(source, X), run("out.onnx", X))
+
+
+def test_an_interrupted_repair_keeps_its_ranking(cli, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("graphcut.check.conversion.repair.Repairer.repair", interrupt)
+    models = faulty("dynamic", "w4_scale", 3)
+    ran = cli("bisect", *models, "--repair", "out.onnx")
+    assert ran.code == 130 and "culprit  /head/one/MatMul" in ran.out and "INTERRUPTED" in ran.out
+    assert not Path("out.onnx").exists()
+
+
+def test_a_repair_says_what_it_saves_and_what_its_samples_prove():
+    """The faulty layer has two thirds of the weights."""
+    result = graphcut.bisect(*faulty("dynamic", "w4_scale", 3), feeds=FEEDS, repair="out.onnx")
+    assert result.repair.layers == ["/head/one/MatMul"]
+    assert [
+        part
+        for w in result.warnings
+        for part in ("--min-cosine 0.99", "little is saved")
+        if part in w
+    ] == ["--min-cosine 0.99", "little is saved"]
+    assert result.repair.confidence.lower_bound == pytest.approx(0.025**0.5)
+
+
+def test_a_repair_mends_an_overflow_that_the_cpu_hides():
+    text = """g (float[N, 8] x) => (float[N, 8] y) <float big = {3000}> {
+        ["sin"] s = Sin(x)  ["up"] u = Mul(s, big)  ["square"] q = Mul(u, u)  ["root"] y = Sqrt(q) }"""
+    source = save(text)
+    result = graphcut.bisect(source, save(convert(source, "float16"), "b.onnx"), repair="out.onnx")
+    assert sorted(result.repair.layers) == ["root", "square"]

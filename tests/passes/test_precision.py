@@ -182,7 +182,7 @@ def test_calibration_reduces_each_value_before_the_next_is_made():
     from graphcut.analysis.infer import symbolic_facts
     from graphcut.ir.model import Model
     from graphcut.passes.convert.precision.ranges import measure_ranges
-    from graphcut.passes.convert.precision.wiring import Value, Wiring
+    from graphcut.passes.convert.precision.wiring import ScopedValue, Wiring
 
     chain = " ".join(f'["n{n}"] v{n + 1} = Neg(v{n})' for n in range(4))
     model = Model(parse(f"g (float[2] v0) => (float[2] v4) {{ {chain} }}"))
@@ -192,7 +192,7 @@ def test_calibration_reduces_each_value_before_the_next_is_made():
         orders.append(run_order(measuring.as_written(), sample, optimise=False))
         return [run(measuring.as_written(), sample)[output]]
 
-    wanted = [Value(id(model.index), f"v{n}") for n in range(1, 5)]
+    wanted = [ScopedValue(id(model.index), f"v{n}") for n in range(1, 5)]
     ranges = measure_ranges(Wiring(model, symbolic_facts(model)), wanted, runner)
     assert [ranges[value] for value in wanted] == [(-3, 1), (-1, 3)] * 2
     places = [name[:2] for name in orders[0] if name.startswith("n") and "Constant" not in name]

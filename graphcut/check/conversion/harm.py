@@ -12,7 +12,7 @@ from graphcut.check.conversion.layers import Layer, Pairing
 from graphcut.check.conversion.pair import error_of
 from graphcut.check.conversion.search import search_layers
 from graphcut.check.conversion.splice import Recipe, splice
-from graphcut.check.conversion.trials import Trials, mean_error, output_types
+from graphcut.check.conversion.trials import TrialRunner, mean_error, output_types
 from graphcut.errors import CheckError
 from graphcut.ort.sessions import Values
 
@@ -27,7 +27,7 @@ _SATURATED = 0.01
 class Harms:
     def __init__(
         self,
-        trials: Trials,
+        trials: TrialRunner,
         pairing: Pairing,
         layers: Sequence[Layer],
         findings: Mapping[str, Finding],

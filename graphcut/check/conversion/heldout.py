@@ -8,7 +8,7 @@ from graphcut.check.candidate import Candidate
 from graphcut.check.comparison import Comparison
 from graphcut.check.conversion.confidence import Confidence
 from graphcut.check.conversion.rounding import with_real_rounding
-from graphcut.check.conversion.trials import Trials, with_weights_in_place
+from graphcut.check.conversion.trials import TrialRunner, with_weights_in_place
 from graphcut.check.precision import ROUNDED
 from graphcut.check.results import Validation
 from graphcut.check.validate import validate
@@ -34,8 +34,8 @@ class HeldOut:
     def as_computed(self, model: Model) -> Model:
         return with_real_rounding(model, self.context.typed(model)) if self.rounds else model
 
-    def trials(self, feeds: list[Values]) -> Trials:
-        return Trials(self.context.runtime, self.provider, feeds, self.as_computed)
+    def trials(self, feeds: list[Values]) -> TrialRunner:
+        return TrialRunner(self.context.runtime, self.provider, feeds, self.as_computed)
 
     def verdict(self, model: Model, samples: Samples | None = None) -> Validation:
         """Return what `validate` says of a model's values, by default on all samples."""

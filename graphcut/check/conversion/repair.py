@@ -8,7 +8,12 @@ from itertools import accumulate
 from graphcut import progress
 from graphcut.check.conversion.heldout import HeldOut
 from graphcut.check.conversion.search import HarmSearch, fewest
-from graphcut.check.conversion.trials import Trials, mean_error, optimisation_level, output_types
+from graphcut.check.conversion.trials import (
+    TrialRunner,
+    mean_error,
+    optimisation_level,
+    output_types,
+)
 from graphcut.check.judge import Judge
 from graphcut.check.precision import fed
 from graphcut.check.results import Validation
@@ -116,7 +121,7 @@ class Repairer:
             self.trials.add(failed.failing_sample.feeds)
         context, feeds = self._held.context, self.trials.feeds
         runtime = context.runtime
-        results = Trials(runtime, runtime.provider, feeds).run(context.reference, self._names)
+        results = TrialRunner(runtime, runtime.provider, feeds).run(context.reference, self._names)
         if results is None:
             raise CheckError("the reference does not run on a sample that it ran on before")
         pairs = zip(feeds, results, strict=True)

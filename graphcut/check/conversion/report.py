@@ -63,7 +63,7 @@ class PrecisionReport(Report):
         before, after = self.weight_bytes_before, self.weight_bytes_after
         share = f" ({after / before:.2f} of the size)" if before else ""
         if self.precision == "lossless":
-            layers = f"{count(self.converted_layers, 'weight')} stored in 16 bits"
+            layers = f"{count(self.converted_layers, 'weight')} stored in 16 bits, all exact"
         elif wide := len(self.wide_layers):
             layers = (
                 f"{self.converted_layers:,} of {count(self.converted_layers + wide, 'layer')} in "

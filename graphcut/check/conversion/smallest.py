@@ -14,7 +14,7 @@ from graphcut.check.conversion.repair import SAMPLES, Repairer, little_saved, se
 from graphcut.check.conversion.report import PrecisionReport, WideLayer
 from graphcut.check.conversion.search import HarmSearch, search_layers
 from graphcut.check.conversion.trials import (
-    Trials,
+    TrialRunner,
     mean_error,
     optimisation_level,
     output_types,
@@ -35,7 +35,7 @@ _RUNS = 24
 _RANKING_SAMPLES = SAMPLES // 2
 
 
-class Layer(Protocol):
+class SchemeLayer(Protocol):
     @property
     def node(self) -> pb.NodeProto: ...
 
@@ -53,7 +53,7 @@ class Scheme(Protocol):
     def wide(self) -> str: ...
 
     @property
-    def layers(self) -> Sequence[Layer]: ...
+    def layers(self) -> Sequence[SchemeLayer]: ...
 
     def build(self, converted: Collection[int]) -> Model: ...
 
@@ -114,7 +114,11 @@ def smallest(
     raise MismatchError(
         f"no model with any layer in {scheme.narrow} was found to pass, and nothing was written\n"
         f"with all layers converted, {verdict.failures()[0]}\n"
-        + ("" if held.seen else "generated inputs may be unlike real ones: pass those with --feeds, or ")
+        + (
+            ""
+            if held.seen
+            else "generated inputs may be unlike real ones: pass those with --feeds, or "
+        )
         + "loosen the tolerance"
     )
 
@@ -153,7 +157,7 @@ class _Mixer:
         self.runs += trials.runs + repairer.trials.runs
         return restored
 
-    def _rank(self, trials: Trials, level: str) -> HarmSearch:
+    def _rank(self, trials: TrialRunner, level: str) -> HarmSearch:
         scheme, reference = self.scheme, self.held.context.reference
         outputs = output_types(reference, reference.output_names)
         if (expected := trials.run(scheme.build(()), list(outputs), level)) is None:

@@ -21,7 +21,7 @@ from graphcut.ort.worker import RunError
 
 
 @dataclass
-class Trials:
+class TrialRunner:
     runtime: Runtime
     provider: Provider
     feeds: list[Values]

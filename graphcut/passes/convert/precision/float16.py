@@ -17,8 +17,8 @@ from graphcut.ir.ops import is_random, op_of
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.convert.precision.halves import LARGE, fits_float16, halved
-from graphcut.passes.convert.precision.ranges import Range, Runner, measure_ranges
-from graphcut.passes.convert.precision.wiring import Layer, Value, Weight, Wiring
+from graphcut.passes.convert.precision.ranges import Range, SampleRunner, measure_ranges
+from graphcut.passes.convert.precision.wiring import Convertible, DenseWeight, ScopedValue, Wiring
 from graphcut.passes.pipeline import PassContext
 from graphcut.units import count
 
@@ -56,7 +56,7 @@ class Float16:
     narrow, wide = "float16", "float32"
 
     def __init__(
-        self, wiring: Wiring, exact: set[Value], context: PassContext, run: Runner
+        self, wiring: Wiring, exact: set[ScopedValue], context: PassContext, run: SampleRunner
     ) -> None:
         """The values `exact` must not change."""
         self._wiring = wiring
@@ -79,27 +79,27 @@ class Float16:
         self._sites = [site for site in reached if self._is_in_range(site, ranges)]
 
         #: For each weight, the layers that must all be converted for it to be stored in float16.
-        self._owners: dict[Value, list[int]] = {}
-        self.layers: list[Layer] = []
+        self._owners: dict[ScopedValue, list[int]] = {}
+        self.layers: list[Convertible] = []
         for number, site in enumerate(self._sites):
             read = [self._weights[v] for v in set(self._values(site)) if v in self._weights]
-            self.layers.append(Layer(site.node, sum(weight.bytes for weight in read) // 2))
+            self.layers.append(Convertible(site.node, sum(weight.bytes for weight in read) // 2))
             for weight in read:
                 self._owners.setdefault(weight.value, []).append(number)
         for value, weight in self._weights.items():
             if value not in self._owners and weight.size >= LARGE and wiring.readers[value]:
                 self._owners[value] = [len(self.layers)]
-                self.layers.append(Layer(wiring.readers[value][0].node, weight.bytes // 2))
+                self.layers.append(Convertible(wiring.readers[value][0].node, weight.bytes // 2))
         self._halves = {
             value: halved(self._weights[value], context.weights) for value in self._owners
         }
 
-    def _values(self, site: _Site) -> list[Value]:
+    def _values(self, site: _Site) -> list[ScopedValue]:
         reads = self._wiring.reads(site.graph, site.node)
         writes = self._wiring.writes(site.graph, site.node)
         return [*(reads[at] for at in site.inputs), *(writes[at] for at in site.outputs)]
 
-    def _is_in_range(self, site: _Site, ranges: dict[Value, Range]) -> bool:
+    def _is_in_range(self, site: _Site, ranges: dict[ScopedValue, Range]) -> bool:
         peaks = (ranges[value].peak for value in self._values(site) if value in ranges)
         return all(not peak or _SMALLEST <= peak <= _LARGEST for peak in peaks)
 
@@ -124,7 +124,7 @@ def _in_bodies(wiring: Wiring, sites: list[_Site]) -> int:
     return sum(site.graph is not wiring.model.index for site in sites)
 
 
-def _is_worth_storing(wiring: Wiring, weight: Weight, converted: Collection[int]) -> bool:
+def _is_worth_storing(wiring: Wiring, weight: DenseWeight, converted: Collection[int]) -> bool:
     """A small constant stays exact if any reader takes it as float32."""
     readers = wiring.readers[weight.value]
     return weight.size >= LARGE or all(id(read.node) in converted for read in readers)
@@ -136,8 +136,8 @@ class _Forms:
     def __init__(self, wiring: Wiring, edit: Rewriter) -> None:
         self._wiring, self._edit = wiring, edit
         #: The name of each value that is made in float16. It is its own, unless a graph returns it.
-        self.halves: dict[Value, str] = {}
-        self._casts: dict[tuple[int, Value], str] = {}
+        self.halves: dict[ScopedValue, str] = {}
+        self._casts: dict[tuple[int, ScopedValue], str] = {}
 
     def connect(self, graph: Index, node: pb.NodeProto, site: _Site | None) -> None:
         edit, inputs = self._edit, list(node.input)
@@ -152,13 +152,13 @@ class _Forms:
         changed = edit.change(node)
         changed.input[:] = inputs
         for at in site.outputs if site else ():
-            value = Value(id(graph), node.output[at])
+            value = ScopedValue(id(graph), node.output[at])
             if value in self._wiring.returned:
                 changed.output[at] = edit.fresh(f"{value.name}_half")
                 edit.after(node).add("Cast", changed.output[at], output=value.name, to=_T.FLOAT)
             self.halves[value] = changed.output[at]
 
-    def _cast(self, graph: Index, reader: pb.NodeProto, value: Value, element: int) -> str:
+    def _cast(self, graph: Index, reader: pb.NodeProto, value: ScopedValue, element: int) -> str:
         if (key := (id(graph), value)) not in self._casts:
             self._casts[key] = self._edit.before(reader).add("Cast", value.name, to=element)
         return self._casts[key]
@@ -220,13 +220,13 @@ def _type_variables(op_type: str, opset: int) -> tuple[list[str], list[str]] | N
     return taken or [""], made
 
 
-def _without_fragile(wiring: Wiring, sites: list[_Site], unfit: set[Value]) -> list[_Site]:
+def _without_fragile(wiring: Wiring, sites: list[_Site], unfit: set[ScopedValue]) -> list[_Site]:
     """Leave out nodes that float16 may spoil at sizes or masks which the samples do not have.
 
     Those compute on positions and counts, or on values of a wide range: a mask of -3e38, an epsilon
     of 1e-12, a sum of squares. Both kinds pass on from node to node, up to one with weights.
     """
-    counts, wide, left_out = set[Value](), set(unfit), set[int]()
+    counts, wide, left_out = set[ScopedValue](), set(unfit), set[int]()
     for graph, node in wiring.nodes():
         floats = [value for value in wiring.reads(graph, node) if wiring.is_float32(value)]
         sizes = [wiring.weights[value].size for value in floats if value in wiring.weights]

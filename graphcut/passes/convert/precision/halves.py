@@ -7,7 +7,7 @@ import numpy as np
 from graphcut.ir.arrays import Array
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
-from graphcut.passes.convert.precision.wiring import Weight
+from graphcut.passes.convert.precision.wiring import DenseWeight
 from graphcut.storage.weight_file import WeightFile
 
 _T = pb.TensorProto
@@ -24,7 +24,7 @@ def _halved(block: Array, element: int) -> Array:
         return block.astype("<f2")
 
 
-def fits_float16(weight: Weight) -> bool:
+def fits_float16(weight: DenseWeight) -> bool:
     """Say whether a weight neither overflows nor underflows as a whole."""
     error = length = 0.0
     for block in weight.blocks():
@@ -34,7 +34,7 @@ def fits_float16(weight: Weight) -> bool:
     return error <= _UNDERFLOW**2 * length
 
 
-def exact_type(weight: Weight, choices: list[int]) -> int | None:
+def exact_type(weight: DenseWeight, choices: list[int]) -> int | None:
     """Return the first of some 16-bit types that holds every bit of a weight."""
 
     def is_exact(block: Array, element: int) -> bool:
@@ -47,7 +47,7 @@ def exact_type(weight: Weight, choices: list[int]) -> int | None:
     return next(exact, None)
 
 
-def halved(weight: Weight, file: WeightFile, element: int = _T.FLOAT16) -> pb.TensorProto:
+def halved(weight: DenseWeight, file: WeightFile, element: int = _T.FLOAT16) -> pb.TensorProto:
     """Return the weight in a 16-bit type, under its own name."""
     data = (_halved(block, element).tobytes() for block in weight.blocks())
     dims = weight.tensor.dims
@@ -56,7 +56,7 @@ def halved(weight: Weight, file: WeightFile, element: int = _T.FLOAT16) -> pb.Te
     return _T(name=weight.name, data_type=element, dims=dims, raw_data=b"".join(data))
 
 
-def add_part(edit: Rewriter, weight: Weight, tensor: pb.TensorProto, suffix: str) -> str:
+def add_part(edit: Rewriter, weight: DenseWeight, tensor: pb.TensorProto, suffix: str) -> str:
     """Store a tensor beside a weight, and return its new name."""
     part = _T()
     part.CopyFrom(tensor)
@@ -65,7 +65,7 @@ def add_part(edit: Rewriter, weight: Weight, tensor: pb.TensorProto, suffix: str
     return part.name
 
 
-def store_halved(edit: Rewriter, weight: Weight, half: pb.TensorProto) -> None:
+def store_halved(edit: Rewriter, weight: DenseWeight, half: pb.TensorProto) -> None:
     """Store `half` in place of a weight, and widen it for its readers."""
     weight.remove(edit)
     stored = add_part(edit, weight, half, "half")

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphcut.ir.arrays import Array
 from graphcut.ir.proto import pb
-from graphcut.passes.convert.precision.wiring import Weight, row_ranges
+from graphcut.passes.convert.precision.wiring import DenseWeight, row_ranges
 from graphcut.storage.weight_file import WeightFile
 
 _INT8_MAX = 127
@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
     zeros: pb.TensorProto
 
 
-def by_channel(weight: Weight, axis: int | None, summed: bool, file: WeightFile) -> Channels:
+def by_channel(weight: DenseWeight, axis: int | None, summed: bool, file: WeightFile) -> Channels:
     """Quantise symmetrically, with one scale for each index along `axis`, or one for all.
 
     `summed` weights go to an integer kernel. On x86 without VNNI, that adds two neighbouring
@@ -63,7 +63,7 @@ def _peaks(channels: Array, summed: bool) -> Array:
 
 
 def by_block(
-    weight: Weight, axis: int, bits: int, quantise: BlockQuantiser, file: WeightFile
+    weight: DenseWeight, axis: int, bits: int, quantise: BlockQuantiser, file: WeightFile
 ) -> Blocks:
     """Quantise a matrix whose channels lie along `axis`."""
     channels = np.moveaxis(weight.array(), axis, 0)

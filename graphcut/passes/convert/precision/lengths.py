@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from graphcut.ir import walk
 from graphcut.ir.ops import op_of
 from graphcut.ir.proto import pb
-from graphcut.passes.convert.precision.wiring import Value, Wiring
+from graphcut.passes.convert.precision.wiring import ScopedValue, Wiring
 
 _T = pb.TensorProto
 #: The inputs that give a size.
@@ -25,16 +25,16 @@ _SIZE_INPUTS = {
 }
 
 
-def deciding_sizes(wiring: Wiring) -> set[Value]:
+def deciding_sizes(wiring: Wiring) -> set[ScopedValue]:
     """Return the floats that are cast to a size, and all that they are computed from.
 
     A count of boxes above a threshold is left out, or no layer of a detector could be converted.
     """
 
-    def is_float(value: Value) -> bool:
+    def is_float(value: ScopedValue) -> bool:
         return wiring.element(value) in (_T.FLOAT, _T.FLOAT16, _T.DOUBLE)
 
-    def is_arithmetic(node: pb.NodeProto, value: Value) -> bool:
+    def is_arithmetic(node: pb.NodeProto, value: ScopedValue) -> bool:
         return wiring.element(value) != _T.BOOL and not walk.is_op(
             node, "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK", "Unique"
         )
@@ -52,8 +52,10 @@ def deciding_sizes(wiring: Wiring) -> set[Value]:
 
 
 def _sources(
-    wiring: Wiring, ends: Iterable[Value], follows: Callable[[pb.NodeProto, Value], bool]
-) -> set[Value]:
+    wiring: Wiring,
+    ends: Iterable[ScopedValue],
+    follows: Callable[[pb.NodeProto, ScopedValue], bool],
+) -> set[ScopedValue]:
     """Return `ends`, and the values whose elements they depend on through nodes that `follows`."""
     graphs = {id(graph): graph for graph in wiring.model.index.graphs()}
     found = set(ends)

@@ -16,7 +16,7 @@ from graphcut.passes.convert.precision.halves import (
     halved,
     store_halved,
 )
-from graphcut.passes.convert.precision.wiring import Weight, Wiring
+from graphcut.passes.convert.precision.wiring import DenseWeight, Wiring
 from graphcut.storage.weight_file import WeightFile
 
 _T = pb.TensorProto
@@ -24,14 +24,14 @@ _T = pb.TensorProto
 BFLOAT16_OPSET = 13
 
 
-def exact_types(wiring: Wiring) -> dict[Weight, int]:
+def exact_types(wiring: Wiring) -> dict[DenseWeight, int]:
     """Return the weights that are exact in 16 bits. More runtimes have float16, so it goes first."""
     floats = (w for w in wiring.weights.values() if w.tensor.data_type == _T.FLOAT)
     found = {w: exact_type(w, [_T.FLOAT16, _T.BFLOAT16]) for w in floats if w.size >= LARGE}
     return {weight: element for weight, element in found.items() if element}
 
 
-def stored_in(model: Model, types: Mapping[Weight, int], file: WeightFile) -> Model:
+def stored_in(model: Model, types: Mapping[DenseWeight, int], file: WeightFile) -> Model:
     edit = Rewriter(model)
     for weight, element in types.items():
         store_halved(edit, weight, halved(weight, file, element))
@@ -43,7 +43,7 @@ def without_duplicates(wiring: Wiring) -> tuple[Model, int]:
 
     The copy lies in the main graph, where every body can read it.
     """
-    groups: dict[object, list[Weight]] = {}
+    groups: dict[object, list[DenseWeight]] = {}
     for weight in wiring.weights.values():
         if where := stored(weight.tensor):
             groups.setdefault((where, weight.tensor.data_type, *weight.tensor.dims), []).append(

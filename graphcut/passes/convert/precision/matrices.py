@@ -12,19 +12,19 @@ from graphcut.ir import walk
 from graphcut.ir.index import Index
 from graphcut.ir.proto import pb
 from graphcut.passes.convert.precision.halves import LARGE
-from graphcut.passes.convert.precision.wiring import Read, Value, Weight, Wiring
+from graphcut.passes.convert.precision.wiring import DenseWeight, Read, ScopedValue, Wiring
 
 _T = pb.TensorProto
 #: A weight that no product, convolution or lookup reads is quantised from this size on.
 _LARGE_OTHER = 4096
-Role = Literal["product", "lookup", "convolution", "other"]
+ReadRole = Literal["product", "lookup", "convolution", "other"]
 
 
 @dataclass(frozen=True)
-class Use:
+class WeightUse:
     graph: Index
     node: pb.NodeProto
-    role: Role
+    role: ReadRole
     #: The weight's axis that has this reader's channels.
     axis: int
     #: The Identity and Transpose nodes on the way, and whether they transpose it.
@@ -34,15 +34,15 @@ class Use:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    weight: Weight
+    weight: DenseWeight
     #: The first decides the axis. A reader with other channels has the role `other`.
-    uses: list[Use]
+    uses: list[WeightUse]
 
     @property
     def axis(self) -> int:
         return self.uses[0].axis
 
-    def has(self, *roles: Role) -> bool:
+    def has(self, *roles: ReadRole) -> bool:
         return any(use.role in roles for use in self.uses)
 
 
@@ -59,24 +59,24 @@ def matrices(wiring: Wiring) -> Iterator[Matrix]:
             yield Matrix(weight, [u if u.axis == axis else replace(u, role="other") for u in uses])
 
 
-def _uses(wiring: Wiring, weight: Weight) -> Iterator[Use]:
+def _uses(wiring: Wiring, weight: DenseWeight) -> Iterator[WeightUse]:
     dims = weight.tensor.dims
-    queue: list[tuple[Value, tuple[pb.NodeProto, ...], bool]] = [(weight.value, (), False)]
+    queue: list[tuple[ScopedValue, tuple[pb.NodeProto, ...], bool]] = [(weight.value, (), False)]
     for value, views, transposed in queue:
         for read in wiring.readers[value]:
-            node, result = read.node, Value(id(read.graph), walk.first_output(read.node))
+            node, result = read.node, ScopedValue(id(read.graph), walk.first_output(read.node))
             turns = walk.is_op(node, "Transpose") and walk.attribute(node, "perm") != [0, 1]
             is_view = walk.is_op(node, "Identity") or (turns and len(dims) == 2)
             if is_view and result not in wiring.returned and wiring.readers[result]:
                 queue.append((result, (*views, node), transposed != turns))
             else:
                 role, axis = _role(read, dims)
-                yield Use(
+                yield WeightUse(
                     read.graph, node, role, 1 - axis if transposed else axis, views, transposed
                 )
 
 
-def _role(read: Read, dims: Sequence[int]) -> tuple[Role, int]:
+def _role(read: Read, dims: Sequence[int]) -> tuple[ReadRole, int]:
     node, is_matrix = read.node, len(dims) == 2
     if is_matrix and read.position == 1 and walk.is_op(node, "MatMul", "Gemm"):
         return "product", 0 if walk.attribute(node, "transB") else 1

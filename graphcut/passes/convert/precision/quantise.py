@@ -16,16 +16,16 @@ from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.convert.precision import integers
 from graphcut.passes.convert.precision.halves import add_part, fits_float16, halved, store_halved
 from graphcut.passes.convert.precision.integers import BLOCK, BlockQuantiser, Blocks, Channels
-from graphcut.passes.convert.precision.matrices import Matrix, Use, matrices
+from graphcut.passes.convert.precision.matrices import Matrix, WeightUse, matrices
 from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
-from graphcut.passes.convert.precision.wiring import Layer, Value, Wiring
+from graphcut.passes.convert.precision.wiring import Convertible, ScopedValue, Wiring
 from graphcut.storage.weight_file import WeightFile
 
 _T = pb.TensorProto
 #: How a layer is stored and computed. `int8 blocks` is `int4` with twice the bits.
-Form = Literal["int4", "int8 blocks", "int8", "qdq", "float16 storage", "float32"]
+LayerForm = Literal["int4", "int8 blocks", "int8", "qdq", "float16 storage", "float32"]
 #: The bits of an element in each, with its share of the scales.
-_BITS: dict[Form, float] = {
+_BITS: dict[LayerForm, float] = {
     "int4": 4 + 36 / BLOCK,
     "int8 blocks": 8 + 40 / BLOCK,
     "int8": 8,
@@ -43,7 +43,7 @@ class Quantiser:
 
     wiring: Wiring
     #: The values that must not change.
-    exact: set[Value]
+    exact: set[ScopedValue]
     file: WeightFile
     quantise_blocks: BlockQuantiser
     _channels: dict[tuple[Matrix, int | None, bool], Channels] = field(default_factory=dict)
@@ -76,11 +76,11 @@ class Quantiser:
 
 class Quantised:
     def __init__(
-        self, quantiser: Quantiser, narrow: Form, wide: Form, static: Static | None = None
+        self, quantiser: Quantiser, narrow: LayerForm, wide: LayerForm, static: Static | None = None
     ) -> None:
         self._quantiser, self.narrow, self.wide, self._static = quantiser, narrow, wide, static
         self.layers = [
-            Layer(matrix.uses[0].node, _bytes(matrix, wide) - _bytes(matrix, narrow))
+            Convertible(matrix.uses[0].node, _bytes(matrix, wide) - _bytes(matrix, narrow))
             for matrix in quantiser.matrices
         ]
 
@@ -99,7 +99,7 @@ def _has_blocks(matrix: Matrix) -> bool:
     return length >= BLOCK and not (matrix.has("lookup") and length % (2 * BLOCK))
 
 
-def _bytes(matrix: Matrix, form: Form) -> int:
+def _bytes(matrix: Matrix, form: LayerForm) -> int:
     bits = 8 if form in ("int4", "int8 blocks") and not _has_blocks(matrix) else _BITS[form]
     return min(int(matrix.weight.size * bits / 8), matrix.weight.bytes)
 
@@ -112,10 +112,10 @@ class _Writer:
         self._edit = Rewriter(self._wiring.model)
         self._opset = opset_of(self._wiring.model.proto)
         #: The products whose input is quantised as they run, and those in QDQ form, by node.
-        self._dynamic: dict[int, tuple[Use, Matrix, str, str]] = {}
-        self._in_qdq: dict[int, tuple[Use, Channels]] = {}
+        self._dynamic: dict[int, tuple[WeightUse, Matrix, str, str]] = {}
+        self._in_qdq: dict[int, tuple[WeightUse, Channels]] = {}
 
-    def write(self, matrix: Matrix, form: Form) -> None:
+    def write(self, matrix: Matrix, form: LayerForm) -> None:
         if form == "float16 storage" and (half := self._quantiser.half(matrix)):
             store_halved(self._edit, matrix.weight, half)
         elif form in ("int4", "int8 blocks") and _has_blocks(matrix):
@@ -129,7 +129,7 @@ class _Writer:
             self._static.quantise_activations(self._edit, self._in_qdq)
         return self._edit.finish()
 
-    def _retire(self, matrix: Matrix, widened: Collection[Use]) -> None:
+    def _retire(self, matrix: Matrix, widened: Collection[WeightUse]) -> None:
         """Remove a weight, and the views of it that no use in `widened` reads."""
         matrix.weight.remove(self._edit)
         needed = {id(view) for use in widened for view in use.views}
@@ -159,7 +159,7 @@ class _Writer:
                 )
                 _end_product(new, node, product.output[0], weight.tensor.data_type)
 
-    def _write_channels(self, matrix: Matrix, form: Form) -> None:
+    def _write_channels(self, matrix: Matrix, form: LayerForm) -> None:
         edit, weight, static = self._edit, matrix.weight, self._static
         dynamic = [
             use
@@ -196,7 +196,7 @@ class _Writer:
 
     def _multiply_dynamically(self) -> None:
         """Write the products in the form that onnxruntime fuses. One input is quantised once."""
-        quantised: dict[tuple[int, Value, bool], list[str]] = {}
+        quantised: dict[tuple[int, ScopedValue, bool], list[str]] = {}
         for graph, node in self._wiring.all_nodes() if self._dynamic else ():
             if id(node) not in self._dynamic:
                 continue

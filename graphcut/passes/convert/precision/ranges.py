@@ -18,11 +18,11 @@ from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import ValueFacts
-from graphcut.passes.convert.precision.wiring import Value, Wiring
+from graphcut.passes.convert.precision.wiring import ScopedValue, Wiring
 
 _FLOAT = pb.TensorProto.FLOAT
 #: Runs a model on each sample, and yields the output of the given name.
-Runner = Callable[[Model, str], Iterable[Array]]
+SampleRunner = Callable[[Model, str], Iterable[Array]]
 
 
 class Range(NamedTuple):
@@ -38,10 +38,12 @@ class _Vector(NamedTuple):
     """For each of `values`, its largest element and its least one negated."""
 
     name: str
-    values: list[Value]
+    values: list[ScopedValue]
 
 
-def measure_ranges(wiring: Wiring, wanted: Collection[Value], run: Runner) -> dict[Value, Range]:
+def measure_ranges(
+    wiring: Wiring, wanted: Collection[ScopedValue], run: SampleRunner
+) -> dict[ScopedValue, Range]:
     """Return the range of each of the float32 values `wanted` that any sample reaches."""
     edit, pins = Rewriter(wiring.model), list[str]()
     vectors: dict[int, _Vector] = {}
@@ -64,10 +66,10 @@ def measure_ranges(wiring: Wiring, wanted: Collection[Value], run: Runner) -> di
     return {value: Range(-low, high) for value, (high, low) in pairs if -low <= high}
 
 
-def _reduce_own(edit: Rewriter, graph: Index, wanted: Collection[Value]) -> list[_Vector]:
+def _reduce_own(edit: Rewriter, graph: Index, wanted: Collection[ScopedValue]) -> list[_Vector]:
     """Put the reductions of each value right after the node that writes it."""
     parts = []
-    for value in (Value(id(graph), name) for name in graph.names):
+    for value in (ScopedValue(id(graph), name) for name in graph.names):
         if value in wanted:
             maker = graph.dag.producer[graph.ids[value.name]]
             new = edit.after(graph.nodes[maker]) if maker >= 0 else edit.prepend("range_", graph)

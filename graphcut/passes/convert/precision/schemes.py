@@ -18,7 +18,7 @@ from graphcut.passes.convert.precision.halves import LARGE
 from graphcut.passes.convert.precision.integers import BlockQuantiser
 from graphcut.passes.convert.precision.lengths import deciding_sizes
 from graphcut.passes.convert.precision.quantise import DYNAMIC_OPSET, Quantised, Quantiser
-from graphcut.passes.convert.precision.ranges import Runner
+from graphcut.passes.convert.precision.ranges import SampleRunner
 from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
 from graphcut.passes.convert.precision.wiring import Wiring
 from graphcut.passes.memory.weights.share import Duplicates
@@ -62,7 +62,11 @@ def _wiring(model: Model, context: PassContext) -> Wiring:
 
 
 def schemes(
-    model: Model, precision: Precision, context: PassContext, run: Runner, blocks: BlockQuantiser
+    model: Model,
+    precision: Precision,
+    context: PassContext,
+    run: SampleRunner,
+    blocks: BlockQuantiser,
 ) -> Iterator[Float16 | Quantised]:
     """Yield schemes that have the same narrow form, and ever wider ones for the other layers."""
     wiring = _wiring(model, context)

@@ -14,9 +14,9 @@ from graphcut.ir.index import Index
 from graphcut.ir.proto import pb
 from graphcut.ir.rewriter import Rewriter
 from graphcut.passes.convert.precision.integers import Channels, activation_grid
-from graphcut.passes.convert.precision.matrices import Matrix, Use
-from graphcut.passes.convert.precision.ranges import Runner, measure_ranges
-from graphcut.passes.convert.precision.wiring import Value, Wiring
+from graphcut.passes.convert.precision.matrices import Matrix, WeightUse
+from graphcut.passes.convert.precision.ranges import SampleRunner, measure_ranges
+from graphcut.passes.convert.precision.wiring import ScopedValue, Wiring
 
 _T = pb.TensorProto
 #: The first opsets with Q and DQ, and with a scale for each channel.
@@ -30,7 +30,7 @@ _FOLDED = ("Relu", "Clip")
 
 
 class Static:
-    def __init__(self, wiring: Wiring, matrices: Sequence[Matrix], run: Runner) -> None:
+    def __init__(self, wiring: Wiring, matrices: Sequence[Matrix], run: SampleRunner) -> None:
         """Calibrate every value that may be quantised."""
         self._wiring, self._opset = wiring, opset_of(wiring.model.proto)
         weighted = {id(u.node) for m in matrices for u in m.uses if u.role != "other"}
@@ -47,23 +47,23 @@ class Static:
                 if source in self._grids and result.name == node.output[0]:
                     self._grids[result] = self._grids[source]
 
-    def _result(self, graph: Index, node: pb.NodeProto) -> Value:
+    def _result(self, graph: Index, node: pb.NodeProto) -> ScopedValue:
         """Return a node's result, after any activation that is folded into its Q."""
-        result = Value(id(graph), node.output[0])
+        result = ScopedValue(id(graph), node.output[0])
         reads = self._wiring.readers[result]
         if len(reads) == 1 and result not in self._wiring.returned:
             after, reader, position = reads[0]
             if after is graph and walk.is_op(reader, *_FOLDED) and not position:
-                return Value(id(graph), reader.output[0])
+                return ScopedValue(id(graph), reader.output[0])
         return result
 
-    def takes(self, use: Use) -> bool:
+    def takes(self, use: WeightUse) -> bool:
         """Say whether a reader of a weight can have its input quantised."""
         has_kernel = use.role in ("product", "convolution") and self._opset >= _QDQ_OPSET
         return has_kernel and self._wiring.value(use.graph, use.node.input[0]) in self._grids
 
     def read_weight(
-        self, edit: Rewriter, use: Use, matrix: Matrix, data: str, channels: Channels
+        self, edit: Rewriter, use: WeightUse, matrix: Matrix, data: str, channels: Channels
     ) -> None:
         """Make a node read its weight, and its bias, through a DQ."""
         new, node, scales = edit.before(use.node), use.node, channels.scales.ravel()
@@ -89,11 +89,11 @@ class Static:
         """Quantise what the nodes `converted` read, and what must be to stay in integers."""
         wiring = self._wiring
         # The values that are read quantised by some node, and those that all their readers get so.
-        quantised, everywhere = set[Value](), set[Value]()
+        quantised, everywhere = set[ScopedValue](), set[ScopedValue]()
         for graph, node in wiring.nodes():
             if id(node) in converted:
                 quantised.add(wiring.value(graph, node.input[0]))
-        taking: dict[int, list[Value]] = {}
+        taking: dict[int, list[ScopedValue]] = {}
         for graph, node in wiring.nodes():
             reads = wiring.reads(graph, node)
             joins = walk.is_op(node, *_COMPUTING, *_SELECTING) and quantised.issuperset(reads)
@@ -106,7 +106,7 @@ class Static:
                     quantised.add(result)
                     everywhere.add(result)
 
-        rounded: dict[tuple[int, Value], str] = {}
+        rounded: dict[tuple[int, ScopedValue], str] = {}
         for graph, node in wiring.nodes():
             for at, value in enumerate(wiring.reads(graph, node)):
                 is_shared = value in everywhere and value.graph == id(graph)
@@ -116,7 +116,7 @@ class Static:
                     rounded[key] = self._rounded(edit.before(node), value)
                 edit.change(node).input[at] = rounded[key]
 
-    def _rounded(self, new: Builder, value: Value) -> str:
+    def _rounded(self, new: Builder, value: ScopedValue) -> str:
         scale, zero = self._grids[value]
         grid = new.constant(scale, _T.FLOAT), new.constant(zero, _T.UINT8)
         return new.add("DequantizeLinear", new.add("QuantizeLinear", value.name, *grid), *grid)

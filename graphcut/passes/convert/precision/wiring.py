@@ -24,7 +24,7 @@ from graphcut.ir.stored import stored, tensor_bytes
 _BLOCK = 1 << 22
 
 
-class Value(NamedTuple):
+class ScopedValue(NamedTuple):
     """Two bodies may use one name, so a value is known by the id of its graph too."""
 
     graph: int
@@ -38,7 +38,7 @@ class Read(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class DenseWeight:
     graph: Index
     name: str
     tensor: pb.TensorProto
@@ -46,8 +46,8 @@ class Weight:
     node: pb.NodeProto | None
 
     @property
-    def value(self) -> Value:
-        return Value(id(self.graph), self.name)
+    def value(self) -> ScopedValue:
+        return ScopedValue(id(self.graph), self.name)
 
     @property
     def size(self) -> int:
@@ -76,7 +76,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Layer:
+class Convertible:
     """The least that a scheme converts or leaves wider."""
 
     node: pb.NodeProto
@@ -106,21 +106,21 @@ class Wiring:
             for body in (body for bodies in graph.bodies.values() for body in bodies):
                 self._owners[id(body)] = self._owners[id(graph)].new_child(_own_names(body))
 
-    def value(self, graph: Index, name: str) -> Value:
-        return Value(self._owners[id(graph)].get(name, 0), name)
+    def value(self, graph: Index, name: str) -> ScopedValue:
+        return ScopedValue(self._owners[id(graph)].get(name, 0), name)
 
-    def element(self, value: Value) -> int:
+    def element(self, value: ScopedValue) -> int:
         facts = self._facts.get(value.graph)
         return facts[value.name].element if facts and value.name in facts else 0
 
-    def is_float32(self, value: Value) -> bool:
+    def is_float32(self, value: ScopedValue) -> bool:
         return self.element(value) == pb.TensorProto.FLOAT
 
-    def reads(self, graph: Index, node: pb.NodeProto) -> list[Value]:
+    def reads(self, graph: Index, node: pb.NodeProto) -> list[ScopedValue]:
         return [self.value(graph, name) for name in node.input]
 
-    def writes(self, graph: Index, node: pb.NodeProto) -> list[Value]:
-        return [Value(id(graph), name) for name in node.output]
+    def writes(self, graph: Index, node: pb.NodeProto) -> list[ScopedValue]:
+        return [ScopedValue(id(graph), name) for name in node.output]
 
     def nodes(self) -> Iterator[tuple[Index, pb.NodeProto]]:
         """Yield the nodes that may run, each after those whose results it reads."""
@@ -132,7 +132,7 @@ class Wiring:
         return ((graph, graph.nodes[number]) for graph in graphs for number in graph.order)
 
     @cached_property
-    def readers(self) -> dict[Value, list[Read]]:
+    def readers(self) -> dict[ScopedValue, list[Read]]:
         found = defaultdict(list)
         for graph, node in self.all_nodes():
             for position, value in enumerate(self.reads(graph, node)):
@@ -140,13 +140,13 @@ class Wiring:
         return found
 
     @cached_property
-    def returned(self) -> set[Value]:
+    def returned(self) -> set[ScopedValue]:
         """The outputs of all graphs."""
         graphs = self.model.index.graphs()
         return {self.value(g, g.names[value]) for g in graphs for value in g.dag.outputs}
 
     @cached_property
-    def weights(self) -> dict[Value, Weight]:
+    def weights(self) -> dict[ScopedValue, DenseWeight]:
         """The dense weights that only nodes see: none that a caller may override or fetch."""
         found = []
         for graph in self.graphs:
@@ -154,10 +154,10 @@ class Wiring:
             is_main = graph is self.model.index
             fed = {value.name for value in (self.model.feedable if is_main else graph.owner.input)}
             tensors = (tensor for tensor in graph.owner.initializer if tensor.name not in fed)
-            found += [Weight(graph, tensor.name, tensor, None) for tensor in tensors]
+            found += [DenseWeight(graph, tensor.name, tensor, None) for tensor in tensors]
             held = ((node, walk.constant_tensor(node)) for node in graph.nodes)
             found += [
-                Weight(graph, node.output[0], tensor, node) for node, tensor in held if tensor
+                DenseWeight(graph, node.output[0], tensor, node) for node, tensor in held if tensor
             ]
         return {weight.value: weight for weight in found if weight.value not in self.returned}
 
