@@ -19,8 +19,8 @@ SUFFIX = "ExecutionProvider"
 
 #: `check` trades speed for results that repeat, and `measure` does that in little memory.
 #: `serve` is for many quick runs, and `once` for one run in little memory.
-#: `stock` changes no option, and `time` has one thread, so that its CPU time is the work done.
-Use = Literal["check", "measure", "serve", "once", "stock", "time"]
+#: `stock` changes no option.
+Use = Literal["check", "measure", "serve", "once", "stock"]
 
 
 @dataclass(frozen=True)

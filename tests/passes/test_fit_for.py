@@ -72,3 +72,10 @@ def test_loops_for_the_cpu_are_not_passed_off_as_fitted_for_a_gpu():
 def test_bands_for_webgpu_have_no_pin_that_downloads_them():
     _, result = fitted(MODELS["bands"], "webgpu")
     assert result.pins and "Size" not in ops(result.output)
+
+
+def test_slices_under_an_if_gain_by_the_estimate_too():
+    """No session measures memory on WebGPU, so there the estimate decides."""
+    options = {"dims": ATTENTION.dims, "provider": "cpu", "validate": False, "max_slowdown": 100}
+    report = graphcut.fit(ATTENTION.save(), for_provider="cuda", **options).fit
+    assert report.regions and report.estimated_after * 2 < report.estimated_before

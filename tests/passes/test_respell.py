@@ -194,3 +194,12 @@ def test_each_slice_of_a_quantised_product_is_still_fused():
     events = json.loads(Path(loaded.end_profiling()).read_text())
     ran = Counter(event["args"]["op_name"] for event in events if event["cat"] == "Node")
     assert ran["MatMulIntegerToFloat"] > 1 and not ran["MatMulInteger"]
+
+
+def test_specialize_gives_a_recurrent_op_no_empty_batch():
+    """onnxruntime aborts on one, and this slice of a batch of 1 is empty."""
+    text, weights, _ = LARGE["last state"]
+    source = save(with_weights(text.replace('"", y', "steps, y"), **weights))
+    result = graphcut.specialize(source, slices=["y[:,2:5]"])
+    assert result.validation.ok
+    assert run(result.output, {"x": np.ones((2, 1, 8), np.float32)})["y"].shape == (1, 0, 32)

@@ -23,6 +23,8 @@ from graphcut.passes.respell import spellings
 from graphcut.passes.respell.scales import with_own_scales
 
 _T = pb.TensorProto
+#: The ops that may have another spelling.
+RESPELT = "DynamicQuantizeLinear", "GRU", "LSTM", "Resize", "RNN"
 #: An op is respelt if it reads or writes this share of its graph's largest tensor.
 _WORTH_RESPELLING = 1 / 8
 #: The doc string of a spelling's last node. Copies of the node keep it, whatever their names.
@@ -68,7 +70,7 @@ def respell(model: Model, sized: Facts, forbidden: frozenset[str], on_host: bool
     """`sized` are the facts at the sizes planned for. No op in `forbidden` is added."""
     edit, done = Rewriter(model), list[_Spelling]()
     ordered = {name for edge in model.control_edges for name in edge}
-    if not edit.find("DynamicQuantizeLinear", "GRU", "LSTM", "Resize", "RNN"):
+    if not edit.find(*RESPELT):
         return Respelt(model)
     opset = opset_of(model.proto)
     for graph, proved, planned in _graphs(model, sized):

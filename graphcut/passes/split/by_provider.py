@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from graphcut.errors import CheckError
 from graphcut.ir import walk
@@ -18,6 +19,8 @@ from graphcut.measure.placement import Placed, is_arithmetic, placement
 from graphcut.measure.probe import Probe
 from graphcut.ort.worker import RunError
 from graphcut.passes.memory.devices import fitted_for
+from graphcut.passes.memory.weights.plain import with_constant_weights
+from graphcut.passes.pipeline import Outcome, PassContext
 
 #: The most elements of a tensor that describes a shape. onnxruntime's own limit is the same.
 _SMALL = 100
@@ -35,6 +38,16 @@ class Support:
     anywhere: set[int] = field(default_factory=set)
     #: What to say of other nodes that stay on the accelerator, in place of "supported".
     notes: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ConstantWeights:
+    """Mapped weights suit only the CPU. Another provider folds and packs only constant ones."""
+
+    name: ClassVar[str] = "constant-weights"
+
+    def apply(self, model: Model, context: PassContext) -> Outcome[None]:
+        return Outcome(with_constant_weights(model), None)
 
 
 def ask_provider(model: Model, probe: Probe) -> Support:
