@@ -28,7 +28,8 @@ _NUMBER = r"\s*([-+]?\d{1,18})?\s*"
 _ITEM = re.compile(f"{_NUMBER}(?:(:){_NUMBER}(?::{_NUMBER})?)?")
 #: The first opset in which Slice has steps.
 _STEPS = 10
-_REFUSE_EMPTY = """AveragePool Conv ConvInteger ConvTranspose InstanceNormalization LpPool MaxPool Pad
+_REFUSE_EMPTY = """AveragePool Conv ConvInteger ConvTranspose FeatureVectorizer GRU LSTM RNN
+    InstanceNormalization LpPool MaxPool Pad
     QLinearConv Resize Upsample""".split()
 
 
@@ -200,8 +201,8 @@ class _Slicer:
             tiling.target is not None and not self._can_retarget(node, tiling, made, at_an_end)
         ):
             return None
-        # A slice in the middle of a dynamic axis may be empty, which ops with a window refuse.
-        if made is None and not at_an_end and walk.is_op(node, *_REFUSE_EMPTY):
+        # A slice in the middle of a dynamic axis may be empty, which some ops refuse.
+        if made is None and not at_an_end and node.op_type in _REFUSE_EMPTY:
             return None
         sources, crop = {}, None
         for position, axis in tiling.inputs.items():
