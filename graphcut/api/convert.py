@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.ir.proto import pb
 import os
 import shlex
 from typing import Unpack
@@ -57,6 +58,10 @@ def convert(
             has_tolerance(context),
             advice=_split_advice(context.name, given),
         )
+        pin = pb.NodeProto(op_type="Size")
+        has_pins = context.settings.pin and context.reference.pins
+        if has_pins and step.ops and (reason := step.ops.refusal(pin, (), is_call=False)):
+            raise InputError(f"the model has pins, and {reason}\nremove them with --no-pin")
         if precision is not None:
             target = step if has_target else None
             return with_precision(context, precision, target, output, keep_opset=opset is not None)

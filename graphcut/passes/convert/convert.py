@@ -81,7 +81,7 @@ class Convert:
             version,
             done.replaced,
             inlined,
-            done.left,
+            done.left + done.tolerated,
             reason,
         )
         return Outcome(model, report, fallback=partial(self._again, source, model, context))
@@ -149,6 +149,9 @@ class Convert:
             lines = [f"{count(len(wanted.left), 'node')} cannot be spelt with wanted ops"]
             lines += [*refusal_lines(wanted.left, versions.MOST_NAMED), self.advice]
             raise InputError("\n".join(filter(None, lines)))
+        if wanted.tolerated and not self.may_leave:
+            ops = some(dict.fromkeys(each.op for each in wanted.tolerated))
+            context.warn(f"the CPU still runs {count(len(wanted.tolerated), 'node')} of int64: {ops}")
         return done.then(wanted)
 
     def _at_opset(self, model: Model, opset: int, context: PassContext) -> Lowered:

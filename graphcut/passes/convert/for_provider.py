@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from graphcut.ir import walk
@@ -42,7 +42,7 @@ def lowered_for_provider(model: Model, target: Target, context: PassContext) -> 
     for _ in range(_MOST_ROUNDS):
         done = lowered(model, target, context)
         if not done.replaced:
-            return done
+            break
         refused = refused_nodes(done.model, context.probe)
         new = [node for node in refused if (node.op_type, walk.first_output(node)) not in own]
         if (more := _kinds(done.model, new)) <= kinds:
@@ -54,18 +54,24 @@ def lowered_for_provider(model: Model, target: Target, context: PassContext) -> 
         or Refused(label, node.op_type, f"{kind} does not take this {node.op_type}")
         for node in refused
     ]
-    return replace(done, left=left)
+    # No rewrite takes int64 out of a signature, and these few values cost little on the CPU.
+    of_int64 = {label for label, _, types in _typed(done.model, refused) if pb.TensorProto.INT64 in types}
+    return replace(
+        done,
+        left=[each for each in left if each.node not in of_int64],
+        tolerated=[each for each in left if each.node in of_int64],
+    )
 
 
 def _kinds(model: Model, nodes: list[pb.NodeProto]) -> set[tuple[str, frozenset[int]]]:
-    """Return the op of each node, with the types of its first input and its outputs."""
+    return {(op_type, types) for _, op_type, types in _typed(model, nodes)}
+
+
+def _typed(model: Model, nodes: list[pb.NodeProto]) -> Iterator[tuple[str, str, frozenset[int]]]:
+    """Yield each node's label and op, with the types of its first input and its outputs."""
     every = [facts for calls in facts_by_graph(model).values() for facts in calls]
-    return {
-        (
-            node.op_type,
-            frozenset(facts.get(n, UNKNOWN).element for n in (*node.input[:1], *node.output)) - {0},
-        )
-        for node in nodes
-        for facts in every
-        if walk.first_output(node) in facts
-    }
+    for node in nodes:
+        for facts in every:
+            if walk.first_output(node) in facts:
+                types = {facts.get(n, UNKNOWN).element for n in (*node.input[:1], *node.output)}
+                yield node_label(node), node.op_type, frozenset(types - {0})

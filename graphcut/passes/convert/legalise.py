@@ -188,6 +188,8 @@ class Legaliser(GraphValues):
         unwanted, types = self._target.unwanted, self._types(node)
         if not unwanted or node.domain or T.INT64 not in types:
             return False
+        if node.op_type == "Cast" and self.facts(node.input[0]).element == T.INT64:
+            return node.input[0] in self.narrow  # or else it would only add a cast
         like = Node(op_type=node.op_type, output=[TEMPORARY])
         return not unwanted(like, types - {T.INT64} | {T.INT32})
 

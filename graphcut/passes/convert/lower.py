@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from graphcut import progress
 from graphcut.analysis.control_flow import either
-from graphcut.analysis.infer import symbolic_facts
+from graphcut.analysis.infer import named, symbolic_facts
 from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.facts import Facts
@@ -40,10 +40,12 @@ class Lowered:
     replaced: list[Replaced]
     left: list[Refused]
     inlined: list[str] = field(default_factory=list)
+    #: Nodes that are left, though that is no error.
+    tolerated: list[Refused] = field(default_factory=list)
 
     def then(self, later: Lowered) -> Lowered:
         inlined = sorted({*self.inlined, *later.inlined})
-        return Lowered(later.model, self.replaced + later.replaced, later.left, inlined)
+        return replace(later, replaced=self.replaced + later.replaced, inlined=inlined)
 
 
 def lowered(model: Model, target: Target, context: PassContext) -> Lowered:
@@ -105,7 +107,7 @@ def _in_every_call(graph: Index, calls: list[Facts]) -> Facts | dict[str, ValueF
     for name in graph.ids if calls else ():
         each = [facts.get(name, UNKNOWN) for facts in calls]
         if len({fact.element for fact in each}) == 1:
-            merged[name] = functools.reduce(either, each)
+            merged[name] = named(functools.reduce(either, each))
     return merged
 
 

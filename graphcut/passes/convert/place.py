@@ -67,8 +67,7 @@ class Placer:
             narrow = legaliser.narrow.get(result, TEMPORARY)
             if not (placed := names.get(narrow, narrow)).startswith(TEMPORARY):
                 legaliser.narrow[name] = placed
-        for temporary, name in names.items():
-            legaliser.new_facts.setdefault(name, legaliser.facts(temporary))
+        legaliser.forget(names)
         if not new.nodes:
             self._edit.remove([node])
         return True

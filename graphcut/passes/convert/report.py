@@ -47,7 +47,7 @@ class Converted(Report):
     ir_version: int
     replaced: list[Replaced] = field(default_factory=list)
     inlined_functions: list[str] = field(default_factory=list)
-    #: Only `split --lower` leaves any.
+    #: What `split --lower` cuts, and nodes of int64 that a provider leaves on the CPU.
     left: list[Refused] = field(default_factory=list)
     #: What keeps the IR version above the opset's own.
     ir_version_reason: str = ""

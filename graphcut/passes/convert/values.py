@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.ir import walk
 import itertools
 from collections.abc import Mapping
 from functools import cached_property
@@ -37,6 +38,7 @@ class GraphValues:
         self.graph, self.opset = graph, opset
         self._known, self._fed, self._outer = known, fed, outer
         self.new_facts: dict[str, ValueFacts] = {}
+        self._placed: dict[str, ValueFacts] = {}
         #: The new constants.
         self.arrays: dict[str, Array] = {}
         self._numbers = itertools.count()
@@ -57,7 +59,7 @@ class GraphValues:
         return f"{TEMPORARY}{next(self._numbers)}"
 
     def facts(self, name: str) -> ValueFacts:
-        return self.new_facts.get(name) or self._known.get(name, UNKNOWN)
+        return self.new_facts.get(name) or self._placed.get(name) or self._known.get(name, UNKNOWN)
 
     def array(self, name: str, limit: int = SMALL) -> Array | None:
         if name in self.arrays:
@@ -68,6 +70,14 @@ class GraphValues:
         name = self.temporary()
         self.arrays[name], self.new_facts[name] = array, tensor_facts(tensor_of(array))
         return name
+
+    def forget(self, placed: Mapping[str, str]) -> None:
+        """Drop the temporary values of a node that is done. `placed` gives those that stay."""
+        for temporary, name in placed.items():
+            if name not in self.graph.ids:
+                self._placed.setdefault(name, self.facts(temporary))
+        self.new_facts.clear()
+        self.arrays.clear()
 
     def _infer(self, node: Node, opset: int) -> None:
         given = tuple(map(self.facts, node.input))
@@ -99,6 +109,8 @@ class GraphValues:
         results = [self.facts(name) for name in node.output]
         if all(fact.exact and fact.shape is not None for fact in results):
             return [self.constant(shape_math.array(fact)) for fact in results]
+        if walk.constant_tensor(node) and (array := self.array(node.output[0], limit)) is not None:
+            return [self.constant(array)]
         inputs = [name for name in node.input if name]
         if not is_foldable(node) or not all(
             n in self.arrays or n in self.constants for n in inputs
