@@ -112,7 +112,9 @@ def node_tests(bench: Bench) -> None:
 
 def _newest_that_runs() -> int:
     for opset in range(onnx.defs.onnx_opset_version(), 13, -1):
-        text = f'<ir_version: 8, opset_import: ["": {opset}]> g(float x) => (float y) {{y = Relu(x)}}'
+        text = (
+            f'<ir_version: 8, opset_import: ["": {opset}]> g(float x) => (float y) {{y = Relu(x)}}'
+        )
         try:
             _in_onnxruntime(onnx.parser.parse_model(text), {"x": np.zeros((), np.float32)})
             return opset
@@ -158,7 +160,7 @@ def opsets(bench: Bench, names: list[str] = corpus.NAMES) -> None:
 def lowering(bench: Bench) -> None:
     header(f"A static `detr` without {NOT_ON_THE_NPU}", "Flags", "Parts", "Target")
     folder = bench.scratch()
-    static, shape = folder / "static.onnx", "pixel_values=1,3,512,672"
+    static, shape = folder / "static.onnx", "pixel_values=1,3,256,320"
     bench.graphcut("specialize", bench.model("detr"), "--shape", shape, "-o", static)
     for flags in ([], ["--lower"]):
         split = "split", static, "--unsupported", NOT_ON_THE_NPU, *flags, "-o", folder / "parts"

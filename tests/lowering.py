@@ -95,6 +95,8 @@ class Case:
 
 
 def case(op, *inputs, opset=21, outputs=(1,), **attributes):
+    if op.endswith("QLinearSoftmax"):  # which has an attribute of that name
+        attributes["opset"] = opset
     return Case(op, inputs, attributes, opset, outputs)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.ir.proto import pb
 import os
 import shlex
 from typing import Unpack
@@ -15,6 +14,7 @@ from graphcut.api.rewrite import RewriteResult, rewrite
 from graphcut.api.sources import ModelSource
 from graphcut.api.targets import accelerator, has_tolerance, op_list
 from graphcut.errors import InputError
+from graphcut.ir.proto import pb
 from graphcut.passes.convert.convert import Convert
 from graphcut.passes.convert.precision.schemes import Precision
 from graphcut.passes.pipeline import Pass

@@ -171,6 +171,14 @@ CASES = [
     *(ms(f"QLinear{op}", *QUANTISED, 0.0371, ZERO) for op in ("Sigmoid", "GlobalAveragePool")),
     ms("QLinearLeakyRelu", *QUANTISED, 0.037, ZERO, alpha=0.3),
     ms("QLinearAveragePool", *QUANTISED, 0.0371, ZERO, kernel_shape=[2, 2]),
+    ms("QLinearSoftmax", ROWS, 0.02, ZERO, 1 / 256, np.uint8(0), axis=1, opset=13),
+    case("QLinearMatMul", ROWS, 0.01, ZERO, SIGNED, W4 / 99 + 0.02, np.zeros(4, "i1"), 0.037, ZERO),
+    ms(
+        "QAttention",
+        ints("N", "S", 8, low=0, high=255, dtype="uint8"),
+        *(np.tile(SIGNED, 6), weight(24), 0.01, 0.01, None, ZERO, np.int8(1)),
+        num_heads=2,
+    ),
     ms("QLinearConcat", 0.037, ZERO, *QUANTISED, *QUANTISED, axis=1),
     ms(
         "MatMulNBits",

@@ -46,6 +46,7 @@ STEPS = [
     case("Pad", X, ints(2, low=0), None, [-1]),
     case("Dropout", X, ratio=0.3, opset=10),
     case("Upsample", IMAGE, scales=SCALES.tolist(), mode="linear", opset=8),
+    case("Upsample", IMAGE, sized((4,), "float32", lambda N, S: [1, 1, N, 1.5]), opset=9),
     case("Resize", IMAGE, SCALES, opset=10),
     case("Resize", IMAGE, 1 / SCALES, opset=10),
     case(

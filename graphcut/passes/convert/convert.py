@@ -114,7 +114,8 @@ class Convert:
         self, model: Model, result: Model, context: PassContext, difference: str
     ) -> Outcome[Converted]:
         """Where rounding alone is the cause, keep what may be kept, or else refuse."""
-        found = None if self.approximate else amplified(model, result, context.probe)
+        may_be_rounding = not self.approximate and "out of tolerance" in difference
+        found = amplified(model, result, context.probe) if may_be_rounding else None
         if found is None:
             raise MismatchError(f"the result failed its check, and was not written\n{difference}")
         own_ops = [op for op in found.ops if op in _NOT_IN_ONNX]
@@ -125,17 +126,11 @@ class Convert:
                 "only onnxruntime has that op, so onnx's checker refuses it, as in the original"
             )
             return again
-        lines = [
-            f"no other spelling of {some(found.ops)} gives this model's outputs: it amplifies rounding",
-            f"each replacement is right to {found.own_error:.0e} of its result, and an output "
-            f"then moves by {found.output_error:.0e} of its own",
-            "give a tolerance such as --min-cosine 0.99, or write it with --no-validate",
-        ]
-        if not (self.ops or self.ask_provider) and self.opset and (firsts := [min(history()[op]) for op in found.ops if op in history()]):
-            lines += [f"the lowest opset that has these ops is {max(firsts)}"] * (
-                max(firsts) > self.opset
-            )
-        raise InputError("\n".join(lines))
+        firsts = [min(history()[op]) for op in found.ops if op in history()]
+        lowest = max(firsts, default=0)
+        helps = self.opset and lowest > self.opset and not (self.ops or self.ask_provider)
+        advice = f"\nthe lowest opset that has these ops is {lowest}" if helps else ""
+        raise InputError(found.refusal() + advice)
 
     def _lowered(self, model: Model, context: PassContext) -> Lowered:
         done = self._at_opset(model, self.opset, context) if self.opset else Lowered(model, [], [])
@@ -151,7 +146,9 @@ class Convert:
             raise InputError("\n".join(filter(None, lines)))
         if wanted.tolerated and not self.may_leave:
             ops = some(dict.fromkeys(each.op for each in wanted.tolerated))
-            context.warn(f"the CPU still runs {count(len(wanted.tolerated), 'node')} of int64: {ops}")
+            context.warn(
+                f"the CPU still runs {count(len(wanted.tolerated), 'node')} of int64: {ops}"
+            )
         return done.then(wanted)
 
     def _at_opset(self, model: Model, opset: int, context: PassContext) -> Lowered:

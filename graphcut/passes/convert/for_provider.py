@@ -55,7 +55,9 @@ def lowered_for_provider(model: Model, target: Target, context: PassContext) -> 
         for node in refused
     ]
     # No rewrite takes int64 out of a signature, and these few values cost little on the CPU.
-    of_int64 = {label for label, _, types in _typed(done.model, refused) if pb.TensorProto.INT64 in types}
+    of_int64 = {
+        label for label, _, types in _typed(done.model, refused) if pb.TensorProto.INT64 in types
+    }
     return replace(
         done,
         left=[each for each in left if each.node not in of_int64],

@@ -15,6 +15,7 @@ from graphcut.ir import walk
 from graphcut.ir.arrays import to_array
 from graphcut.ir.builder import opset_of
 from graphcut.ir.index import Index
+from graphcut.ir.ops import op_of
 from graphcut.ir.ops.lower import DOWN, RULES, UP
 from graphcut.ir.ops.lower.rule import Rule
 from graphcut.ir.ops.lower.site import RULE_OPSET, Refusal, Site, T, Value, require
@@ -76,6 +77,8 @@ class Legaliser(GraphValues):
         self._target, self._nodes, self._notes = Target(opset), list[Node](), list[str]()
         #: The ops whose rules are under way. Entering one again would go round in circles.
         self._active: list[str] = []
+        #: The value that each new reshaped one holds the elements of.
+        self._bases: dict[str, str] = {}
 
     def why_unwanted(self, node: Node, target: Target) -> str:
         return target.unwanted(node, self._types(node)) if target.unwanted else ""
@@ -86,6 +89,7 @@ class Legaliser(GraphValues):
     def spell(self, node: Node, target: Target, needed: Collection[str]) -> Spelt:
         """Return legal nodes for one of the graph's, or raise `Refusal`."""
         self._target, self._nodes, self._notes, self._active = target, [], [], []
+        self._bases.clear()
         if target.unwanted:
             _ = self.ranges
         written = self.opset
@@ -124,6 +128,10 @@ class Legaliser(GraphValues):
         self._infer(node, opset)
         if same := unchanged_input(node, self.facts):
             return [same]
+        if op_of(node).view:
+            base = self._bases[node.output[0]] = self._bases.get(node.input[0], node.input[0])
+            if self.facts(base).dims == self.facts(node.output[0]).dims is not None:
+                return [base]
         if folded := self._folded(node, opset, SMALL, grows=False):
             return folded
         try:

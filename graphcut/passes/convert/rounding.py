@@ -12,6 +12,7 @@ import numpy as np
 
 from graphcut import progress
 from graphcut.analysis.infer import symbolic_facts
+from graphcut.errors import some
 from graphcut.ir.arrays import Array
 from graphcut.ir.model import Model
 from graphcut.ir.ops.lower.site import FLOATS
@@ -24,7 +25,7 @@ from graphcut.ort.worker import RunError
 #: An error is rounding if it is within this many units in the last place of the largest element.
 _ULPS = 64
 #: It is amplified if an output's error is this many times larger.
-_GAIN = 10
+_GAIN = 100
 
 
 class Amplified(NamedTuple):
@@ -33,6 +34,14 @@ class Amplified(NamedTuple):
     #: The largest error of a replacement and of an output, each as a share of its largest element.
     own_error: float
     output_error: float
+
+    def refusal(self) -> str:
+        return (
+            f"this model amplifies rounding, so no other spelling of {some(self.ops)} keeps its outputs\n"
+            f"each replacement is right to {self.own_error:.0e} of its largest value, "
+            f"and an output then moves by {self.output_error:.0e} of its own\n"
+            "give a tolerance such as --min-cosine 0.99, or write it with --no-validate"
+        )
 
 
 def amplified(source: Model, result: Model, probe: Probe) -> Amplified | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from onnx import defs
 
@@ -20,6 +20,15 @@ REVIEWED = 29
 NEWEST = min(REVIEWED, defs.onnx_opset_version())
 
 FactsOf = Callable[[str], ValueFacts]
+P = TypeVar("P")
+
+
+class Formal(NamedTuple):
+    """An input or an output of a schema."""
+
+    type_str: str
+    types: frozenset[str]
+    is_homogeneous: bool
 
 
 @functools.cache
@@ -43,9 +52,7 @@ def changes(op_type: str, low: int, high: int) -> list[int]:
     return [since for since in history().get(op_type, ()) if low < since <= high]
 
 
-def formals(
-    names: Sequence[str], parameters: Sequence[defs.OpSchema.FormalParameter]
-) -> Iterator[tuple[str, defs.OpSchema.FormalParameter]]:
+def formals(names: Sequence[str], parameters: Sequence[P]) -> Iterator[tuple[str, P]]:
     """Pair a node's inputs or outputs with the schema's, the last of which may be variadic."""
     for position, name in enumerate(names):
         if name and parameters:
@@ -60,29 +67,43 @@ def fitted(node: pb.NodeProto, written: int, opset: int, facts: FactsOf) -> pb.N
     op, schema, own = node.op_type, schema_at(node.op_type, opset), schema_at(node.op_type, written)
     if schema is None or schema.deprecated:
         raise Refusal(f"opset {opset} has no {op}")
-    known = schema.attributes
-    if extra := [a for a in node.attribute if a.name not in known and not a.name.startswith("__")]:
+    attributes, inputs, outputs = _signature(op, opset)
+    if extra := [a for a in node.attribute if a.name not in attributes and a.name[:2] != "__"]:
         for attribute in extra:
             require(is_default(attribute, own), f"opset {opset} has no {op} with {attribute.name}")
         node = walk.copied(node)
         walk.drop(node.attribute, lambda attribute: attribute in extra)
-    for names, most in ((node.input, schema.max_input), (node.output, schema.max_output)):
-        require(not any(names[most:]), f"opset {opset} has no {op} with all that this one has")
     if len(node.input) > schema.max_input or len(node.output) > schema.max_output:
+        beyond = [*node.input[schema.max_input :], *node.output[schema.max_output :]]
+        require(not any(beyond), f"opset {opset} has no {op} with so many inputs or outputs")
         node = walk.copied(node)
         del node.input[schema.max_input :], node.output[schema.max_output :]
     bound: dict[str, str] = {}
-    for name, formal in (
-        *formals(node.input, schema.inputs),
-        *formals(node.output, schema.outputs),
-    ):
+    for name, formal in (*formals(node.input, inputs), *formals(node.output, outputs)):
         if (fact := facts(name)).typed:
-            kind = type_text(proto := fact.type_proto())
-            shown = show_type(proto, shapes=False)
+            kind, shown = _type_names(fact.element, fact.other)
             require(kind in formal.types, f"opset {opset} has no {op} of {shown}")
             mixed = formal.is_homogeneous and bound.setdefault(formal.type_str, kind) != kind
             require(not mixed, f"opset {opset} has no {op} of mixed types")
     return node
+
+
+@functools.cache
+def _signature(op_type: str, opset: int) -> tuple[set[str], list[Formal], list[Formal]]:
+    """Return an op's attributes, inputs and outputs. The schema builds them anew at each use."""
+    schema = schema_at(op_type, opset)
+    assert schema
+    inputs, outputs = (
+        [Formal(each.type_str, frozenset(each.types), each.is_homogeneous) for each in parameters]
+        for parameters in (schema.inputs, schema.outputs)
+    )
+    return set(schema.attributes), inputs, outputs
+
+
+@functools.lru_cache(256)
+def _type_names(element: int, other: bytes) -> tuple[str, str]:
+    proto = ValueFacts(element, other=other).type_proto()
+    return type_text(proto), show_type(proto, shapes=False)
 
 
 def is_default(attribute: pb.AttributeProto, schema: defs.OpSchema | None) -> bool:

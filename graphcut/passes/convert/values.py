@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.ir import walk
 import itertools
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,6 +9,7 @@ from functools import cached_property
 from graphcut.analysis import shape_math
 from graphcut.analysis.infer import named
 from graphcut.analysis.node_facts import constant_facts, node_facts, tensor_facts
+from graphcut.ir import walk
 from graphcut.ir.arrays import Array, dtype_of, tensor_of
 from graphcut.ir.index import Index
 from graphcut.ir.proto import pb

@@ -54,18 +54,31 @@ def _attended(
 
 @rule("Attention", MICROSOFT)
 def _attention(site: Site) -> list[Value | None]:
+    packed = site[0].op("MatMul", site[1])
+    packed = packed + bias if (bias := site.optional(2)) else packed
+    return _self_attention(site, packed, *map(site.optional, (3, 4, 5)))
+
+
+@rule("QAttention", MICROSOFT)
+def _quantised_attention(site: Site) -> list[Value | None]:
+    whole = site[0].op("MatMulInteger", site[1], site.optional(6), site.optional(7))
+    packed = whole.cast(site[2].element) * (site[3] * site[4]) + site[2]
+    return _self_attention(site, packed, site.optional(5), site.optional(8), None)
+
+
+def _self_attention(
+    site: Site, packed: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> list[Value | None]:
     site.ignore("rotary_embedding_dim")
     for name in ("do_rotary", "past_present_share_buffer"):
         require(not site.attribute(name, 0), f"it has {name}=1")
-    packed = site[0].op("MatMul", site[1])
-    packed = packed + bias if (bias := site.optional(2)) else packed
     widths = site.attribute("qkv_hidden_sizes") or [site[1].fixed(1) // 3] * 3
     parts = site.ops("Split", 3, packed, widths, axis=2)
     query, key, value = (_heads(part, site.attribute("num_heads")) for part in parts)
-    if past := site.optional(4):
+    if past:
         key = past.op("Gather", site.constant(0)).op("Concat", key, axis=2)
         value = past.op("Gather", site.constant(1)).op("Concat", value, axis=2)
-    result = _attended(site, query, key, value, site.optional(3), site.optional(5))
+    result = _attended(site, query, key, value, mask, bias)
     present = key.unsqueeze(0).op("Concat", value.unsqueeze(0), axis=0) if site.wants(1) else None
     return [result, present]
 

@@ -105,6 +105,21 @@ def _between_quantisations(site: Site) -> Value:
     return _requantised(result, site[end], site.optional(end + 1), site[0])
 
 
+@rule("QLinearSoftmax", MICROSOFT)
+def _quantised_softmax(site: Site) -> Value:
+    x, axis = _dequantised(site, 0), site.attribute("axis", -1)
+    require(site.attribute("opset") >= 13 or axis % x.rank == x.rank - 1, "it is over several axes")
+    return _requantised(x.op("Softmax", axis=axis), site[3], site[4], site[0])
+
+
+@rule("QLinearMatMul")
+def _quantised_product(site: Site) -> Value:
+    require(site[1].facts.shape in ((), (1,)), "it has a scale for each row")
+    whole = site[0].op("MatMulInteger", site[3], site[2], site[5]).cast(T.FLOAT)
+    factor = site[1].wide() * site[4].wide()
+    return _requantised(whole * factor, site[6].wide(), site[7], site[0])
+
+
 @rule("QLinearConcat", MICROSOFT)
 def _quantised_concat(site: Site) -> Value:
     parts = [_dequantised(site, position) for position in range(2, len(site.node.input), 3)]

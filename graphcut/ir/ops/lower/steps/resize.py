@@ -19,14 +19,16 @@ def _scales_up(site: Site) -> Outputs:
 
 @step(UP, "Upsample", 10)
 def _upsample_up(site: Site) -> Outputs:
-    return site.same(op_type="Resize", mode=site.attribute("mode", "nearest").removeprefix("bi"))
+    """It only enlarges, so the next step need not know its scales."""
+    mode = site.attribute("mode", "nearest").removeprefix("bi")
+    return site.same(op_type="Resize", mode=mode, nearest_mode="floor")
 
 
 @step(UP, "Resize", 11)
 def _resize_modes_up(site: Site) -> Outputs:
     """Opset 10's nearest pixel is the one before when enlarging, and the one after otherwise."""
-    rounding = None
-    if site.attribute("mode", "nearest") == "nearest":
+    rounding = site.attribute("nearest_mode")
+    if not rounding and site.attribute("mode", "nearest") == "nearest":
         scales = site[1].numbers("scales")
         require(min(scales) >= 1 or max(scales) <= 1, "it both enlarges and shrinks")
         rounding = "floor" if min(scales) >= 1 else "ceil"
