@@ -27,6 +27,8 @@ RUNS = 3
 _INTERVAL = 0.001
 #: Short runs are repeated for this many seconds, and at most this often, to find the quickest.
 _TIMING_SECONDS, _MOST_RUNS = 0.4, 200
+#: After two runs of this many seconds, a third would tell nothing new.
+_VERY_LONG_RUN = 2.0
 #: A run says little if its threads waited for a core for this share of its time.
 _WAITING = 0.1
 _PRIVATE, _MAPPED = re.compile(rb"RssAnon:\s*(\d+)"), re.compile(rb"RssFile:\s*(\d+)")
@@ -148,7 +150,8 @@ class Process(ExitStack):
         sampler, started = self._sampler, time.perf_counter()
         with sampler.sampling():
             times = [self.time() for _ in range(max(runs - 1, 1))]
-        if runs > 1:  # sampling would disturb its time, and the arena keeps all that it takes
+        # Sampling would disturb the last run's time, and the arena keeps all that it takes.
+        if runs > 1 and min(times).seconds < _VERY_LONG_RUN:
             times.append(self.time())
         most, mapped = sampler.most(), sampler.added(_MAPPED)
         after_runs = max(sampler.added(), most if most > self._loading else 0)

@@ -191,7 +191,8 @@ class Runtime:
         key, worker = next(self._keys), worker or self.finder.worker(provider.environment)
         as_is = use in ("stock", "once") or (save and saved != "places")
         lean = provider.is_host and not as_is and is_large(model.weight_bytes())
-        if lean or saved == "places":
+        # A model that has no file is written for the session, and need not bring its weights along.
+        if lean or saved == "places" or (provider.is_host and not (as_is or model.path)):
             model = left_on_disk(model, viewed=lean)
         cleanup = ExitStack()
         scratch = cleanup.enter_context(temporary_folder())

@@ -13,7 +13,7 @@ from graphcut.analysis import shape_math
 from graphcut.analysis.footprint import footprint
 from graphcut.errors import InputError
 from graphcut.inputs.samples import Samples
-from graphcut.ir import walk
+from graphcut.ir import mapped, walk
 from graphcut.ir.arrays import dtype_of
 from graphcut.ir.carve import Carver
 from graphcut.ir.index import Index
@@ -115,6 +115,7 @@ def _ignore(_warning: str) -> None:
 
 def _put_back(edit: Rewriter, body: Index, result: Model) -> None:
     written = result.as_written()
+    mapped.take_views(written)  # the whole model writes them again
     if walk.functions(written).keys() - edit.source.callees.keys():  # pins that need a function
         return
     graph, outer = written.graph, set(body.captured)

@@ -238,12 +238,14 @@ class MemoryReport(Report):
         elif self.budget is None and self.max_memory is None:
             where = f" on {self.provider}" * bool(self.provider)
             yield f"no plan was found that gains anything{where}, so the original is kept"
+        whose = "its" if any(done) else "the original's"
         if self.budget is not None:
             how = "is within" if self.within_budget else "is estimated to fit"
-            yield f"{'it' if any(done) else 'the original'} {how} the budget of {show_size(self.budget)}"
+            peak = f"{whose} peak of activations, {show_size(self._peaks[2])},"
+            yield f"{peak} {how} the budget of {show_size(self.budget)}"
         if self.max_memory is not None:
-            how = "is within" if self.within_max_memory else "is estimated to fit in"
-            yield f"{'it' if any(done) else 'the original'} {how} {show_size(self.max_memory)}"
+            how = "is within" if self.within_max_memory else "is estimated to fit"
+            yield f"{whose} whole process {how} the limit of {show_size(self.max_memory)}"
 
     def _caveats(self) -> Iterator[str]:
         yield from map(_other_size, self.other_sizes)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from graphcut.analysis.order import in_default_order
@@ -68,7 +68,8 @@ def trial_of(model: Model, context: PassContext) -> Measured:
 
 def try_model(model: Model, context: PassContext) -> Measured | None:
     """Return a rewritten model with its pins as they are, if onnxruntime loads it."""
-    seen = _look(model, context, True, model)
+    untraced = replace(context.probe, may_run=False)  # the measured run tells the sizes
+    seen = _look(model, context.with_probe(untraced), True, model)
     return seen.trial if seen else None
 
 

@@ -14,7 +14,7 @@ from graphcut.measure.process_estimate import (
     run_bytes,
     session_bytes,
 )
-from graphcut.ort.machine import is_large
+from graphcut.ort.machine import is_large, machine_memory
 from graphcut.passes.keep_best import History, keep_best
 from graphcut.passes.memory.methods import Solution
 from graphcut.passes.memory.report import TradeOff
@@ -94,7 +94,8 @@ class WholeProcess:
         model = solution.trial.model
         if solution.cost:
             return solution
-        if is_large(self.memory(solution).weights_bytes):
+        held = self.memory(solution).weights_bytes
+        if is_large(held) and not held <= self._limit <= machine_memory() / 2:
             return solution
         cold = self._limit if solution.weights else 0
         return replace(solution, cost=process_cost(self._context.probe, model, cold))
