@@ -274,7 +274,8 @@ class LowerMemory:
                 f"{1 + lower.added_time:.2f} times as long; raise --max-slowdown to allow it"
             )
         else:
-            reason = obstacle.in_the_graph(model, line) if self.key == "fit" else None
+            device = self.limits.forms.device
+            reason = obstacle.in_the_graph(model, line, device) if self.key == "fit" else None
         if largest and not reason:
             reason = (
                 f"'{largest.name}' ({show_size(largest.bytes)}) is still whole at the result's peak"

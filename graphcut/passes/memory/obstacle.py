@@ -10,6 +10,7 @@ from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
 from graphcut.measure.process import ProcessMemory
 from graphcut.passes.memory.report import MemoryReport
+from graphcut.passes.respell.respell import RESPELT
 from graphcut.plan.dag import reach
 from graphcut.units import count, show_size
 
@@ -26,7 +27,7 @@ def largest_at_peak(source: Model, line: Timeline) -> Tensor | None:
     )
 
 
-def in_the_graph(source: Model, line: Timeline) -> str | None:
+def in_the_graph(source: Model, line: Timeline, device: str) -> str | None:
     """Name what no method can take from the peak: dead values, an output, or an op with no rule."""
     index, facts, dag = source.index, symbolic_facts(source), source.index.dag
     alive = line.alive(line.bytes.index(line.peak)) if line.bytes else []
@@ -48,11 +49,13 @@ def in_the_graph(source: Model, line: Timeline) -> str | None:
             node = index.nodes[number]
             if (tensor.bytes or 0) < _SHARE * line.peak or number < 0 or op_of(node).reads_shape:
                 continue
-            if not tilings_of(node, facts, opset_of(source.proto), guarded=True):
-                return (
-                    f"'{tensor.name}' ({show_size(tensor.bytes)}) stays whole, as there is no rule "
-                    f"to slice the {node.op_type} '{index.label(number)}'"
-                )
+            whole = f"'{tensor.name}' ({show_size(tensor.bytes)}) stays whole"
+            what, opset = f"the {node.op_type} '{index.label(number)}'", opset_of(source.proto)
+            has_rule = tilings_of(node, facts, opset, True) or node.op_type in RESPELT
+            if not has_rule:
+                return f"{whole}, as there is no rule to slice {what}"
+            if device and not tilings_of(node, facts, opset, True, device):
+                return f"{whole}, as slices of {what} would not suit {device}"
     return None
 
 
