@@ -29,6 +29,7 @@ from graphcut.passes.memory.fit import LowerMemory
 from graphcut.passes.pipeline import Pass, report_of, run_passes
 from graphcut.passes.prune import Prune, Pruned
 from graphcut.passes.sort import Sort
+from graphcut.passes.split.by_provider import ConstantWeights
 from graphcut.passes.split.by_size import Balance, BySize
 from graphcut.passes.split.by_support import BySupport
 from graphcut.passes.split.by_tags import ByTags, OnCycle
@@ -165,6 +166,7 @@ def split(
             each_part = [LowerMemory.ordering(settings.pin, effort, whole_process=False)]
         first: list[Pass] = [Prune(), Sort()] if prune else [Sort()]
         first = [Declare(types), *first] if types else first
+        first += [ConstantWeights()] if for_provider is not None else []
         if isinstance(splitter, BySupport):
             splitter = replace(splitter, ops=op_list(context, unsupported, supported))
             if lower:
@@ -193,7 +195,7 @@ def split(
             suggest_lowering(splitter, done.model, len(cut.parts), passes)
         if faults := list(passed_on(done.model)):
             context.warn(fault_warning(faults, context.name))
-        contract = done.contract
+        contract, diagnose = done.contract, done.fallback if lower else None
         del done, splitter
         manifest = manifest_of(cut, parent and budget is None, budget)
         models = [part.model for part in cut.parts]
@@ -208,6 +210,8 @@ def split(
                 manifest, models, target, "shared" if shared_data else settings.storage
             ) as staged:
                 validation = rewrite.check(context, staged.path, contract)
+                if diagnose and validation.status == "mismatch":
+                    diagnose(validation.failures()[0])  # raises if it finds the cause
                 written, files = rewrite.publish(context, staged, validation, output, cut.whole)
             held = dict(zip(manifest.models(), files, strict=True))
         result = SplitResult(

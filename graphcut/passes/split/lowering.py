@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from graphcut.errors import GraphcutError
+from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.passes.pipeline import PassContext
 from graphcut.passes.split.by_support import BySupport
 from graphcut.units import count
@@ -28,11 +30,13 @@ def suggest_lowering(splitter: BySupport, model: Model, parts: int, context: Pas
     quiet = replace(context, warn=lambda _: None)
     with suppress(GraphcutError):
         done = lowering(splitter, approximate=False).apply(model, quiet)
-        if (
-            done.report.replaced
-            and (fewer := len(splitter.choose(done.model, quiet).names)) < parts
-        ):
+        if not done.report.replaced:
+            return
+        if (fewer := len(splitter.choose(done.model, quiet).names)) < parts:
+            ops = map(op_of, walk.all_nodes(model.proto))
+            rounds = any(op.quantisation or op.quantised for op in ops)
+            flags = "--lower --min-cosine 0.99" if rounds else "--lower"
             context.warn(
-                f"--lower would spell unsupported ops with others, and leave {count(fewer, 'part')} "
-                f"instead of {parts:,}"
+                f"{flags} would spell unsupported ops with others, "
+                f"and leave {count(fewer, 'part')} instead of {parts:,}"
             )
