@@ -9,7 +9,6 @@ from functools import cached_property
 from graphcut.errors import InputError
 from graphcut.ir import walk
 from graphcut.ir.draft import defined
-from graphcut.ir.draft import end_nodes as end_nodes
 from graphcut.ir.index import Index, node_label
 from graphcut.ir.model import Model
 from graphcut.ir.pins import take_pins

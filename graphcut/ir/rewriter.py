@@ -57,21 +57,21 @@ class Rewriter:
         return proto, {id(index): twin for index, twin in pairs}
 
     @property
-    def proto(self) -> pb.ModelProto:
+    def _proto(self) -> pb.ModelProto:
         return self._copy[0]
 
     @property
-    def graph(self) -> pb.GraphProto:
-        return self.proto.graph
+    def _graph(self) -> pb.GraphProto:
+        return self._proto.graph
 
-    def twin(self, index: Index | None) -> Graph:
+    def _twin(self, index: Index | None) -> Graph:
         is_main = index is None or index is self.source.index
-        return self.graph if is_main else self._copy[1][id(index)]
+        return self._graph if is_main else self._copy[1][id(index)]
 
     def _draft(self, graph: Index | None) -> Draft:
         graph = graph or self.source.index
         if id(graph) not in self._drafts:
-            self._drafts[id(graph)] = Draft(graph, self.twin(graph), self.fresh)
+            self._drafts[id(graph)] = Draft(graph, self._twin(graph), self.fresh)
         return self._drafts[id(graph)]
 
     @cached_property
@@ -86,11 +86,11 @@ class Rewriter:
     @cached_property
     def _functions(self) -> dict[int, pb.FunctionProto]:
         """The copy of the function that each graph is, or lies in."""
-        pairs = zip(self.source.function_indexes, self.proto.functions, strict=False)
+        pairs = zip(self.source.function_indexes, self._proto.functions, strict=False)
         return {id(graph): function for top, function in pairs for graph in top.graphs()}
 
     def _top(self, graph: Index | None) -> pb.ModelProto | pb.FunctionProto:
-        return self._functions.get(id(graph), self.proto)
+        return self._functions.get(id(graph), self._proto)
 
     @cached_property
     def _taken(self) -> set[str]:
@@ -182,7 +182,7 @@ class Rewriter:
     def edited(self, graph: Index) -> Graph:
         """Return a copy of a body or function as it is now. It takes no edits after this."""
         self._apply(list(graph.graphs()))
-        return walk.copied(self.twin(graph))
+        return walk.copied(self._twin(graph))
 
     def copy_of(self, node: Node) -> Node:
         """Return a copy of a node with the edits to it and to its bodies, which then take no more."""
@@ -239,15 +239,15 @@ class Rewriter:
                 for name in (written if outer else ())
                 if any(name in scope.ids and name not in scope.captured for scope in outer)
             }
-            if new_names and isinstance(body := self.twin(graph), pb.GraphProto):
+            if new_names and isinstance(body := self._twin(graph), pb.GraphProto):
                 walk.rename_values(body, new_names)
 
     def add_weight(self, weight: walk.Weight, graph: Index | None = None) -> None:
         """Store a weight under its name: a fresh one, or that of a removed node's output."""
-        twin, name = self.twin(graph), walk.weight_name(weight)
+        twin, name = self._twin(graph), walk.weight_name(weight)
         self._stored.add(name)
         # A function has no weights, and before IR 4 each would have to be an input.
-        if isinstance(twin, pb.FunctionProto) or self.proto.ir_version < 4:
+        if isinstance(twin, pb.FunctionProto) or self._proto.ir_version < 4:
             self.prepend(graph=graph).nodes.append(constant_node(weight))
         elif isinstance(weight, pb.TensorProto):
             twin.initializer.append(weight)
@@ -256,7 +256,7 @@ class Rewriter:
 
     def change_weights(self, weights: Iterable[pb.TensorProto], graph: Index | None = None) -> None:
         """Put other tensors in place of the dense weights of their names."""
-        twin, by_name = self.twin(graph), {tensor.name: tensor for tensor in weights}
+        twin, by_name = self._twin(graph), {tensor.name: tensor for tensor in weights}
         for old in twin.initializer if isinstance(twin, pb.GraphProto) else ():
             if new := by_name.get(old.name):
                 alike = (old.data_type, old.dims) == (new.data_type, new.dims)
@@ -265,18 +265,18 @@ class Rewriter:
                 old.CopyFrom(new)
 
     def remove_weights(self, names: Collection[str], graph: Index | None = None) -> None:
-        if names and isinstance(twin := self.twin(graph), pb.GraphProto):
+        if names and isinstance(twin := self._twin(graph), pb.GraphProto):
             walk.drop(twin.initializer, lambda tensor: tensor.name in names)
             walk.drop(twin.sparse_initializer, lambda sparse: sparse.values.name in names)
             self._draft(graph).dropped.update(names)
-            if self.source.proto.ir_version < 4 and twin is self.graph:
+            if self.source.proto.ir_version < 4 and twin is self._graph:
                 walk.drop(twin.input, lambda value: value.name in names)
 
     # The signature and declarations
 
     def set_inputs(self, values: Iterable[pb.ValueInfoProto], graph: Index | None = None) -> None:
         """What was known downstream of an input whose type changes is dropped."""
-        twin, values = self.twin(graph), list(map(walk.copied, values))
+        twin, values = self._twin(graph), list(map(walk.copied, values))
         assert isinstance(twin, pb.GraphProto)
         old = {value.name: value.type for value in twin.input}
         self._refined.update(old.keys() - {value.name for value in values})
@@ -288,14 +288,14 @@ class Rewriter:
         twin.input.extend(values)
 
     def set_outputs(self, values: Iterable[pb.ValueInfoProto], graph: Index | None = None) -> None:
-        twin, values = self.twin(graph), list(map(walk.copied, values))
+        twin, values = self._twin(graph), list(map(walk.copied, values))
         assert isinstance(twin, pb.GraphProto)
         del twin.output[:]
         twin.output.extend(values)
 
     def declare(self, values: Iterable[pb.ValueInfoProto], graph: Index | None = None) -> None:
         """State the types of inner values and outputs, in place of what was stated."""
-        twin, by_name = self.twin(graph), {value.name: value for value in values}
+        twin, by_name = self._twin(graph), {value.name: value for value in values}
         self._declared.update(by_name)
         stated = [*twin.value_info, *(twin.output if isinstance(twin, pb.GraphProto) else ())]
         for old in stated:
@@ -305,33 +305,33 @@ class Rewriter:
         twin.value_info.extend(value for name, value in by_name.items() if name not in have)
 
     def undeclare(self, names: Collection[str], graph: Index | None = None) -> None:
-        walk.drop(self.twin(graph).value_info, lambda value: value.name in names)
+        walk.drop(self._twin(graph).value_info, lambda value: value.name in names)
 
     # The model
 
     def set_control_edges(self, edges: Iterable[tuple[str, str]]) -> None:
         """Use these in place of the source's. They name the source's nodes, or new ones."""
         self._edges = list(edges)
-        store_control_edges(self.proto, self._edges)
+        store_control_edges(self._proto, self._edges)
 
     def set_metadata(self, key: str, value: str | None) -> None:
-        walk.drop(self.proto.metadata_props, lambda entry: entry.key == key)
+        walk.drop(self._proto.metadata_props, lambda entry: entry.key == key)
         if value is not None:
-            self.proto.metadata_props.add(key=key, value=value)
+            self._proto.metadata_props.add(key=key, value=value)
 
     def name_graph(self, name: str, graph: Index | None = None) -> None:
-        self.twin(graph).name = name
+        self._twin(graph).name = name
 
     def set_ir_version(self, version: int) -> None:
         """Before IR 4 a weight is listed as an input; later that would let it be overridden."""
-        if self.proto.ir_version < 4 <= version:
-            weights = set(walk.weight_names(self.graph))
-            walk.drop(self.graph.input, lambda value: value.name in weights)
-        self.proto.ir_version = version
+        if self._proto.ir_version < 4 <= version:
+            weights = set(walk.weight_names(self._graph))
+            walk.drop(self._graph.input, lambda value: value.name in weights)
+        self._proto.ir_version = version
 
     def set_opset(self, version: int | None, domain: str = "") -> None:
         """Set a domain's version, in functions too, or remove it. Later builders spell for it."""
-        for imports in (self.proto.opset_import, *(f.opset_import for f in self.proto.functions)):
+        for imports in (self._proto.opset_import, *(f.opset_import for f in self._proto.functions)):
             if version is None:
                 walk.drop(imports, lambda opset: walk.domain(opset.domain) == domain)
                 continue
@@ -343,7 +343,7 @@ class Rewriter:
 
     def remove_functions(self, keys: Collection[walk.FunctionKey]) -> None:
         _ = self._functions  # pairs them with their indexes while none is missing
-        walk.drop(self.proto.functions, lambda function: walk.function_key(function) in keys)
+        walk.drop(self._proto.functions, lambda function: walk.function_key(function) in keys)
 
     # Other graphs
 
@@ -354,7 +354,7 @@ class Rewriter:
         differing = {}
         for opset in opsets:
             domain = walk.domain(opset.domain)
-            for imports in (self.proto.opset_import, self._top(graph).opset_import):
+            for imports in (self._proto.opset_import, self._top(graph).opset_import):
                 ours = [o.version for o in imports if walk.domain(o.domain) == domain]
                 if not ours:
                     imports.append(opset)
@@ -368,15 +368,17 @@ class Rewriter:
         Return the new names of the functions that this model defines otherwise, for
         `functions.rename_calls`. A domain that both have keeps this model's version.
         """
-        self.set_ir_version(max(self.proto.ir_version, other.ir_version))
+        self.set_ir_version(max(self._proto.ir_version, other.ir_version))
         self.import_opsets(other.opset_import)
-        ours, theirs = walk.functions(self.proto), pb.ModelProto(functions=other.functions)
+        ours, theirs = walk.functions(self._proto), pb.ModelProto(functions=other.functions)
         taken, new_names = {name for _, name, _ in (*ours, *walk.functions(other))}, {}
         for key in redefined(walk.functions(theirs), ours):
             new_names[key] = walk.fresh(key[1], taken)
             taken.add(new_names[key])
         rename_functions(theirs, new_names)
-        self.proto.functions.extend(f for f in theirs.functions if walk.function_key(f) not in ours)
+        self._proto.functions.extend(
+            f for f in theirs.functions if walk.function_key(f) not in ours
+        )
         return new_names
 
     def import_graph(
@@ -409,7 +411,7 @@ class Rewriter:
         for weight in walk.weights(other).values():
             self.add_weight(weight, graph)
         self._draft(graph).described += [value for value in other.value_info if value.name in own]
-        if isinstance(twin := self.twin(graph), pb.GraphProto):
+        if isinstance(twin := self._twin(graph), pb.GraphProto):
             notes = other.quantization_annotation
             twin.quantization_annotation.extend(n for n in notes if n.tensor_name in own)
 
@@ -423,33 +425,28 @@ class Rewriter:
                 missing = (pb.OperatorSetIdProto(domain=d, version=1) for d in draft.domains)
                 self.import_opsets(missing, graph)
 
-    def finish(self, pins: Iterable[str] | None = None, same_values: bool = True) -> Model:
+    def finish(self, pins: Iterable[str] | None = None) -> Model:
         """Return the new model, with the source's pins unless others are given."""
         source = self.source
         if "_copy" not in vars(self):
             return source if pins is None else source.with_pins(pins)
-        pins, detached = list(source.pins if pins is None else pins), set[str]()
+        pins = list(source.pins if pins is None else pins)
+        changed, refined = self._changed, self._refined
         if self._drafts:
             self._apply(list(source.graphs()))
         if main := self._drafts and self._drafts.get(id(source.index)):
             edges = source.control_edges if self._edges is None else self._edges
-            store_control_edges(self.proto, moved_edges(edges, main))
+            store_control_edges(self._proto, moved_edges(edges, main))
             pins = [type(pin)(main.new_name(pin)) for pin in pins if pin not in main.unwritten]
-            detached = set(main.detached)
-        model = Model(
-            self.proto, tuple(pins), facts=FactStore(source.facts if same_values else None)
-        )
-        changed = {
-            name if not main else main.names.get(name, name) for name in self._changed - detached
-        }
-        refined = {name if not main else main.names.get(name, name) for name in self._refined}
+            # The nodes behind a detached input still get the type and shape that they did.
+            behind = {value.name for value in source.graph.input if value.name in main.detached}
+            changed = set(map(main.new_name, changed - behind))
+            refined = {main.names.get(name, name) for name in refined}
+        model = Model(self._proto, tuple(pins), facts=FactStore(source.facts))
         drop_declarations(model, dependents(model, changed) - self._declared)
         model.facts.stale.update(self._new, dependents(model, changed | refined))
         model.facts.rewritten.update(self._stored, *(d.rewritten for d in self._drafts.values()))
         return model
-
-    def keep_nodes(self, index: Index, order: Sequence[int]) -> None:
-        walk.keep(self.twin(index).node, order)
 
 
 def permuted(model: Model, order: Sequence[int]) -> Model:

@@ -171,7 +171,7 @@ def test_a_split_does_not_replace_its_own_input(cli):
 def test_a_result_that_fails_its_check_is_not_put_in_place(cli, monkeypatch):
     def spoil(self, model, context):
         edit = Rewriter(model)
-        edit.graph.node[-1].op_type = "ReduceMin"
+        edit.change(model.index.nodes[-1]).op_type = "ReduceMin"
         return Outcome(edit.finish(), None)
 
     Path("out.onnx").write_bytes(b"earlier")
@@ -184,7 +184,7 @@ def test_a_result_that_fails_its_check_is_not_put_in_place(cli, monkeypatch):
 def test_a_pass_that_breaks_the_graph_is_caught(cli, monkeypatch):
     def spoil(self, model, context):
         edit = Rewriter(model)
-        del edit.graph.node[0]
+        edit.remove(model.index.nodes[:1])
         return Outcome(edit.finish(), None)
 
     monkeypatch.setattr(sort.Sort, "apply", spoil)
