@@ -89,7 +89,7 @@ def _step(flow: Dataflow, region: Region, node: int) -> Step[Sliced]:
     own = region.members[node]
     tiling = own.tiling
     phase = planned_length(flow, own.inputs[0]) % tiling.halo.stride if tiling.phased else 0
-    return region.step(node)._replace(unpadded=tiling.pads is not None, phase=phase)
+    return region.steps[node]._replace(unpadded=tiling.pads is not None, phase=phase)
 
 
 def held_bytes(flow: Dataflow, values: frozenset[int]) -> int:
@@ -118,10 +118,8 @@ def _recomputable(flow: Dataflow, region: Region, sweep: Sweep) -> set[int]:
     computed: set[int] = set()
     inputs = {value for value, _ in region.inputs}
     for node in sweep.nodes:
-        own = region.members[node]
-        reads = {value for value, _ in own.inputs.values()}
+        reads, writes = region.values[node]
         given = {v for v in reads - computed if v not in inputs and not _is_held(flow, sweep, v)}
-        writes = {value for value, _ in own.outputs.values()}
         if given or not lost.isdisjoint(reads):
             lost.update(writes)
         computed.update(writes)
@@ -140,9 +138,8 @@ def _sweeps(region: Region, dropped: Sequence[set[int]]) -> list[Sweep]:
     for turn in range(region.turns):
         wanted = wanted_in(region, turn)
         turns.append(nodes := needed_for(region, wanted, stored))
-        steps = [region.step(node) for node in nodes]
-        writes.append({value for step in steps for value, _ in step.outputs})
-        reads.append(wanted.union(value for step in steps for value, _ in step.inputs))
+        writes.append(set[int]().union(*(region.values[node][1] for node in nodes)))
+        reads.append(wanted.union(*(region.values[node][0] for node in nodes)))
         stored = (stored | writes[-1]) - dropped[turn]
     inputs = {value for value, _ in region.inputs}
     sweeps, later = [], frozenset[int]()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from graphcut.analysis.costs import operation_count
 from graphcut.analysis.footprint import Footprint
@@ -39,6 +40,9 @@ class Dataflow:
         self.device = device
         self.index = index = buffers.index
         self.proved, self.sized, self.opset = proved, sized, opset
+        #: What is proved of a value, and its size as planned. The search asks for each many times.
+        self.fact, self.shape = cache(self._fact), cache(self._shape)
+        self.bytes, self.elements = cache(self._bytes), cache(self._elements)
         #: All nodes, in the order that is planned for.
         self.full_order = order
         self.constant = {index.ids[name] for name in weights if name in index.ids}
@@ -104,14 +108,17 @@ class Dataflow:
     def is_data(self, value: int) -> bool:
         return value not in self.constant and value not in self.roots
 
-    def fact(self, value: int) -> ValueFacts:
+    def _fact(self, value: int) -> ValueFacts:
         return self.proved.get(self.index.names[value], UNKNOWN)
 
-    def shape(self, value: int) -> tuple[int, ...] | None:
+    def _shape(self, value: int) -> tuple[int, ...] | None:
         return self.sized.get(self.index.names[value], UNKNOWN).shape
 
-    def bytes(self, value: int) -> int:
+    def _bytes(self, value: int) -> int:
         return self.sized.get(self.index.names[value], UNKNOWN).size or 0
+
+    def _elements(self, value: int) -> int:
+        return math.prod(self.shape(value) or ())
 
     def input(self, node: int, position: int) -> int:
         return self.index.ids[self.index.nodes[node].input[position]]

@@ -10,7 +10,7 @@ from graphcut.analysis.chunk.band_estimate import band_options
 from graphcut.analysis.chunk.banded import Banded, banded
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.fallback import fallback_of, is_writable
-from graphcut.analysis.chunk.overhead import COPY_TIME, NODE_TIME, cores, elements, time_per_trip
+from graphcut.analysis.chunk.overhead import CACHED_COPY_TIME, COPY_TIME, NODE_TIME, cache_gain, cores, elements, net_time, time_per_trip
 from graphcut.analysis.chunk.region import Region
 from graphcut.analysis.chunk.style import Form, Forms, Slicing, unrolls
 from graphcut.analysis.chunk.windowed import LoopPlan, Windowed, windowed
@@ -23,16 +23,17 @@ _TRIP_NODES, _PART_NODES = 4, 4
 _NESTED = ((1 / 2, 0.08), (1 / 4, 0.12))
 
 
-def slicings(flow: Dataflow, region: Region) -> Iterator[Slicing]:
+def slicings(flow: Dataflow, region: Region, bands: bool = True) -> Iterator[Slicing]:
     if plan := windowed(flow, region):
         yield plan
-    yield from banded(flow, region)
+    if bands:
+        yield from banded(flow, region)
 
 
 def spans_for(
-    flow: Dataflow, region: Region, style: Forms, penalty: float
+    flow: Dataflow, region: Region, style: Forms, penalty: float, bands: bool
 ) -> Iterator[Span[Slicing]]:
-    for slicing in slicings(flow, region):
+    for slicing in slicings(flow, region, bands):
         if not (forms := style.of(flow, slicing)):
             continue
         fallback = fallback_of(flow, slicing, forms, style)
@@ -132,7 +133,7 @@ def _options(
     results = [value for value, _ in loop.results]
     sizes, joined = list(map(flow.bytes, results)), elements(flow, results)
     copied = COPY_TIME * (elements(flow, (value for value, _ in loop.inputs)) + 2 * joined)
-    copied += 3 * elements(flow, (flow.input(node, 0) for node in loop.reductions))
+    copied += 3 * CACHED_COPY_TIME * elements(flow, (flow.input(node, 0) for node in loop.reductions))
     parts = sum(
         flow.bytes(flow.output(n, 0)) for n in loop.reductions if not region.members[n].outputs
     )
@@ -141,6 +142,7 @@ def _options(
     if form == "stacked":  # the Loop joins while it still holds its inputs, and more copies follow
         join = join_in_branch = live + 2 * sum(sizes)
         copied += 4 * COPY_TIME * joined
+    gain = cache_gain(flow, region) / region.turns
     total, lowest = loop.units + windows.spare, math.inf
     for core in cores(loop.units, (len(loop.nodes) + extra) * unrolls(form)):
         trips, margins = -(-loop.units // core), windows.margins(core)
@@ -153,7 +155,7 @@ def _options(
         nests = core == 1 and windows.exact and not unrolls(form)
         for left, more in ((1, 0), *(_NESTED if nests else ())):
             if (peak := int(max(held + body * left, join))) < lowest:
-                lowest, time = peak, added + more * sum(times.values())
+                lowest, time = peak, net_time(added + more * sum(times.values()), gain)
                 limit = int(peak - held) if more else 0
                 yield Option(peak, time, trips, core, max(peak, join_in_branch), limit)
         if held + body <= join:

@@ -9,10 +9,18 @@ from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.region import Region
 from graphcut.ir.ops import op_of
 
-#: Starting a node and waking its threads takes as long as reading this many elements.
-NODE_TIME = 6000
+#: Starting a node takes as long as reading this many elements. One that computes also shares its
+#: work among the threads, and waits for the slowest.
+NODE_TIME, _FORK_TIME = 4000, 12_000
 #: Copying an element of a whole tensor, and one of a slice, which is in the cache.
-COPY_TIME, CACHED_COPY_TIME = 2, 0.5
+COPY_TIME, CACHED_COPY_TIME = 1, 0.7
+#: Reading an element of a weight again, which mostly overlaps with the arithmetic.
+_REREAD_TIME = 0.4
+#: A tensor of more bytes does not stay in the cache. Its slices save this much for each element
+#: that is read or written.
+_CACHE, _CACHE_GAIN = 2 << 20, 0.2
+#: That gain depends on the machine, so at least this share of a plan's costs is counted.
+_LEAST_SHARE = 0.25
 #: The numbers of slices that are tried grow by this factor, up to the most.
 _TRIPS_STEP, _MOST_TRIPS = 1.3, 256
 #: Unrolling may write this many nodes for one region.
@@ -20,7 +28,7 @@ _MOST_UNROLLED = 6000
 
 
 def elements(flow: Dataflow, values: Iterable[int]) -> int:
-    return sum(math.prod(flow.shape(value) or ()) for value in values)
+    return sum(map(flow.elements, values))
 
 
 def time_per_trip(flow: Dataflow, region: Region, nodes: Iterable[int]) -> float:
@@ -30,8 +38,24 @@ def time_per_trip(flow: Dataflow, region: Region, nodes: Iterable[int]) -> float
         time += NODE_TIME
         if op_of(flow.index.nodes[node]).cost:
             sliced = {value for value, _ in region.members[node].inputs.values()}
-            time += elements(flow, (v for v in flow.index.dag.reads[node] if v not in sliced))
+            whole = (value for value in flow.index.dag.reads[node] if value not in sliced)
+            time += _FORK_TIME + _REREAD_TIME * elements(flow, whole)
     return time
+
+
+def cache_gain(flow: Dataflow, region: Region) -> float:
+    """Return the time saved by passing slices from node to node in the cache."""
+    tensors = (
+        value
+        for node, own in region.members.items()
+        if flow.time[node]
+        for value, _ in (*own.inputs.values(), *own.outputs.values())
+    )
+    return _CACHE_GAIN * elements(flow, (value for value in tensors if flow.bytes(value) > _CACHE))
+
+
+def net_time(costs: float, gain: float) -> float:
+    return max(costs - gain, costs * _LEAST_SHARE)
 
 
 def cores(units: int, unrolled_nodes: int) -> Iterator[int]:

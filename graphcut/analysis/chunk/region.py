@@ -58,10 +58,22 @@ class Region:
         """The members, and the other nodes that run between two turns."""
         return [*self.members, *(node for whole in self.whole[1:-1] for node in whole)]
 
-    def step(self, node: int) -> Step[Sliced]:
-        own, target = self.members[node], self.targets.get(node)
-        reads = [*own.inputs.values(), *([target.like] if target and target.like else [])]
-        return Step(reads, list(own.outputs.values()), own.tiling.halo)
+    @cached_property
+    def steps(self) -> Mapping[int, Step[Sliced]]:
+        steps = {}
+        for node, own in self.members.items():
+            target = self.targets.get(node)
+            reads = [*own.inputs.values(), *([target.like] if target and target.like else [])]
+            steps[node] = Step(reads, list(own.outputs.values()), own.tiling.halo)
+        return steps
+
+    @cached_property
+    def values(self) -> Mapping[int, tuple[set[int], set[int]]]:
+        """The sliced values that each member reads, and those that it writes."""
+        return {
+            node: ({value for value, _ in step.inputs}, {value for value, _ in step.outputs})
+            for node, step in self.steps.items()
+        }
 
     def generated(self, nodes: Sequence[int] | None = None) -> list[tuple[Sliced, Term]]:
         """Return the tensors whose whole length is given by a term and not by an input."""
@@ -176,13 +188,12 @@ def planned_units(flow: Dataflow, tensors: Sequence[Sliced], unit: int) -> int:
 def needed_for(region: Region, values: set[int], stored: set[int]) -> list[int]:
     """Return the members that compute `values`, in order, given those that are `stored`."""
     wanted, nodes = values - stored, []
-    for node, own in reversed(list(region.members.items())):
-        if any(value in wanted for value, _ in own.outputs.values()):
+    for node in reversed(list(region.members)):
+        reads, writes = region.values[node]
+        if not wanted.isdisjoint(writes):
             nodes.append(node)
-            reads = [value for value, _ in own.inputs.values()]
-            if target := region.targets.get(node):
-                reads += [*target.shape_reads, *(target.like[:1] if target.like else ())]
-            wanted.update(value for value in reads if value not in stored)
+            target = region.targets.get(node)
+            wanted |= reads.union(target.shape_reads if target else ()) - stored
     return nodes[::-1]
 
 

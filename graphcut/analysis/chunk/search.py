@@ -22,8 +22,10 @@ _DEEPEST = 64
 _SMALLEST = 16 * 1024
 #: An axis is followed from tensors of at least this share of the lowest peak sought.
 _SEED_SHARE = 1 / 8
-#: The nodes looked at in trying regions, at an effort of 1.
-_REGION_WORK = 250_000
+#: The total length of the stretches to try at an effort of 1, and of those also tried in bands.
+_REGION_WORK, _BAND_WORK = 200_000, 50_000
+#: Skip a stretch if more than this share of its peak is live at one of its ends.
+_LEAST_GAIN = 0.8
 #: Stretches of up to this many places start and end anywhere: the most that the work allows.
 _FINENESS = 32, 16, 11, 8, 6, 4
 #: Stretches of up to this many places are always tried, which takes linear time.
@@ -51,10 +53,16 @@ def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Sli
     axes = [(axis, _ends(flow, axis, places)) for axis in _axes(flow, floor)]
     penalty = sum(flow.time.values()) * _CROSSING
     stretches, cut_short = _stretches(axes, hot, _REGION_WORK * effort)
-    for axis, start, end in stretches:
+    coarse, _ = _stretches(axes, hot, _BAND_WORK * effort)
+    for_bands = {(id(axis), start, end) for axis, start, end in coarse}
+    distinct = {(id(axis), start, end): axis for axis, start, end in (*stretches, *coarse)}
+    for key, axis in distinct.items():
+        _, start, end = key
+        if max(flow.live[start], flow.live[end]) > max(flow.during[start:end]) * _LEAST_GAIN:
+            continue
         if region := region_of(flow, axis, start, end):
             crossings = len({layers[flow.place[node]] for node in region.members} - {""}) - 1
-            spans += spans_for(flow, region, style, max(crossings, 0) * penalty)
+            spans += spans_for(flow, region, style, max(crossings, 0) * penalty, key in for_bands)
     return sorted(spans, key=lambda span: span.start), cut_short
 
 

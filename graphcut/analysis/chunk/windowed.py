@@ -55,7 +55,7 @@ def windowed(flow: Dataflow, region: Region) -> Windowed | None:
 def _loop(flow: Dataflow, region: Region, turn: int) -> LoopPlan | None:
     members, reductions = region.members, region.reductions[turn]
     nodes = needed_for(region, wanted_in(region, turn), set())
-    steps = [region.step(node) for node in nodes]
+    steps = [region.steps[node] for node in nodes]
     steps += [Step([members[node].inputs[0]], (), POINTWISE) for node in reductions]
     if not steps:
         return None

@@ -20,9 +20,6 @@ from graphcut.plan.chunk.cover import Cover
 
 #: A measured peak within this factor of the plan's leaves too little to search for an order.
 _AS_PLANNED = 1.2
-#: The count of operations knows nothing of caches and page faults, from which slices gain. So it
-#: may predict this many times the added time that is allowed, and a measurement decides.
-_CACHE_CREDIT = 1.75
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,8 @@ class Chunking:
         return Proposal(TradeOff(plan.cover.peak, plans.added_share(plan.cover)), plan)
 
     def lowest(self, allowed: float) -> Proposal[ChunkPlan] | None:
-        measured = self._limits.pin and self._context.probe.may_measure
-        cover = self._chunker.plans.lowest(share := allowed * (_CACHE_CREDIT if measured else 1))
-        return self._proposal(ChunkPlan(cover, cover.peak, share))
+        cover = self._chunker.plans.lowest(allowed)
+        return self._proposal(ChunkPlan(cover, cover.peak, allowed))
 
     def within(self, limit: float) -> Proposal[ChunkPlan] | None:
         plans = self._chunker.plans
