@@ -76,7 +76,7 @@ def _options(
     once = {node for sweep in plan.sweeps for node in sweep.nodes}
     fixed = sum(work.fixed for work in works) - sum(flow.time[node] for node in once)
     fixed += COPY_TIME * elements(flow, results) * (1 if unrolled else 2)
-    gain = cache_gain(flow, region)
+    fixed = net_time(fixed, cache_gain(flow, region))
     per_band, lowest = sum(work.per_band for work in works), math.inf
     for core in cores(units, sum(work.nodes for work in works) * unrolled):
         layout = plan.bands.layout(core)
@@ -94,7 +94,7 @@ def _options(
         if peak < lowest:
             lowest = peak
             in_branch = max(int(peak), join_in_branch)
-            yield Option(int(peak), net_time(fixed + per_band * count, gain), count, core, in_branch)
+            yield Option(int(peak), fixed + per_band * count, count, core, in_branch)
         if peak <= join or core == 1:
             return
 

@@ -11,7 +11,7 @@ from graphcut.analysis.chunk.banded import Banded, banded
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.fallback import fallback_of, is_writable
 from graphcut.analysis.chunk.overhead import CACHED_COPY_TIME, COPY_TIME, NODE_TIME, cache_gain, cores, elements, net_time, time_per_trip
-from graphcut.analysis.chunk.region import Region
+from graphcut.analysis.chunk.region import Region, in_order
 from graphcut.analysis.chunk.style import Form, Forms, Slicing, unrolls
 from graphcut.analysis.chunk.windowed import LoopPlan, Windowed, windowed
 from graphcut.plan.chunk.cover import Option, Span
@@ -85,29 +85,34 @@ def _window_options(
     return floor, loops
 
 
-def _body_peaks(flow: Dataflow, loop: LoopPlan) -> dict[int, int]:
+def _body_peaks(flow: Dataflow, region: Region, loop: LoopPlan) -> dict[int, int]:
     """Return the peak of each level of a trip whose window is the whole."""
-    problem, order = flow.problem, [*loop.nodes, *loop.reductions]
+    problem, order = flow.problem, in_order(flow, region, loop.nodes, loop.reductions)
     step_of = {node: step for step, node in enumerate(order)}
+    level_of = dict(zip([*loop.nodes, *loop.reductions], loop.windows.levels, strict=True))
     kept = {value for value, _ in loop.results}
     own = {buffer for node in loop.nodes for buffer in problem.makes[node]} - kept
     freed_by = {b: node for b, node in last_users(problem, order).items() if b in own}
-    change = [0] * (len(order) + 1)  # in the bytes of the inputs' slices
+    change = [0] * (len(order) + 1)  # in the bytes that the simulation does not see
     for value, _ in loop.inputs:
         steps = [step_of[node] for node in flow.index.dag.readers[value] if node in step_of]
         if steps:
             change[min(steps)] += flow.bytes(value)
             change[max(steps) + 1] -= flow.bytes(value)
-    timeline = [during for during, _ in simulate(problem, loop.nodes, freed_by)]
-    # A part of a reduction crops its input, and may centre and square it.
     for node in loop.reductions:
-        timeline.append(3 * flow.bytes(flow.input(node, 0)))
+        scratch = flow.bytes(flow.input(node, 0)) * _part_copies(region, loop, node)
+        change[step_of[node]] += scratch - problem.allocations[node]
+        change[step_of[node] + 1] -= scratch
     peaks: dict[int, int] = {}
-    for during, cut, level in zip(
-        timeline, itertools.accumulate(change), loop.windows.levels, strict=False
-    ):
-        peaks[level] = max(peaks.get(level, 0), during + cut)
+    timeline = simulate(problem, order, freed_by)
+    for node, (during, _), more in zip(order, timeline, itertools.accumulate(change), strict=False):
+        peaks[level_of[node]] = max(peaks.get(level_of[node], 0), during + more)
     return peaks
+
+
+def _part_copies(region: Region, loop: LoopPlan, node: int) -> int:
+    """A reduction crops its input's halo, and a variance also centres and squares it."""
+    return (not loop.windows.exact) + 2 * bool(region.members[node].outputs)
 
 
 def _options(
@@ -123,7 +128,7 @@ def _options(
 
     A trip's memory is taken to be in proportion to its window.
     """
-    windows, peaks = loop.windows, _body_peaks(flow, loop)
+    windows, peaks = loop.windows, _body_peaks(flow, region, loop)
     times = dict.fromkeys(windows.levels, 0.0)
     for node, level in zip(loop.nodes, windows.levels, strict=False):
         times[level] += flow.time[node]
@@ -132,8 +137,10 @@ def _options(
     per_trip = time_per_trip(flow, region, loop.nodes) + NODE_TIME * extra
     results = [value for value, _ in loop.results]
     sizes, joined = list(map(flow.bytes, results)), elements(flow, results)
-    copied = COPY_TIME * (elements(flow, (value for value, _ in loop.inputs)) + 2 * joined)
-    copied += 3 * CACHED_COPY_TIME * elements(flow, (flow.input(node, 0) for node in loop.reductions))
+    copied: float = COPY_TIME * (elements(flow, (value for value, _ in loop.inputs)) + 2 * joined)
+    for node in loop.reductions:
+        count = flow.elements(flow.input(node, 0))
+        copied += CACHED_COPY_TIME * count * _part_copies(region, loop, node)
     parts = sum(
         flow.bytes(flow.output(n, 0)) for n in loop.reductions if not region.members[n].outputs
     )
@@ -149,13 +156,14 @@ def _options(
         halos = {level: windows.spare + sum(margins[level]) / windows.unit for level in times}
         body = max(peak * min((core + halos[level]) / total, 1) for level, peak in peaks.items())
         held = live + sum(sizes) * (1 - 1 / trips) + 2 * parts * trips
-        added = repeated + copied + per_trip * trips
+        added = repeated + copied
         # The first and the last window lack one margin.
         added += sum(time * (trips - 1) * halos[level] / total for level, time in times.items())
+        added = net_time(added, gain) + per_trip * trips
         nests = core == 1 and windows.exact and not unrolls(form)
         for left, more in ((1, 0), *(_NESTED if nests else ())):
             if (peak := int(max(held + body * left, join))) < lowest:
-                lowest, time = peak, net_time(added + more * sum(times.values()), gain)
+                lowest, time = peak, added + more * sum(times.values())
                 limit = int(peak - held) if more else 0
                 yield Option(peak, time, trips, core, max(peak, join_in_branch), limit)
         if held + body <= join:

@@ -19,8 +19,8 @@ _REREAD_TIME = 0.4
 #: A tensor of more bytes does not stay in the cache. Its slices save this much for each element
 #: that is read or written.
 _CACHE, _CACHE_GAIN = 2 << 20, 0.2
-#: That gain depends on the machine, so at least this share of a plan's costs is counted.
-_LEAST_SHARE = 0.25
+#: That gain depends on the machine, so at least this share of the copies and halos is counted.
+_LEAST_SHARE = 0.1
 #: The numbers of slices that are tried grow by this factor, up to the most.
 _TRIPS_STEP, _MOST_TRIPS = 1.3, 256
 #: Unrolling may write this many nodes for one region.

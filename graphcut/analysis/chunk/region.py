@@ -201,3 +201,14 @@ def wanted_in(region: Region, turn: int) -> set[int]:
     """Return the values that a turn reduces or joins."""
     reduced = {region.members[node].inputs[0][0] for node in region.reductions[turn]}
     return reduced.union(value for value, _ in region.results if turn == region.turns - 1)
+
+
+def in_order(
+    flow: Dataflow, region: Region, nodes: Sequence[int], reductions: Sequence[int]
+) -> list[int]:
+    """Return the nodes of a turn, each followed by the reductions of its outputs."""
+    after: dict[int, list[int]] = {node: [] for node in (-1, *nodes)}
+    for node in reductions:
+        writer = flow.dag.producer[region.members[node].inputs[0][0]]
+        after[writer if writer in after else -1].append(node)
+    return [each for node, own in after.items() for each in (node, *own)][1:]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.analysis.chunk.region import in_order
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -81,7 +82,7 @@ def band_writer(
             for n in range(count)
         ]
         shared.done.update(plan.sweeps[turn].nodes)
-        outside.finish_reductions(turn, join(outside, trips))
+        outside.finish_reductions(join(outside, trips))
 
     def looped(turn: int) -> None:
         flow, spare = outside.flow, math.maximum(rest, 0)
@@ -92,9 +93,9 @@ def band_writer(
         for (value, label), piece in zip(plan.region.results, trip.results, strict=True):
             name = flow.index.names[value]
             joins.in_sequence(loop, joins.Joined(name, flow.fact(value), label.axis, piece))
-        stacked = stack_parts(trip, loop, turn)
+        stacked = stack_parts(trip, loop)
         outside.loops[turn] = loop.finish(math.name(count))
-        outside.finish_reductions(turn, stacked)
+        outside.finish_reductions(stacked)
 
     return unrolled if unrolls(form) else looped
 
@@ -117,15 +118,17 @@ class BandTrip(Trip):
         self._windows: dict[Buffer, str] = {}
         #: The node that is being written.
         self._node = -1
-        for node in self._plan.sweeps[turn].nodes:
+        reductions = region.reductions[turn]
+        for node in in_order(self.flow, region, self._plan.sweeps[turn].nodes, reductions):
             self._node = node
-            self._compute(node)
-        for node in region.reductions[turn]:
-            self.reduce(node, self._band(self.members[node].inputs[0]))
+            if node in reductions:
+                self.reduce(node, self._band(self.members[node].inputs[0]))
+            else:
+                self._compute(node)
         if turn == region.turns - 1:
             self.results = list(map(self._band, region.results))
         if not loop:
-            self.outside.pins.extend([*(p for parts in self.parts for p in parts), *self.results])
+            self.outside.pins.extend([*(p for parts in self.parts.values() for p in parts), *self.results])
 
     def _band(self, tensor: Sliced) -> str:
         if tensor in self._plan.region.inputs:

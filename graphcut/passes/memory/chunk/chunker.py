@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,20 +24,20 @@ from graphcut.ir.rewriter import Rewriter, permuted
 from graphcut.measure.probe import Probe
 from graphcut.passes.memory.chunk.write import CoverWriter, scope_of
 from graphcut.passes.memory.report import SlicedRegion
-from graphcut.passes.pin import unpinned
+from graphcut.passes.pin import unpinned, without_copying_pins
 from graphcut.passes.respell.respell import respell
 from graphcut.plan.chunk.cover import Cover, Span, cheapest, front
 from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import file_order
 
-#: Time is spent at this rate: all that is allowed must lower the peak so many times.
+#: The exchange rate of time for memory: using all the time allowed must lower the peak this much.
 _WORTH_ALL_TIME = 1.6
-#: Loops cross numbered layers only for a peak this many times lower. Within their layers, they
-#: leave the model as easy to split and to bisect as it was.
-_WORTH_CROSSING = 1.6
+#: Loops cross numbered layers only if that is this much better, at that rate. Within their layers,
+#: they leave the model as easy to split and to bisect as it was.
+_WORTH_CROSSING = 1.3
 #: Functions are inlined, to be sliced, if one call takes this share of the peak.
 _WORTH_INLINING = 0.1
-#: The search for an order gets this share of the effort, as the regions change it anyway.
+#: The share of the effort for the initial order. Slicing changes that order anyway.
 _ORDER_EFFORT = 0.1
 
 
@@ -67,8 +68,8 @@ class GraphPlans:
         return self._fronts[1]
 
     def lowest(self, share: float) -> Cover[Slicing]:
-        """Return the cover with the lowest peak that adds at most `share` of the time. The last
-        few bytes cost the most time, and are left: see `_WORTH_ALL_TIME`."""
+        """Return the cover with the lowest peak that adds at most `share` of the time. A gain
+        that is small for its time is left out: see `_WORTH_ALL_TIME`."""
 
         def merit(cover: Cover[Slicing]) -> float:
             return float(cover.peak * _WORTH_ALL_TIME ** (self.added_share(cover) / share))
@@ -77,7 +78,7 @@ class GraphPlans:
             min((c for c in covers if self.added_share(c) <= share), key=merit)
             for covers in self._fronts
         )
-        return crossing if apart.peak > crossing.peak * _WORTH_CROSSING else apart
+        return crossing if merit(apart) > merit(crossing) * _WORTH_CROSSING else apart
 
     def within(self, limit: float) -> Cover[Slicing] | None:
         """Return the quickest cover whose peak is within `limit`."""
@@ -104,6 +105,22 @@ class _Graph:
     #: The label of the node that it is a body of, and the first output of that.
     owner: str = ""
     key: str = ""
+
+
+class _Choice(NamedTuple):
+    """A cover of one graph, with the bytes in use outside that graph and its owner's label."""
+
+    plans: GraphPlans
+    cover: Cover[Slicing]
+    held: float
+    owner: str
+
+
+class _Body(NamedTuple):
+    """A body to slice: the bytes in use outside it, and whether it is of a Loop that was added."""
+
+    held: float
+    is_new: bool
 
 
 class Chunker:
@@ -177,35 +194,37 @@ class Chunker:
     def write(self, cover: Cover[Slicing], limit: float, share: float) -> Chunked:
         """Write a cover of the main graph. Then chunk the bodies, level by level, to within `limit`
         or else as far as `share` of their time allows."""
-        model, regions = self._model, list[SlicedRegion]()
-        #: Each graph of this level, its cover, and the bytes in use outside it.
-        level = [(self.plans, cover, 0.0, "")]
-        pins: list[str] = []
+        model, regions, pins = self._model, list[SlicedRegion](), list[str]()
+        level = [_Choice(self.plans, cover, 0, "")]
         peak, added = 0.0, self.plans.added_share(cover)
         while level:
-            edit, outside = Rewriter(model), dict[str, float]()
+            edit, bodies = Rewriter(model), dict[str, _Body]()
             for plans, chosen, held, owner in level:
                 peak = max(peak, held + chosen.peak)
-                outside |= {key: held + live for key, live in _around_bodies(plans.flow).items()}
-                if chosen.chosen:
-                    regions += self._described(plans.flow, chosen, owner)
-                    writer = CoverWriter(edit, plans.flow, chosen, self._style, self._pin)
-                    writer.write()
-                    pins += writer.pins
-                    for key, option in writer.loops.items():
-                        if option.body_limit:
-                            outside[key] = held + option.peak - option.body_limit
+                for key, live in _around_bodies(plans.flow).items():
+                    bodies[key] = _Body(held + live, is_new=False)
+                if not chosen.chosen:
+                    continue
+                regions += self._described(plans.flow, chosen, owner)
+                writer = CoverWriter(edit, plans.flow, chosen, self._style, self._pin)
+                writer.write()
+                pins += writer.pins
+                for key, option in writer.loops.items():
+                    if option.body_limit:
+                        bodies[key] = _Body(held + option.peak - option.body_limit, is_new=True)
             if (written := edit.finish()) is not model:
                 model = self._ordered(written)
-            level = []
-            for graph in self._graphs(model) if outside else ():
-                if graph.key in outside:
-                    plans, held = self._plans(graph), outside[graph.key]
-                    chosen = plans.within(limit - held) or plans.lowest(share)
-                    level.append((plans, chosen, held, graph.owner))
-            added += max((plans.added_share(chosen) for plans, chosen, _, _ in level), default=0)
+            level, shares = [], [0.0]
+            for graph in self._graphs(model) if bodies else ():
+                if body := bodies.get(graph.key):
+                    plans = self._plans(graph)
+                    chosen = plans.within(limit - body.held) or plans.lowest(share)
+                    level.append(_Choice(plans, chosen, body.held, graph.owner))
+                    if not body.is_new:  # a new Loop's option has counted that time
+                        shares.append(plans.added_share(chosen))
+            added += max(shares)
         model = self._respelt.restored(model.with_pins(pins) if pins else model)
-        return Chunked(model, int(peak), added, regions)
+        return Chunked(without_copying_pins(model, self._probe), int(peak), added, regions)
 
     def _ordered(self, model: Model) -> Model:
         """Sort every graph, so that a runtime comes closest to the order that its nodes are in."""

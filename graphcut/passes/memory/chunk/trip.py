@@ -69,10 +69,10 @@ class Outside:
         assert least is not None
         return least
 
-    def finish_reductions(self, turn: int, stacked: Sequence[Sequence[str]]) -> None:
-        """Combine the stacked parts of each reduction of a turn."""
+    def finish_reductions(self, stacked: Mapping[int, Sequence[str]]) -> None:
+        """Combine the stacked parts of each reduction."""
         builder = self.math.builder
-        for number, parts in zip(self.region.reductions[turn], stacked, strict=True):
+        for number, parts in stacked.items():
             own, node = self.region.members[number], self.flow.index.nodes[number]
             data = self.flow.fact(own.inputs[0][0])
             assert own.tiling.reduction
@@ -103,7 +103,7 @@ class Trip(ABC):
         self.value_info = loop.value_info if loop else outside.value_info
         #: The slices of the results, and the parts of each reduction.
         self.results: list[str] = []
-        self.parts: list[list[str]] = []
+        self.parts: dict[int, list[str]] = {}
         self._named: set[int] = set()
 
     @abstractmethod
@@ -167,7 +167,7 @@ class Trip(ABC):
         (value, label), how = own.inputs[0], own.tiling.reduction
         assert how
         element = self.flow.fact(value).element
-        self.parts.append(reduction.parts(self.builder, how, core, element, label.axis))
+        self.parts[number] = reduction.parts(self.builder, how, core, element, label.axis)
 
     def _write_causal_mask(self, number: int, node: pb.NodeProto, offset: Int) -> None:
         """Give an Attention, whose queries start at `offset`, a mask in place of `is_causal`."""
@@ -214,7 +214,7 @@ class Trip(ABC):
         return (math if varies else self.bounds).shape(sizes)
 
 
-def join(outside: Outside, trips: Sequence[Trip]) -> list[list[str]]:
+def join(outside: Outside, trips: Sequence[Trip]) -> dict[int, list[str]]:
     """Join the results of unrolled trips. Return the stacked parts of each reduction."""
     builder, names = outside.math.builder, outside.flow.index.names
     for at, (value, label) in enumerate(outside.region.results if trips[0].results else ()):
@@ -225,14 +225,16 @@ def join(outside: Outside, trips: Sequence[Trip]) -> list[list[str]]:
         rows = [builder.with_axes("Unsqueeze", part, [0]) for part in parts]
         return builder.add("Concat", *rows, axis=0)
 
-    of_nodes = zip(*(trip.parts for trip in trips), strict=True)
-    return [list(map(stack, zip(*of_node, strict=True))) for of_node in of_nodes]
+    return {
+        number: list(map(stack, zip(*(trip.parts[number] for trip in trips), strict=True)))
+        for number in trips[0].parts
+    }
 
 
-def stack_parts(trip: Trip, loop: LoopNode, turn: int) -> list[list[str]]:
+def stack_parts(trip: Trip, loop: LoopNode) -> dict[int, list[str]]:
     """Return the parts of each reduction, which `loop` stacks."""
-    flow, stacked = trip.flow, []
-    for number, parts in zip(trip.outside.region.reductions[turn], trip.parts, strict=True):
+    flow, stacked = trip.flow, {}
+    for number, parts in trip.parts.items():
         element = reduction.wide(flow.fact(flow.input(number, 0)).element)
-        stacked.append([loop.stack(part, element) for part in parts])
+        stacked[number] = [loop.stack(part, element) for part in parts]
     return stacked

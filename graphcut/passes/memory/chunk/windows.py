@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.analysis.chunk.region import in_order
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -63,12 +64,12 @@ def write_windows(
         even = math.maximum(math.divide_up(units, count), 1)
         division = Division(units, count, margins, gathering, core=even)
         stacked = _looped(outside, plan, division, turn, suffix, form)
-    outside.finish_reductions(turn, stacked)
+    outside.finish_reductions(stacked)
 
 
 def _looped(
     outside: Outside, plan: LoopPlan, division: Division, turn: int, suffix: str, form: Form
-) -> list[list[str]]:
+) -> dict[int, list[str]]:
     flow, math = outside.flow, outside.math
     loop, numbers = joins.LoopNode(math.builder), math.trip_numbers(division.trips)
     trip = WindowTrip(outside, plan, division, loop, numbers, suffix)
@@ -81,7 +82,7 @@ def _looped(
             length = math.multiply(division.core, plan.windows.unit // int(label.pitch))
             start = trip.now(math.multiply(numbers, length))
             joins.stacked(loop, result, trip.math, start, length)
-    stacked = stack_parts(trip, loop, turn)
+    stacked = stack_parts(trip, loop)
     outside.loops[turn] = loop.finish(math.name(division.trips))
     return stacked
 
@@ -113,13 +114,14 @@ class WindowTrip(Trip):
         self._latest: dict[int, str] = {}
         #: The window of the node that is being written.
         self._window: Extent = None
-        for node, windows in self._windows().items():
-            for window in windows:
+        windows = self._windows()
+        for node in in_order(self.flow, outside.region, plan.nodes, plan.reductions):
+            if node in plan.reductions:
+                self.reduce(node, self._get(self.members[node].inputs[0], None))
+            for window in windows.get(node, ()):
                 self._window = window
                 self._compute(node)
         self.results = [self._get(tensor, None) for tensor in plan.results]
-        for node in plan.reductions:
-            self.reduce(node, self._get(self.members[node].inputs[0], None))
 
     def _windows(self) -> dict[int, list[Extent]]:
         """Return the windows that each node runs on.
@@ -138,7 +140,7 @@ class WindowTrip(Trip):
             found[node] = [*folded] or [division.margins[level] if overlaps else None]
             for tensor in own.inputs.values():
                 wanted[tensor].update(dict.fromkeys(found[node]))
-        return dict(reversed(found.items()))
+        return found
 
     def _compute(self, number: int) -> None:
         own = self.members[number]
