@@ -11,7 +11,7 @@ from graphcut.analysis.chunk.region import Region
 from graphcut.analysis.chunk.style import Form, Forms, Slicing, unrolls
 from graphcut.ir import walk
 
-_OPS = frozenset({"If", "Cast", "Equal", "Gather", "Greater", "Shape"})
+_OPS = frozenset({"If", "Where", "Equal", "Gather", "Greater", "Shape"})
 #: A session holds the weights of 2-D convolutions once for each branch. An optional fallback may
 #: add this share of the region's whole peak.
 _MOST_WEIGHTS = 0.1

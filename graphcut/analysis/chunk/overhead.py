@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.1
 #: The numbers of slices that are tried grow by this factor, up to the most.
 _TRIPS_STEP, _MOST_TRIPS = 1.3, 256
 #: Unrolling may write this many nodes for one region.
-_MOST_UNROLLED = 6000
+_MOST_UNROLLED = 9000
 
 
 def elements(flow: Dataflow, values: Iterable[int]) -> int:

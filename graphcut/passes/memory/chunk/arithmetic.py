@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Sequence
 
 from graphcut.ir.builder import Builder, Vector
-from graphcut.ir.proto import pb
 
 #: A number, or the name of an int64 vector of one element.
 Int = int | str
@@ -82,7 +81,8 @@ class Arithmetic:
     def _flag(self, op_type: str, now: Callable[[int, int], bool], left: Int, right: Int) -> Int:
         if isinstance(left, int) and isinstance(right, int):
             return int(now(left, right))
-        return self._node("Cast", self._node(op_type, left, right), to=pb.TensorProto.INT64)
+        # WebGPU would take a Cast, and its result would have to be downloaded.
+        return self._node("Where", self._node(op_type, left, right), 1, 0)
 
     def choose(self, flag: Int, chosen: Int, other: Int) -> Int:
         """Return `chosen` where `flag` is 1, and `other` where it is 0."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from graphcut import progress
@@ -31,10 +31,10 @@ from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import file_order
 
 #: The exchange rate of time for memory: using all the time allowed must lower the peak this much.
-_WORTH_ALL_TIME = 1.6
-#: Loops cross numbered layers only if that is this much better, at that rate. Within their layers,
-#: they leave the model as easy to split and to bisect as it was.
-_WORTH_CROSSING = 1.3
+_WORTH_ALL_TIME = 1.12
+#: Slices that stay within numbered layers leave the model as easy to split and to bisect as it was.
+#: If they lower the peak by the first factor, crossing layers must lower it by the second as well.
+_GOOD_WITHIN_LAYERS, _WORTH_CROSSING = 2, 1.6
 #: Functions are inlined, to be sliced, if one call takes this share of the peak.
 _WORTH_INLINING = 0.1
 #: The share of the effort for the initial order. Slicing changes that order anyway.
@@ -49,6 +49,7 @@ class GraphPlans:
     spans: Sequence[Span[Slicing]]
     #: Whether long regions were not looked at, for lack of time.
     cut_short: bool
+    style: Forms
 
     @cached_property
     def _fronts(self) -> list[list[Cover[Slicing]]]:
@@ -78,7 +79,8 @@ class GraphPlans:
             min((c for c in covers if self.added_share(c) <= share), key=merit)
             for covers in self._fronts
         )
-        return crossing if merit(apart) > merit(crossing) * _WORTH_CROSSING else apart
+        worth = _WORTH_CROSSING if apart.peak * _GOOD_WITHIN_LAYERS <= self.whole.peak else 1
+        return crossing if merit(apart) > merit(crossing) * worth else apart
 
     def within(self, limit: float) -> Cover[Slicing] | None:
         """Return the quickest cover whose peak is within `limit`."""
@@ -137,7 +139,7 @@ class Chunker:
         self._respelt = respell(model, probe.sized(model), style.forbidden, not style.device)
         model = self._respelt.model
         self._model = permuted(model, model.index.order)
-        self.plans = self._plans(next(self._graphs(self._model)))
+        self.plans = self._plans(next(self._graphs(self._model)), style)
 
     def _peaks_in_a_call(self, model: Model) -> bool:
         """Say whether a local function holds much of the peak. onnxruntime inlines it anyway."""
@@ -174,7 +176,7 @@ class Chunker:
                         owner = index.label(number), walk.first_output(node)
                         queue.append(_Graph(buffers, proved, sized_inside, own, *owner))
 
-    def _plans(self, graph: _Graph) -> GraphPlans:
+    def _plans(self, graph: _Graph, style: Forms) -> GraphPlans:
         progress.step("finding regions to slice")
         order = graph.buffers.index.order
         if self._reorder:
@@ -189,13 +191,15 @@ class Chunker:
             graph.weights,
             self._style.device,
         )
-        return GraphPlans(flow, *spans_of(flow, self._style, self._effort))
+        return GraphPlans(flow, *spans_of(flow, style, self._effort), style)
 
     def write(self, cover: Cover[Slicing], limit: float, share: float) -> Chunked:
         """Write a cover of the main graph. Then chunk the bodies, level by level, to within `limit`
         or else as far as `share` of their time allows."""
         model, regions, pins = self._model, list[SlicedRegion](), list[str]()
         level = [_Choice(self.plans, cover, 0, "")]
+        # Small inputs have been told apart before a new Loop, so its body needs no If.
+        inner = replace(self._style, forbidden=self._style.forbidden | {"If"})
         peak, added = 0.0, self.plans.added_share(cover)
         while level:
             edit, bodies = Rewriter(model), dict[str, _Body]()
@@ -205,56 +209,59 @@ class Chunker:
                     bodies[key] = _Body(held + live, is_new=False)
                 if not chosen.chosen:
                     continue
-                regions += self._described(plans.flow, chosen, owner)
-                writer = CoverWriter(edit, plans.flow, chosen, self._style, self._pin)
+                regions += _described(plans, chosen, owner)
+                writer = CoverWriter(edit, plans.flow, chosen, plans.style, self._pin)
                 writer.write()
                 pins += writer.pins
                 for key, option in writer.loops.items():
                     if option.body_limit:
                         bodies[key] = _Body(held + option.peak - option.body_limit, is_new=True)
             if (written := edit.finish()) is not model:
-                model = self._ordered(written)
+                model = _sorted(written, for_onnxruntime=False)
             level, shares = [], [0.0]
             for graph in self._graphs(model) if bodies else ():
                 if body := bodies.get(graph.key):
-                    plans = self._plans(graph)
+                    plans = self._plans(graph, inner if body.is_new else self._style)
                     chosen = plans.within(limit - body.held) or plans.lowest(share)
                     level.append(_Choice(plans, chosen, body.held, graph.owner))
                     if not body.is_new:  # a new Loop's option has counted that time
                         shares.append(plans.added_share(chosen))
             added += max(shares)
+        model = _sorted(model, self._pin) if regions else model
         model = self._respelt.restored(model.with_pins(pins) if pins else model)
         return Chunked(without_copying_pins(model, self._probe), int(peak), added, regions)
 
-    def _ordered(self, model: Model) -> Model:
-        """Sort every graph, so that a runtime comes closest to the order that its nodes are in."""
-        edit = Rewriter(model)
-        for graph in model.index.graphs():
-            edit.arrange(file_order(graph.dag, graph.order) if self._pin else graph.order, graph)
-        return edit.finish()
 
-    def _described(
-        self, flow: Dataflow, cover: Cover[Slicing], owner: str
-    ) -> Iterator[SlicedRegion]:
-        for span, options in cover.chosen:
-            assert span.region
-            region, forms = span.region.region, self._style.of(flow, span.region)
-            nodes = list(region.members)
-            tensors = (tensor for own in region.members.values() for tensor in own.outputs.values())
-            value, label = max(tensors, key=lambda tensor: flow.bytes(tensor[0]))
-            yield SlicedRegion(
-                scope="/".join(scope_of(flow, region)),
-                inside=owner or None,
-                first_node=flow.index.label(nodes[0]),
-                last_node=flow.index.label(nodes[-1]),
-                nodes=len(nodes),
-                tensor=flow.index.names[value],
-                tensor_bytes=flow.bytes(value),
-                axis=label.axis,
-                slices=options[-1].trips,
-                passes=region.turns,
-                unrolled=any(map(unrolls, forms or ())),
-            )
+
+def _described(plans: GraphPlans, cover: Cover[Slicing], owner: str) -> Iterator[SlicedRegion]:
+    flow = plans.flow
+    for span, options in cover.chosen:
+        assert span.region
+        region, forms = span.region.region, plans.style.of(flow, span.region)
+        nodes = list(region.members)
+        tensors = (tensor for own in region.members.values() for tensor in own.outputs.values())
+        value, label = max(tensors, key=lambda tensor: flow.bytes(tensor[0]))
+        yield SlicedRegion(
+            scope="/".join(scope_of(flow, region)),
+            inside=owner or None,
+            first_node=flow.index.label(nodes[0]),
+            last_node=flow.index.label(nodes[-1]),
+            nodes=len(nodes),
+            tensor=flow.index.names[value],
+            tensor_bytes=flow.bytes(value),
+            axis=label.axis,
+            slices=options[-1].trips,
+            passes=region.turns,
+            unrolled=any(map(unrolls, forms or ())),
+        )
+
+
+def _sorted(model: Model, for_onnxruntime: bool) -> Model:
+    """Sort every graph, so that a runtime comes closest to the order that its nodes are in."""
+    edit = Rewriter(model)
+    for graph in model.index.graphs():
+        edit.arrange(file_order(graph.dag, graph.order) if for_onnxruntime else graph.order, graph)
+    return edit.finish()
 
 
 def _around_bodies(flow: Dataflow) -> Mapping[str, int]:

@@ -283,6 +283,9 @@ class CoverWriter:
         stated = {value.name for value in flow.index.owner.value_info}
         wholes = [name for name in (*kept, *joined) if flow.index.ids[name] not in flow.returned]
         self._edit.declare(self._declarations(wholes, set(joined) - stated), flow.index)
+        # A Softmax works in place only if its output has the same names for its sizes.
+        softmaxes = (node for node in flow.index.nodes if walk.is_op(node, "Softmax"))
+        self._edit.undeclare({node.output[0] for node in softmaxes} - set(joined), flow.index)
 
 
 def _shortest(slicing: Slicing, options: Sequence[Option], forms: Sequence[Form]) -> float:
