@@ -14,8 +14,8 @@ from graphcut.analysis.chunk.overhead import (
     NODE_TIME,
     cache_gain,
     cores,
-    net_time,
     elements,
+    net_time,
     time_per_trip,
 )
 from graphcut.analysis.chunk.region import planned_length

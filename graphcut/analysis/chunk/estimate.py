@@ -10,7 +10,16 @@ from graphcut.analysis.chunk.band_estimate import band_options
 from graphcut.analysis.chunk.banded import Banded, banded
 from graphcut.analysis.chunk.dataflow import Dataflow
 from graphcut.analysis.chunk.fallback import fallback_of, is_writable
-from graphcut.analysis.chunk.overhead import CACHED_COPY_TIME, COPY_TIME, NODE_TIME, cache_gain, cores, elements, net_time, time_per_trip
+from graphcut.analysis.chunk.overhead import (
+    CACHED_COPY_TIME,
+    COPY_TIME,
+    NODE_TIME,
+    cache_gain,
+    cores,
+    elements,
+    net_time,
+    time_per_trip,
+)
 from graphcut.analysis.chunk.region import Region, in_order
 from graphcut.analysis.chunk.style import Form, Forms, Slicing, unrolls
 from graphcut.analysis.chunk.windowed import LoopPlan, Windowed, windowed

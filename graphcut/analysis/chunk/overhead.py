@@ -18,7 +18,7 @@ COPY_TIME, CACHED_COPY_TIME = 1, 0.7
 _REREAD_TIME = 0.4
 #: A tensor of more bytes does not stay in the cache. Its slices save this much for each element
 #: that is read or written.
-_CACHE, _CACHE_GAIN = 2 << 20, 0.2
+_CACHE, _CACHE_GAIN = 2 << 20, 0.25
 #: That gain depends on the machine, so at least this share of the copies and halos is counted.
 _LEAST_SHARE = 0.1
 #: The numbers of slices that are tried grow by this factor, up to the most.

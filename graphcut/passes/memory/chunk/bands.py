@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.analysis.chunk.region import in_order
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 
 from graphcut.analysis.chunk.axes import Sliced
 from graphcut.analysis.chunk.banded import Banded
+from graphcut.analysis.chunk.region import in_order
 from graphcut.analysis.chunk.style import Form, unrolls
 from graphcut.analysis.chunk.targets import Target
 from graphcut.ir import walk
@@ -128,7 +128,9 @@ class BandTrip(Trip):
         if turn == region.turns - 1:
             self.results = list(map(self._band, region.results))
         if not loop:
-            self.outside.pins.extend([*(p for parts in self.parts.values() for p in parts), *self.results])
+            self.outside.pins.extend(
+                [*(p for parts in self.parts.values() for p in parts), *self.results]
+            )
 
     def _band(self, tensor: Sliced) -> str:
         if tensor in self._plan.region.inputs:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from graphcut import progress
 from graphcut.analysis.chunk.dataflow import Dataflow
@@ -230,7 +230,6 @@ class Chunker:
         model = _sorted(model, self._pin) if regions else model
         model = self._respelt.restored(model.with_pins(pins) if pins else model)
         return Chunked(without_copying_pins(model, self._probe), int(peak), added, regions)
-
 
 
 def _described(plans: GraphPlans, cover: Cover[Slicing], owner: str) -> Iterator[SlicedRegion]:

@@ -67,6 +67,12 @@ class Chunking:
         plan = proposal.plan
         chunked = self._chunker.write(plan.cover, plan.limit, plan.share)
         unrolled = any(region.unrolled for region in chunked.regions)
+        # Unless it ran, the fused graph in a new If has no sizes, and so no estimate of its own.
+        if len(chunked.model.index.bodies) > len(self._model.index.bodies):
+            probe = self._context.probe
+            unrolled = unrolled and bool(
+                probe.may_measure and probe.provider and probe.provider.reports_memory
+            )
         if not chunked.regions or not (trial := self._trial(chunked.model, chunked.peak, unrolled)):
             return None
         # The footprint of the result cannot size a sequence, so the plan's estimate stands.

@@ -32,6 +32,8 @@ class Outside:
     math: Arithmetic
     #: For all regions of the graph, the shapes of values that no longer exist whole.
     shapes: Mapping[int, Sequence[Term]]
+    #: Whether to steer windows into the CPU's blocked layout.
+    may_block: bool
     #: The scale and shift of each normalisation whose statistics have been gathered.
     normalisers: dict[int, tuple[str, str]] = field(default_factory=dict)
     #: What the writers leave for the graph: declarations, the values to compute in this order, and
@@ -211,7 +213,8 @@ class Trip(ABC):
             else:
                 sizes.append(self.outside.evaluate(term))
         varies = any(not t or any(source.windowed for source in t.sources) for t in target.terms)
-        return (math if varies else self.bounds).shape(sizes)
+        is_constant = all(isinstance(size, int) for size in sizes)
+        return (math if varies or is_constant else self.bounds).shape(sizes)
 
 
 def join(outside: Outside, trips: Sequence[Trip]) -> dict[int, list[str]]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from graphcut.analysis.chunk.region import in_order
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from graphcut.analysis.chunk.axes import Sliced
+from graphcut.analysis.chunk.region import in_order
 from graphcut.analysis.chunk.style import Form, unrolls
 from graphcut.analysis.chunk.targets import Target
 from graphcut.analysis.chunk.windowed import LoopPlan
+from graphcut.ir import walk
+from graphcut.ir.proto import pb
 from graphcut.passes.memory.chunk import joins
 from graphcut.passes.memory.chunk.arithmetic import Int
 from graphcut.passes.memory.chunk.trip import BEYOND, Outside, Trip, join, stack_parts
@@ -18,6 +21,8 @@ from graphcut.plan.chunk.windows import Margins
 
 #: A window's margins. None is the core: the part that the trip keeps.
 Extent = Margins | None
+#: The channels in a block of onnxruntime's layout for convolutions, with the widest vectors.
+_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -201,8 +206,39 @@ class WindowTrip(Trip):
             # Without a mark, onnxruntime merges it with the last loop's equal Slice.
             if self._division.gathering:
                 mark(self.builder.nodes[-1], self._division.gathering)
+            if tensor in self._plan.inputs and self._needs_blocking(value):
+                name = self.builder.add("AveragePool", versions[window], kernel_shape=[1, 1])
+                versions[window] = name
         self._latest[value] = versions[window]
         return versions[window]
+
+    def _needs_blocking(self, value: int) -> bool:
+        """Say whether to pass a window through a 1x1 pool, which changes only its layout.
+
+        On the CPU, convolutions work in a blocked layout. A Concat or an Add stays in it only if all
+        its operands are in it, which a Slice's result is not.
+        """
+        flow, fact = self.flow, self.flow.fact(value)
+        channels = fact.dims[1] if fact.dims and len(fact.dims) == 4 else None
+        if not self.outside.may_block or fact.element != pb.TensorProto.FLOAT:
+            return False
+        if not isinstance(channels, int) or channels % _BLOCK or self._plan.windows.exact:
+            return False
+        readers = (node for node in flow.dag.readers[value] if node in self._plan.nodes)
+        return any(
+            walk.is_op(flow.index.nodes[node], "Add", "Concat")
+            and not self._convolved.isdisjoint(flow.dag.reads[node])
+            for node in readers
+        )
+
+    @cached_property
+    def _convolved(self) -> set[int]:
+        """The values that follow from the loop's convolutions."""
+        dag, found = self.flow.dag, set[int]()
+        for node in self._plan.nodes:
+            if walk.is_op(self.flow.index.nodes[node], "Conv") or found & set(dag.reads[node]):
+                found.update(dag.writes[node])
+        return found
 
     def _within(self, tensor: Sliced, wide: Margins, narrow: Extent) -> tuple[Int, Int]:
         """Return the bounds of one window in another."""

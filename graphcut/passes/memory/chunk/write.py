@@ -80,11 +80,15 @@ class CoverWriter:
     def _prefix(self, region: Region) -> str:
         return "/".join(("", *scope, "")) if (scope := scope_of(self._flow, region)) else "slices_"
 
+    def _outside(self, region: Region, builder: Builder) -> Outside:
+        may_block = not self._style.device and "AveragePool" not in self._style.forbidden
+        return Outside(self._flow, region, Arithmetic(builder), self._shapes, may_block)
+
     def _write_region(self, builder: Builder, slicing: Slicing, options: Sequence[Option]) -> None:
         flow, region = self._flow, slicing.region
         forms = self._style.of(flow, slicing)
         assert forms
-        outside = Outside(flow, region, Arithmetic(builder), self._shapes)
+        outside = self._outside(region, builder)
         fallback = fallback_of(flow, slicing, forms, self._style)
         if fallback and (fallback.needed or options[-1].peak_in_branch <= self._cover.peak):
             self._write_if(outside, slicing, options, forms, fallback)
@@ -133,7 +137,7 @@ class CoverWriter:
         flow, region, builder = self._flow, slicing.region, outside.math.builder
         names, nodes = flow.index.names, flow.index.nodes
         outputs = {names[value]: flow.fact(value) for value in fallback.outputs}
-        inside = Outside(flow, region, Arithmetic(builder.body()), self._shapes)
+        inside = self._outside(region, builder.body())
         self._write_turns(inside, slicing, options, forms, guarded=True)
         self._add_pins(inside.math.builder, inside.pins)
         own = with_dependents(inside.math.builder.nodes, list(self._side.values()))
