@@ -139,7 +139,8 @@ def test_split_for_cuda_leaves_only_what_it_lacks_to_the_host(ask, tmp_path):
 @pytest.mark.usefixtures("untried")
 def test_naming_the_provider_fits_for_it():
     case = MODELS["attention"]
-    result = graphcut.fit(case.save(), dims=case.dims, provider="cuda", validate=False)
+    options = {"dims": case.dims, "budget": case.budget, "validate": False}
+    result = graphcut.fit(case.save(), provider="cuda", **options)
     assert result.fit.provider == "cuda" and result.fit.regions
     assert all(region.unrolled for region in result.fit.regions)
     again = graphcut.split(result.output, "out", for_provider="cuda", validate=False)
