@@ -37,7 +37,8 @@ def validate(
     """
     if save_sample is not None and Path(save_sample).suffix != ".npz":
         raise InputError(f"--save-sample takes the name of an .npz file, not {save_sample}")
-    if map and (candidate is None or not isinstance(map, Mapping)):
+    is_pairs = isinstance(map, Mapping) and all(isinstance(n, str) for p in map.items() for n in p)
+    if map and (candidate is None or not is_pairs):
         raise InputError("--map pairs the names of two models, as REFERENCE_NAME=CANDIDATE_NAME")
     others, given = deferred(options, CheckOptions)
     with open_context(reference, others, CheckOptions) as context, ExitStack() as stack:

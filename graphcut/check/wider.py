@@ -62,7 +62,7 @@ def try_wider_sizes(
     tolerance: Tolerance,
     result: Validation,
 ) -> None:
-    """Make a match a mismatch if the candidate crashes at each other size of some dimension."""
+    """Make a match a mismatch if the candidate crashes, or garbles a batch, at another size."""
     stages = candidate.pipelines[0]
     model = stages[0].model
     if len(stages) > 1 or not (freed := _freed(samples.model, model)):
@@ -80,11 +80,15 @@ def try_wider_sizes(
             runner = PipelineRunner(runtime, runtime.provider)
             for level in ("default", "off"):
                 runner.run(stages, {0: sample}, keep, level)
-            if not runner.problems:
-                result.warnings += _remarks(runtime, samples, tolerance, dim, sample, values)
-                break
-            failures.append((sample, runner.problems[-1]))
-        else:
+            if runner.problems:
+                failures.append((sample, runner.problems[-1]))
+                continue
+            expected = _row_by_row(runtime, samples, dim, sample)
+            failures = [(sample, text) for text in _misshapen(samples.model, expected, values)]
+            if not failures:
+                result.warnings += _remarks(samples, tolerance, sample, expected, values)
+            break
+        if failures:
             sample, problem = failures[0]
             result.status = "mismatch"
             result.problems.append(f"only the candidate accepts {sample.name}, and {problem}")
@@ -109,39 +113,45 @@ def _resized(model: Model, feeds: Values, dim: _Freed, size: int) -> Values:
     return feeds
 
 
-def _remarks(
-    runtime: Runtime,
-    samples: Samples,
-    tolerance: Tolerance,
-    dim: _Freed,
-    sample: Sample,
-    values: Values,
-) -> Iterator[str]:
-    """The reference promises nothing at this size, so a batch that mixes its rows only gets a warning."""
+def _row_by_row(runtime: Runtime, samples: Samples, dim: _Freed, sample: Sample) -> Values:
+    """If the dimension looks like a batch, return the reference's outputs for the sample's rows."""
     reference, subject = samples.model, samples.subject
 
     def with_rows(listed: Iterable[pb.ValueInfoProto]) -> list[str]:
         return [v.name for v in listed if (facts_of(v.type).dims or ())[:1] == (dim.size,)]
 
-    outputs, expected = with_rows(reference.graph.output), None
+    if dim.axis != 0 or not (outputs := with_rows(reference.graph.output)):
+        return {}
+    inputs = {n: 0 for n in with_rows(reference.inputs) if len(sample.feeds[n]) != dim.size}
+    rows = DynamicBatch("", dim.size, inputs, {name: {"axis": 0, "outer": 1} for name in outputs})
     steps = subject.relation.steps if isinstance(subject.relation, ThroughEdits) else ()
-    if dim.axis == 0 and outputs:
-        inputs = {n: 0 for n in with_rows(reference.inputs) if len(sample.feeds[n]) != dim.size}
-        rows = DynamicBatch(
-            "", dim.size, inputs, {name: {"axis": 0, "outer": 1} for name in outputs}
-        )
-        by_rows = replace(subject, relation=ThroughEdits([*steps, rows]))
-        with closing(TrackedSession(runtime, by_rows, outputs)) as session:
-            expected = session.attempt(sample.feeds)
-    if expected is None:
+    by_rows = replace(subject, relation=ThroughEdits([*steps, rows]))
+    with closing(TrackedSession(runtime, by_rows, outputs)) as session:
+        values = session.attempt(sample.feeds) or {}
+    return {name: values[name] for name in outputs if name in values}
+
+
+def _misshapen(reference: Model, expected: Values, actual: Values) -> Iterator[str]:
+    """An output of a static shape either grows with the batch or, like a loss, stays as it is."""
+    for value in reference.graph.output:
+        if (name := value.name) in expected and (static := facts_of(value.type).shape):
+            shape, wanted = np.shape(actual[name]), expected[name].shape
+            if shape not in (wanted, static):
+                yield f"its '{name}' then has the shape {list(shape)} in place of {list(wanted)}"
+
+
+def _remarks(
+    samples: Samples, tolerance: Tolerance, sample: Sample, expected: Values, actual: Values
+) -> Iterator[str]:
+    """A model may combine its rows on purpose, so other values only get a warning."""
+    if not expected:
         yield f"the candidate also runs at {sample.name}, where there is nothing to compare it with"
-        return
-    judge = Judge(subject, [], tolerance)
-    kinds = {name: judge.elements[name] for name in outputs}
+    judge = Judge(samples.subject, [], tolerance)
+    kinds = {name: judge.elements[name] for name in expected}
     if wrong := [
-        n for n, e in kinds.items() if not judge.inner(n, expected[n], values[n], e, e).ok
+        n for n, e in kinds.items() if not judge.inner(n, expected[n], actual[n], e, e).ok
     ]:
         yield (
             f"at {sample.name}, the candidate's {some(map(repr, wrong))} is not what the reference "
-            f"gives for the same rows, {dim.size} at a time"
+            "gives for the same rows in several runs"
         )

@@ -149,7 +149,7 @@ def test_map_pairs_names_and_integers_are_cast(cli):
     [
         ("-1, 60", "match", ""),
         ("1, 60", "mismatch", "only the candidate accepts N=3"),
-        ("1, -1", "match", "not what"),
+        ("1, -1", "mismatch", "[1, 180] in place of [3, 60]"),
     ],
 )
 def test_a_size_that_only_the_candidate_accepts_is_tried(shape, status, remark):
@@ -157,3 +157,12 @@ def test_a_size_that_only_the_candidate_accepts_is_tried(shape, status, remark):
     result = graphcut.validate(parse(TEXT), parse(wider.replace("[1, 60] y", "[?, ?] y")))
     remarks = " ".join(result.problems + result.warnings)
     assert (result.status, remark in remarks, bool(remarks)) == (status, True, bool(remark))
+
+
+def test_a_larger_batch_that_combines_its_rows_gets_a_warning():
+    text = "g (float[{0}, 4] x) => (float[{0}, 4] y) {{ m = ReduceMean(x) s = Sub(x, m) y = Softmax<axis = 0>(s) }}"
+    result = graphcut.validate(parse(text.format(2)), parse(text.format("N")))
+    assert (result.ok, "at N=4, the candidate's 'y' is not what" in result.warnings[-1]) == (
+        True,
+        True,
+    )

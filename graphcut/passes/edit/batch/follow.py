@@ -14,8 +14,9 @@ from graphcut.ir.proto import pb
 from graphcut.ir.values import ValueFacts
 from graphcut.passes.edit.batch.patch import Patch, Scope
 from graphcut.passes.edit.batch.rows import STACKED, BatchError, Rows
-from graphcut.passes.edit.batch.rules import RULES, by_tiling
+from graphcut.passes.edit.batch.rules import RULES
 from graphcut.passes.edit.batch.stacked import by_stacking
+from graphcut.passes.edit.batch.tiled import by_tiling
 from graphcut.plan.dag import reach
 
 

@@ -25,7 +25,7 @@ from graphcut.ir.values import UNKNOWN, facts_of, show_type
 from graphcut.passes.edit.batch.follow import follow, refusal
 from graphcut.passes.edit.batch.patch import Assumption, Scope
 from graphcut.passes.edit.batch.rows import STACKED, BatchError, Rows
-from graphcut.passes.edit.batch.rules import recurrent_axes
+from graphcut.passes.edit.batch.tiled import recurrent_axes
 from graphcut.passes.edit.common import without_leftovers
 from graphcut.passes.pipeline import PassContext
 
