@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 Mapping = Literal["view", "store"]
 
 #: The sizes of pieces that are tried. Smaller ones would cost more in nodes than they save.
-PIECES = (64 << 20, 16 << 20, 8 << 20, 4 << 20, 2 << 20)
+PIECES = (64 << 20, 16 << 20, 8 << 20, 4 << 20, 2 << 20, 1 << 20)
 #: Storing all weights packed counts as this share of the time, as it doubles them in the file.
 _FILE_COST = 0.02
 #: What a view adds on a short input counts with this weight. Slices are short inputs too.
@@ -59,6 +59,8 @@ class Plan:
     widened: int = 0
     joined: int = 0
     time: float = 0
+    #: The part of `time` that is spent again in each slice of the activations.
+    per_slice: float = 0
     #: `time`, and charges for the packed forms in the file and for short inputs.
     cost: float = 0
     _ranked: Sequence[Choice] = field(default=(), compare=False, repr=False)
@@ -107,6 +109,7 @@ def _greedy(weights: Sequence[Weight], piece: float, divide: bool) -> Iterator[P
             widened=max(plan.widened, step.widened),
             joined=max(plan.joined, step.joined),
             time=plan.time + step.time,
+            per_slice=plan.per_slice + step.per_slice,
             cost=plan.cost + step.cost,
             _taken=plan._taken + 1,
         )
@@ -125,7 +128,10 @@ def _step(
         held, time = (int(piece), time + weight.join_time) if divided else (held, time)
         loading, widened = (held, 0) if mapping == "store" else (0, held)
         joined = (weight.joined or 0) * (divided or (mapping == "store" and weight.copies_result))
-        figures = Plan(weight.private, piece, loading, widened, joined, time, time + charge)
+        per_slice = (weight.view_time or 0) * bool(mapping == "view" and (weight.packed or held))
+        figures = Plan(
+            weight.private, piece, loading, widened, joined, time, per_slice, time + charge
+        )
         options.append((Choice(number, mapping, divided), figures))
 
     if weight.packed:

@@ -357,10 +357,10 @@ class LowerMemory:
                 bool(best.trial.measured),
             )
             cause = report.obstacle
-        elif limit is not None and process and process.private_bytes > limit:
+        elif limit is not None and process and process.private_bytes + best.varies_by > limit:
             wanted, lowest, measured = (
                 f"in {show_size(limit)}",
-                process.private_bytes,
+                process.private_bytes + best.varies_by,
                 process.measured,
             )
             cause = obstacle.in_the_process(report, process, self._why_unmapped())

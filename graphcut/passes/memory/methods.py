@@ -80,6 +80,8 @@ class Solution:
     #: The estimated peak without fusions, where the plan has one.
     as_written: int | None = None
     weights: MappedWeights | None = None
+    #: What another process may take beyond the one that is measured.
+    varies_by: int = 0
     #: Its process, once that has been measured.
     cost: ProcessCost | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphcut.passes.memory.hide import hidden_if_lower_inside
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -133,14 +134,18 @@ class Search:
         peak = self.original.peak
         found = [TradeOff(peak, 0)]
         methods: list[Method[Any]] = [self.chunking] if self.chunking else []
-        if self._largest_step < peak * _BEYOND_ORDERING:
+        if self._largest_step < self.buffers.default_peak() * _BEYOND_ORDERING:
             methods += [self.recomputing] if self.recomputing else []
             if ordered := self._checked(self._ordered):
                 found.append(TradeOff(ordered.peak, 0))
         for method in methods:
             self._curve += method.curve()
-            found += [point for point in method.curve()[1:] if point.peak_bytes < peak]
-        found.sort(key=lambda point: (point.added_time, -point.peak_bytes))
+            unchanged, *others = method.curve()
+            scale = max(
+                peak / (unchanged.peak_bytes or 1), 1
+            )  # the CPU computes float16 in float32
+            found += [replace(point, peak_bytes=int(point.peak_bytes * scale)) for point in others]
+        found.sort(key=lambda point: (point.added_time, -min(point.peak_bytes, peak)))
         return pareto_front(found, lambda new, last: new.peak_bytes < last.peak_bytes)
 
     def within(self, budget: int, spare: float = math.inf) -> Solution:
@@ -212,6 +217,16 @@ class Search:
             ),
             default=0,
         )
+
+    def unpooled(self, solution: Solution) -> Solution:
+        """Return it with hidden shapes, if its outputs make the peak and the rest then takes less."""
+        if not (self._limits.hide and self._limits.order):
+            return solution
+        if (key := solution.trial.model) not in self._written:
+            trial = hidden_if_lower_inside(solution.trial, self._context)
+            hidden = replace(solution, trial=trial, used=(*solution.used, "order"))
+            self._written[key] = solution if trial is solution.trial else hidden
+        return self._written[key] or solution
 
     def _ordered(self) -> Solution | None:
         if not self._limits.order:

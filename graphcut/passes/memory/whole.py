@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from graphcut.passes.memory.hide import inner_peak
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from graphcut.ir.model import Model
 from graphcut.measure.process import ProcessMemory, process_cost
 from graphcut.measure.process_estimate import (
     estimated_process,
@@ -40,33 +42,74 @@ _STEP = 1.04
 _RUN_FACTORS = 0.6, 2.5
 #: Plans within this factor of the lowest estimate are equal, and the quickest of them is taken.
 _EQUAL = 1.03
+#: Primers leave about this many holes where bodies read packed weights, more or fewer in each process.
+_HOLES = 2
+#: A product is taken to be cut into as many slices as the peak falls by, up to this many.
+_MOST_SLICES = 6
+#: A plan whose estimate is this far above the limit is not measured, while other tries are left.
+_HOPELESS = 1.15
 #: Mapping must save this much to be worth a file in another form, unless a limit asks for it.
 _WORTH_MAPPING = 1 << 20
 
 
+Pair = tuple[TradeOff, Plan]
+
+
 @dataclass(frozen=True)
 class _Estimator:
-    """The private memory of a plan, corrected by the last measurement."""
+    """The private memory and the time of a pair of plans, corrected by the last measurement."""
 
-    session: float
+    #: The peak of the original, and the bytes of its outputs.
+    whole: int
     outputs: int
+    #: What a session takes for the graph, and what was measured beyond all estimates.
+    session: float
+    missing: float = 0
     run_factor: float = 1
+    #: The freed copies of packed weights that the heap keeps.
+    holes: int = 0
 
     def run(self, peak: float, plan: Plan) -> float:
         peak = max(peak + plan.widened, 2 * plan.joined)
         return run_bytes(peak, self.outputs) * self.run_factor
 
     def total(self, peak: float, plan: Plan) -> float:
-        return self.session + plan.private + max(plan.loading, self.run(peak, plan))
+        held = self.session + self.missing + plan.private + self.holes * plan.loading
+        return held + max(plan.loading, self.run(peak, plan))
+
+    def time(self, point: TradeOff, plan: Plan) -> float:
+        slices = min(max(self.whole / (point.peak_bytes or 1), 1), _MOST_SLICES)
+        return point.added_time + plan.time + plan.per_slice * (slices - 1)
+
+    def cost(self, pair: Pair) -> float:
+        return self.time(*pair) + pair[1].cost - pair[1].time
+
+    def lowest(self, pairs: Sequence[Pair]) -> Pair:
+        totals = [self.total(point.peak_bytes, plan) for point, plan in pairs]
+        enough = min(totals) * _EQUAL
+        return min(
+            (p for p, total in zip(pairs, totals, strict=True) if total <= enough), key=self.cost
+        )
+
+    def quickest(self, pairs: Sequence[Pair], aim: float) -> Pair:
+        """Return the quickest within `aim` or, if there is none, the lowest."""
+        fitting = [pair for pair in pairs if self.total(pair[0].peak_bytes, pair[1]) <= aim]
+        return min(fitting, key=self.cost) if fitting else self.lowest(pairs)
+
+    def pairs(self, points: Sequence[TradeOff], plans: Sequence[Plan], spare: float) -> list[Pair]:
+        quick = [
+            (point, plan) for point in points for plan in plans if self.time(point, plan) <= spare
+        ]
+        return quick or [(points[0], plans[0])]
+
+    def of_graph(self, model: Model) -> _Estimator:
+        return replace(self, session=session_bytes(model), holes=_HOLES * bool(model.index.bodies))
 
     def corrected(self, peak: int, plan: Plan, measured: ProcessMemory) -> _Estimator:
-        plain = replace(self, run_factor=1).run(peak, plan)
+        factor = _rounded(measured.run_bytes) / (replace(self, run_factor=1).run(peak, plan) or 1)
         least, most = _RUN_FACTORS
-        scaled = replace(
-            self, run_factor=min(max(_rounded(measured.run_bytes) / (plain or 1), least), most)
-        )
-        missing = _rounded(measured.private_bytes) - scaled.total(peak, plan)
-        return replace(scaled, session=self.session + missing)
+        scaled = replace(self, run_factor=min(max(factor, least), most), missing=0)
+        return replace(scaled, missing=_rounded(measured.private_bytes) - scaled.total(peak, plan))
 
 
 def _rounded(size: int) -> float:
@@ -87,6 +130,8 @@ class WholeProcess:
         """`as_given` says that the model of `search` stores its weights as the user's file does."""
         self._search, self._weights, self._context = search, weights, context
         self._as_given, self._limit = as_given, limit or math.inf
+        #: The search's result for each peak that it was asked for.
+        self._within: dict[int, Solution] = {}
         self._outputs = output_bytes(search.model, context.probe.sized(search.model))
 
     def measured(self, solution: Solution) -> Solution:
@@ -106,8 +151,14 @@ class WholeProcess:
             return solution.cost.memory
         return estimated_process(solution.trial.model, solution.peak, self._outputs)
 
+    def _point(self, solution: Solution) -> TradeOff:
+        """Return the peak that a process pays for, which may exceed any one moment's."""
+        inner = inner_peak(solution.trial)
+        peak = solution.peak if inner is None else max(solution.peak, self._outputs + inner)
+        return TradeOff(peak, solution.added_time)
+
     def _private(self, solution: Solution) -> int:
-        return self.memory(solution).private_bytes
+        return self.memory(solution).private_bytes + solution.varies_by
 
     @cached_property
     def given(self) -> Solution:
@@ -129,27 +180,27 @@ class WholeProcess:
 
     @cached_property
     def _estimator(self) -> _Estimator:
-        model = self._search.model
-        held = session_bytes(model) if self._weights else self.memory(self.original).weights_bytes
-        return _Estimator(held, self._outputs)
+        estimator = _Estimator(self._search.original.peak, self._outputs, 0).of_graph(
+            self._search.model
+        )
+        held = 0 if self._weights else self.memory(self.original).weights_bytes - estimator.session
+        return replace(estimator, missing=held)
 
     def lowest(self, spare: float, budget: int | None) -> Solution:
         """Return the lowest private memory in the time allowed or, with `budget`, at no cost in time."""
-        estimate, plans = self._estimator.total, self._plans
-        if budget is not None:
-            sliced = self._search.within(budget, spare)
-            plans = [
-                p for p in plans if not (p.time > _NOTICEABLE or p.joined or p.widened)
-            ] or plans[:1]
+        estimator, plans = self._estimator, self._plans
+        if budget is None:
+            point, plan = estimator.lowest(estimator.pairs(self._search.options(), plans, spare))
+            sliced = self._search.lowest(spare - estimator.time(point, plan) + point.added_time)
         else:
-            pairs = [(p, plan) for p in self._search.options() for plan in plans]
-            quick = (pair for pair in pairs if pair[0].added_time + pair[1].time <= spare)
-            _, first = _lowest(self._estimator, list(quick) or pairs[:1])
-            sliced = self._search.lowest(spare - first.time)
-            left = max(spare - sliced.added_time, first.time)
-            plans = [plan for plan in plans if plan.time <= left]
-        _, plan = _lowest(self._estimator, [(TradeOff(sliced.peak, 0), plan) for plan in plans])
-        saved = estimate(sliced.peak, self._plans[0]) - estimate(sliced.peak, plan)
+            sliced = self._search.within(budget, spare)
+            plans = [p for p in plans if not (p.joined or p.widened)] or plans[:1]
+            spare = min(spare, sliced.added_time + _NOTICEABLE)
+        sliced = self._search.unpooled(sliced) if budget is None else sliced
+        estimator, reached = estimator.of_graph(sliced.trial.model), self._point(sliced)
+        _, plan = estimator.lowest(estimator.pairs([reached], plans, max(spare, sliced.added_time)))
+        saved = estimator.total(reached.peak_bytes, self._plans[0])
+        saved -= estimator.total(reached.peak_bytes, plan)
         mapped = self._combined(sliced, plan) if saved >= _WORTH_MAPPING else None
         if mapped and self._private(mapped) < self._private(self.given) * _STEP:
             return mapped
@@ -166,18 +217,25 @@ class WholeProcess:
         def propose(history: History[Solution]) -> Iterator[Attempt]:
             estimator, aim, tried = self._estimator, float(limit), set[object]()
             for left in reversed(range(_TRIES + 1)):
-                if fits(best := history.best) and not (
-                    best.added_time > _NOTICEABLE and self._private(best) < limit * _LOOSE and left
-                ):
+                best = history.best
+                is_loose = best.added_time > _NOTICEABLE and self._private(best) < limit * _LOOSE
+                if fits(best) and not (is_loose and left):
                     return
                 aim = aim * _AIM if left else 0
-                sliced, plan = self._chosen(estimator, aim, spare, budget)
-                if (key := (id(sliced.trial), plan)) in tried:
+                sliced = self._sliced(estimator, aim, spare, budget)
+                estimator = estimator.of_graph(sliced.trial.model)
+                plan = self._mapping(estimator, sliced, aim, spare)
+                if estimator.total(self._point(sliced).peak_bytes, plan) > aim:
+                    sliced = self._search.unpooled(sliced)
+                    plan = self._mapping(estimator, sliced, aim, spare)
+                peak = self._point(sliced).peak_bytes
+                is_hopeless = left > 1 and estimator.total(peak, plan) > limit * _HOPELESS
+                if is_hopeless or (key := (id(sliced.trial), plan)) in tried:
                     continue
                 tried.add(key)
                 yield partial(self._combined, sliced, plan)
-                if last := history.last:
-                    estimator = estimator.corrected(sliced.peak, plan, self.memory(last))
+                if (last := history.last) and last.cost and last.cost.memory:
+                    estimator = estimator.corrected(peak, plan, last.cost.memory)
 
         def better(new: Solution, best: Solution) -> bool:
             if fits(best):
@@ -189,46 +247,33 @@ class WholeProcess:
             start = self.measured(self._search.original)
         return keep_best(start, propose, lambda attempt: attempt(), better)
 
-    def _chosen(
+    def _sliced(
         self, estimator: _Estimator, aim: float, spare: float, budget: int | None
-    ) -> tuple[Solution, Plan]:
-        """Return the activations and the weights that should reach `aim` in the least time."""
-
-        def choose(points: Sequence[TradeOff]) -> tuple[TradeOff, Plan]:
-            pairs = [(point, plan) for point in points for plan in self._plans]
-            quick = [(p, plan) for p, plan in pairs if p.added_time + plan.time <= spare] or pairs[
-                :1
-            ]
-            fitting = [(p, plan) for p, plan in quick if estimator.total(p.peak_bytes, plan) <= aim]
-            if not fitting:
-                return _lowest(estimator, quick)
-            return min(fitting, key=lambda pair: pair[0].added_time + pair[1].cost)
-
+    ) -> Solution:
+        """Return the activations of the pair of plans that should reach `aim` in the least time."""
         search, most = self._search, math.inf if budget is None else budget
-        point, plan = choose([TradeOff(search.original.peak, 0)])
-        if (
-            estimator.total(point.peak_bytes, plan) > aim
-            or plan.time > _NOTICEABLE
-            or point.peak_bytes > most
-        ):
+        whole = search.original.peak
+        point, plan = estimator.quickest(
+            estimator.pairs([TradeOff(whole, 0)], self._plans, spare), aim
+        )
+        if estimator.total(whole, plan) > aim or plan.time > _NOTICEABLE or whole > most:
             options = search.options()
-            point, plan = choose([p for p in options if p.peak_bytes <= most] or options[-1:])
+            points = [point for point in options if point.peak_bytes <= most] or options[-1:]
+            point, plan = estimator.quickest(estimator.pairs(points, self._plans, spare), aim)
         peak = point.peak_bytes
-        while peak < search.original.peak and estimator.total(peak * _STEP + 1, plan) <= aim:
+        while peak < whole and estimator.total(peak * _STEP + 1, plan) <= aim:
             peak = int(peak * _STEP + 1)  # all the room that the weights leave
         if estimator.total(peak, plan) > aim:  # an order may still gain, which no estimate shows
-            peak = min(peak, int(search.original.peak * _LOOSE))
-        sliced = search.within(int(min(peak, most)), spare - plan.time)
-        reached = TradeOff(sliced.peak, sliced.added_time)
-        return sliced, self._with_room(estimator, reached, choose([reached])[1], aim * _LOOSE)
+            peak = min(peak, int(whole * _LOOSE))
+        if (peak := int(min(peak, most))) not in self._within:
+            self._within[peak] = search.within(peak, spare - plan.time)
+        return self._within[peak]
 
-    def _with_room(self, estimator: _Estimator, point: TradeOff, plan: Plan, aim: float) -> Plan:
-        """Map more than `plan` does while that costs no time, in case its estimate is too low."""
-        as_quick = [other for other in self._plans if other.time <= plan.time]
-        roomy = [other for other in as_quick if estimator.total(point.peak_bytes, other) <= aim]
-        if roomy:
-            return min(roomy, key=lambda other: other.cost)
-        return _lowest(estimator, [(point, other) for other in as_quick])[1]
+    def _mapping(self, estimator: _Estimator, sliced: Solution, aim: float, spare: float) -> Plan:
+        """Return the quickest plan for the weights, with room for error where that costs no time."""
+        pairs = estimator.pairs([self._point(sliced)], self._plans, spare)
+        time = estimator.time(*estimator.quickest(pairs, aim))
+        return estimator.quickest([p for p in pairs if estimator.time(*p) <= time], aim * _LOOSE)[1]
 
     def _combined(self, sliced: Solution, plan: Plan) -> Solution | None:
         if not self._weights:
@@ -243,16 +288,14 @@ class WholeProcess:
             trial = (
                 seen if seen.measured else replace(trial, estimated=trial.estimated + plan.widened)
             )
-        time = sliced.added_time + plan.time
         found = replace(
-            sliced, trial=trial, used=(*sliced.used, "weights"), added_time=time, weights=summary
+            sliced,
+            trial=trial,
+            used=(*sliced.used, "weights"),
+            added_time=self._estimator.time(TradeOff(sliced.peak, sliced.added_time), plan),
+            weights=summary,
+            varies_by=plan.loading * bool(model.index.bodies),
+            cost=None,
         )
-        found = self.measured(replace(found, cost=None))
+        found = self.measured(found)
         return None if self.given.cost and not found.cost else found
-
-
-def _lowest(estimator: _Estimator, pairs: Sequence[tuple[TradeOff, Plan]]) -> tuple[TradeOff, Plan]:
-    totals = [estimator.total(point.peak_bytes, plan) for point, plan in pairs]
-    enough = min(totals) * _EQUAL
-    equal = (pair for pair, total in zip(pairs, totals, strict=True) if total <= enough)
-    return min(equal, key=lambda pair: pair[0].added_time + pair[1].cost)
