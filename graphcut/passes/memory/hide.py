@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+
 from graphcut.ir.hidden import can_hide, with_hidden_shapes
 from graphcut.passes.memory.steer import Measured, costs_little_more, try_model
 from graphcut.passes.pipeline import PassContext
@@ -43,7 +44,9 @@ def inner_peak(trial: Measured) -> int | None:
     made = [0] * len(line.bytes)
     for tensor in outputs:
         made[tensor.first] += tensor.bytes or 0
-    return max(size - held for size, held in zip(line.bytes, itertools.accumulate(made), strict=True))
+    return max(
+        size - held for size, held in zip(line.bytes, itertools.accumulate(made), strict=True)
+    )
 
 
 def hidden_if_lower_inside(trial: Measured, context: PassContext) -> Measured:

@@ -229,12 +229,13 @@ class MemoryReport(Report):
             f"slices {count(len(self.regions), 'region')}" * bool(self.regions),
             f"recomputes {count(self.copies, 'node')}" * bool(self.copies),
             "reorders the nodes" * (set(self.used) - {"weights"} == {"order"}),
-            "keeps its weights in a data file, which must stay beside it" * bool(self.weights),
             "hides shapes from onnxruntime's buffer pools" * self.hidden_shapes,
+            "needs the data file beside it, from which it maps its weights" * bool(self.weights),
         ]
         if any(done):
             whom = f", fitted for {self.provider}," * bool(self.provider)
-            yield f"the result{whom} {', and '.join(filter(None, done))}"
+            *first, last = filter(None, done)
+            yield f"the result{whom} {', '.join(first)}{' and ' * bool(first)}{last}"
         elif self.budget is None and self.max_memory is None:
             where = f" on {self.provider}" * bool(self.provider)
             yield f"no plan was found that gains anything{where}, so the original is kept"

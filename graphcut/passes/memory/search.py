@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.passes.memory.hide import hidden_if_lower_inside
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,6 +14,7 @@ from graphcut.ir import walk
 from graphcut.ir.model import Model
 from graphcut.passes.keep_best import History, keep_best, pareto_front
 from graphcut.passes.memory.chunk.method import Chunking
+from graphcut.passes.memory.hide import hidden_if_lower_inside
 from graphcut.passes.memory.methods import (
     Limits,
     Method,

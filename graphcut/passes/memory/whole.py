@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.passes.memory.hide import inner_peak
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from graphcut.measure.process_estimate import (
 )
 from graphcut.ort.machine import is_large, machine_memory
 from graphcut.passes.keep_best import History, keep_best
+from graphcut.passes.memory.hide import inner_peak
 from graphcut.passes.memory.methods import Solution
 from graphcut.passes.memory.report import TradeOff
 from graphcut.passes.memory.search import Attempt, Search
