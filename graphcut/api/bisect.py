@@ -175,6 +175,7 @@ def _search(
     """Rank a conversion's layers, or else blame nodes. `stated` is None for a model and itself."""
     listed, accumulate, scope, folder, repair = request
     if not repair:  # a repaired model must keep all its branches
+        both = both.with_failure_first(other, pair[1].name)
         both, other = open_branches(both, other, pair[1].name)
     # Harm is measured at the outputs, so a model that shares none is compared node by node.
     can_rank = stated is not None and {*both.reference.output_names} & {*other.output_names}
