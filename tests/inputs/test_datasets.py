@@ -99,3 +99,10 @@ def test_memory_does_not_grow_with_the_samples(tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + (2 << 20)  # the further samples and results are 10 MiB
+
+
+def test_bisect_finds_a_fault_that_only_a_late_sample_shows():
+    given = [{"x": row(-1 if number == 30 else 1)} for number in range(40)]
+    assert [culprit.op for culprit in graphcut.bisect(RELU, ABS, feeds=iter(given)).culprits] == [
+        "Abs"
+    ]

@@ -64,6 +64,7 @@ class PrecisionReport(Report):
         share = f" ({after / before:.2f} of the size)" if before else ""
         if self.precision == "lossless":
             layers = f"{count(self.converted_layers, 'weight')} stored in 16 bits, all exact"
+            layers = layers if self.converted_layers else "no weight is exact in 16 bits"
         elif wide := len(self.wide_layers):
             layers = (
                 f"{self.converted_layers:,} of {count(self.converted_layers + wide, 'layer')} in "

@@ -127,9 +127,10 @@ def _nothing_to_convert(model: Model, narrow: str) -> str:
     if len(model.feedable) > len(model.inputs):
         return (
             f"the model has no layer that can be {narrow}: its weights are inputs too, which a "
-            "caller may override\nmake them constant first, with graphcut specialize"
+            "caller may override\nremove them from the graph's inputs, or export "
+            "with keep_initializers_as_inputs=False"
         )
-    return f"the model has no layer that can be {narrow}: its weights are small or narrow already"
+    return f"the model has no layer that can be {narrow}: it has no large float32 weight"
 
 
 @dataclass

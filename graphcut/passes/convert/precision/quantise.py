@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from graphcut.errors import some
 from graphcut.ir import walk
 from graphcut.ir.arrays import tensor_of
 from graphcut.ir.builder import Builder, opset_of
@@ -20,6 +21,7 @@ from graphcut.passes.convert.precision.matrices import Matrix, WeightUse, matric
 from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
 from graphcut.passes.convert.precision.wiring import Convertible, ScopedValue, Wiring
 from graphcut.storage.weight_file import WeightFile
+from graphcut.units import count
 
 _T = pb.TensorProto
 #: How a layer is stored and computed. `int8 blocks` is `int4` with twice the bits.
@@ -83,6 +85,25 @@ class Quantised:
             Convertible(matrix.uses[0].node, _bytes(matrix, wide) - _bytes(matrix, narrow))
             for matrix in quantiser.matrices
         ]
+
+    def caveat(self) -> str:
+        """Name the layers that have no op of the narrow form, and are only stored in 8 bits."""
+        others = [matrix for matrix in self._quantiser.matrices if not self._has_op(matrix)]
+        ops = some(dict.fromkeys(matrix.uses[0].node.op_type for matrix in others), 3)
+        hint = self.narrow != "qdq" and any(matrix.has("convolution") for matrix in others)
+        return (
+            f"{len(others):,} of {count(len(self.layers), 'layer')} ({ops}) have no {self.narrow} op: "
+            "their weights are stored in 8 bits, and they compute in floats"
+            + "\n--precision qdq runs convolutions in integers"
+            * hint
+        ) * bool(others)
+
+    def _has_op(self, matrix: Matrix) -> bool:
+        if self.narrow == "int4":
+            return _has_blocks(matrix)
+        if self._static:
+            return matrix.has("lookup") or any(map(self._static.takes, matrix.uses))
+        return matrix.has("lookup", "product")
 
     def build(self, converted: Collection[int]) -> Model:
         writer, chosen = _Writer(self._quantiser, self._static), set(converted)

@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
+from graphcut.errors import some
 from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.proto import pb
-from graphcut.ir.stored import stored
+from graphcut.ir.stored import stored, tensor_bytes
 from graphcut.passes.convert.opset import at_opset
 from graphcut.passes.convert.precision import lossless
 from graphcut.passes.convert.precision.float16 import Float16
 from graphcut.passes.convert.precision.halves import LARGE
 from graphcut.passes.convert.precision.integers import BlockQuantiser
 from graphcut.passes.convert.precision.lengths import deciding_sizes
-from graphcut.passes.convert.precision.quantise import DYNAMIC_OPSET, Quantised, Quantiser
+from graphcut.passes.convert.precision.quantise import (
+    DYNAMIC_OPSET,
+    LayerForm,
+    Quantised,
+    Quantiser,
+)
 from graphcut.passes.convert.precision.ranges import SampleRunner
 from graphcut.passes.convert.precision.static import PER_AXIS_OPSET, Static
 from graphcut.passes.convert.precision.wiring import Wiring
@@ -28,6 +34,12 @@ from graphcut.units import show_size
 Precision = Literal["float16", "int8", "qdq", "int4", "lossless"]
 #: The opset that each needs for its best form.
 _OPSETS = {"int8": DYNAMIC_OPSET, "qdq": PER_AXIS_OPSET}
+#: What the layers that cost too much accuracy become, if that is enough for the tolerance.
+_WIDER: dict[str, list[LayerForm]] = {
+    "int4": ["int8 blocks", "float32"],
+    "int8": ["float16 storage", "float32"],
+    "qdq": ["float32"],
+}
 
 
 def prepared(
@@ -41,6 +53,12 @@ def prepared(
         context.warn("the model's functions were inlined, so that their weights can be converted")
         model = flattened(model)
     model = model if keep_opset else _at_least(model, _OPSETS.get(precision, 0), context)
+    fed = {value.name for value in model.feedable}
+    if defaults := [t for t in model.graph.initializer if t.name in fed and stored(t)]:
+        context.warn(
+            f"{show_size(sum(map(tensor_bytes, defaults)))} of weights are left as they are, as "
+            f"they are inputs too, which a caller may override: {some((t.name for t in defaults), 3)}"
+        )
     duplicates = Duplicates.of(model)
     if not duplicates.equal and not duplicates.transposed:
         return model, 0
@@ -81,13 +99,14 @@ def schemes(
     quantiser = Quantiser(wiring, exact, context.weights, blocks)
     if precision == "float16":
         yield Float16(wiring, exact, context, run)
-    elif precision == "qdq":
-        yield Quantised(quantiser, "qdq", "float32", Static(wiring, quantiser.matrices, run))
-    elif precision != "lossless":
-        yield Quantised(
-            quantiser, precision, "int8 blocks" if precision == "int4" else "float16 storage"
-        )
-        yield Quantised(quantiser, precision, "float32")
+        return
+    assert precision != "lossless"
+    static = Static(wiring, quantiser.matrices, run) if precision == "qdq" else None
+    for wide in _WIDER[precision]:
+        scheme = Quantised(quantiser, precision, wide, static)
+        if caveat := scheme.caveat():
+            context.warn(caveat)
+        yield scheme
 
 
 def without_loss(model: Model, context: PassContext, keep_opset: bool) -> tuple[Model, int]:
