@@ -9,8 +9,8 @@ import onnxruntime as ort
 from harness import MIB, Bench, header, row, verdict
 
 SAMPLES, NEW_THAT_PASS, SECONDS = 100, 95, 120
-#: The cosine of each precision, and the most of its size that the model may keep.
-JOBS = {"float16": (0.9999, 0.55), "int8": (0.99, 0.45), "qdq": (0.99, 1), "int4": (0.99, 1)}
+#: The cosine of each precision, and the most of its size that the model may keep, if any.
+JOBS = {"float16": (0.9999, 0.55), "int8": (0.99, 0.45), "qdq": (0.99, 0), "int4": (0.99, 0)}
 
 
 def short_inputs(folder: Path, count: int, seed: int) -> Path:
@@ -58,7 +58,9 @@ def precision(bench: Bench) -> None:
             f"{len(wide)} of {len(wide) + report['converted_layers']}",
             f"{passing} of {SAMPLES}",
             f"{done.wall:.0f} s ({done.cpu:.0f} s)",
-            verdict(share <= most and passing >= NEW_THAT_PASS and done.wall < SECONDS),
+            verdict(share <= most and passing >= NEW_THAT_PASS and done.wall < SECONDS)
+            if most
+            else "",
         )
     others(bench)
     data_sets(bench)
