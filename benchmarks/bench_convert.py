@@ -94,6 +94,7 @@ def judged(case, convert) -> str:
 
 def node_tests(bench: Bench) -> None:
     warnings.simplefilter("ignore")
+    ort.set_default_logger_severity(4)
     cases = [case for case in collect_testcases() if "bernoulli" not in case.name]  # random
     title = f"ONNX's {len(cases):,} node tests"
     header(title, "Opset", "Tool", *map(str.capitalize, RESULTS), "Target")

@@ -1,5 +1,6 @@
 import random
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,8 +10,12 @@ from lowering import assert_close, case, converted, floats, ints, ops_of, sized,
 
 import graphcut
 from graphcut.errors import InputError, MismatchError
+from graphcut.ir.model import Model
 from graphcut.ir.ops.lower import RULES
 from graphcut.ir.ops.lower.rule import Rule
+from graphcut.passes.convert import for_provider
+from graphcut.passes.convert.convert import Convert
+from graphcut.passes.pipeline import PassContext
 
 X, IMAGE, W4 = floats("N", 3, "S"), floats("N", 4, "S", 6), weight(4)
 SCALES, NONE = np.array([1, 1, 2, 1.5], np.float32), np.zeros(0, np.float32)
@@ -317,3 +322,25 @@ def test_a_model_that_amplifies_rounding_is_refused_with_that_reason():
 def test_bad_options_are_explained(cli, flags, message):
     done = cli("convert", save(NORMED), *flags)
     assert done.code == 2 and message in done.err
+
+
+def test_a_result_that_onnxruntime_cannot_load_names_the_opset_to_use():
+    model = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
+    step, context = Convert(22), PassContext(None, print)
+    fallback = step.apply(Model(model), context).fallback
+    with pytest.raises(InputError, match="opset 21 has its older form"):
+        fallback("Could not find an implementation for QuantizeLinear(22) node with name ''")
+    avoided = fallback("Could not find an implementation for Relu(14) node with name ''")
+    assert ops_of(avoided.model.proto) == ["Max"]
+
+
+def test_a_provider_is_asked_again_about_new_nodes(monkeypatch):
+    def refused(model, _probe):
+        return [node for node in model.graph.node if node.op_type in ("Relu", "Max")]
+
+    monkeypatch.setattr(for_provider, "refused_nodes", refused)
+    probe = SimpleNamespace(runtime=SimpleNamespace(provider=SimpleNamespace(kind="npu")))
+    model = parse("g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }")
+    done = Convert(ask_provider=True).apply(Model(model), PassContext(lambda: probe, print))
+    assert {"Relu", "Max"}.isdisjoint(ops_of(done.model.proto))
+    assert_same(run(model, ROWS), run(done.model.proto, ROWS))

@@ -123,6 +123,12 @@ class _Sweep:
 
     def run(self) -> None:
         model, facts = self._model, facts_by_graph(self._model)
+        scanned = {
+            id(bodies[0])
+            for graph in model.graphs()
+            for number, bodies in graph.bodies.items()
+            if walk.is_op(graph.nodes[number], "Scan")
+        }
         for top in (model.index, *model.function_indexes):
             function = top.owner if isinstance(top.owner, pb.FunctionProto) else None
             opset = (function and opset_of(function)) or opset_of(model.proto) or self._target.opset
@@ -136,7 +142,7 @@ class _Sweep:
                 replaced = self._counts.total()
                 self._lower_graph(legaliser)
                 queue += [(body, legaliser) for bodies in graph.bodies.values() for body in bodies]
-                if outer and self._counts.total() > replaced:
+                if id(graph) in scanned and self._counts.total() > replaced:
                     self._declare_ranks(legaliser)
             if function and len(self.left) > before:
                 self.stuck.add(walk.function_key(function))

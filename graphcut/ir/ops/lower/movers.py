@@ -47,7 +47,7 @@ def _size(site: Site) -> Value:
 def _split(site: Site) -> list[Value]:
     site.ignore("num_outputs")
     x, axis, given = site[0], site.attribute("axis", 0), site.optional(1)
-    lengths: list[Size] = even_parts(site)
+    lengths: list[Size] = [] if given else even_parts(site)
     if given:
         require(given.known is None or given.known.min() >= 0, "a length is negative")
         lengths = [given.op("Gather", [part]) for part in range(len(site.node.output))]

@@ -122,7 +122,9 @@ def even_parts(site: Site) -> list[Size]:
     """Return the lengths of a Split that is given none: equal, but the last may be shorter."""
     count, length = len(site.node.output), site[0].size(site.attribute("axis", 0))
     each = (length + (count - 1)) // count
-    return [*[each] * (count - 1), length - each * (count - 1)]
+    last = length - each * (count - 1)
+    require(not isinstance(last, int) or last >= 0, "its input is too short for its outputs")
+    return [*[each] * (count - 1), last]
 
 
 @step(DOWN, "Constant", 12)
