@@ -20,7 +20,7 @@ from graphcut.ort.sessions import Values
 _LAYERS_A_RUN, _RUNS = 3, (16, 32)
 #: If forcing an overflow raises the outputs' squared error this many times, the provider hides it.
 _LATENT = 4.0
-#: A float16 layer with an error above this may have got an input beyond float16's range.
+#: Above this relative error, a float16 layer's input may have been clipped to float16's range.
 _SATURATED = 0.01
 
 

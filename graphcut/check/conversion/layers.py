@@ -1,4 +1,4 @@
-"""The layers that two models share: all nodes between joints, on either side."""
+"""The layers that two models share. A joint is a tensor that both have; a layer lies between joints."""
 
 from __future__ import annotations
 

@@ -95,7 +95,7 @@ class Ranking:
         changed = [layer for layer in self._layers if not inexact.isdisjoint(layer.makes)]
         failed = [output for output in self.verdict.outputs if not output.ok]
         level = optimisation_level(self.verdict)
-        # Labels change too rarely to rank by, so they are ranked together with the scores.
+        # Integer labels change too rarely to rank by, so then all outputs are used.
         outputs = [n for n in self.pairing.outputs if n in {output.name for output in failed}]
         if not any(is_float(self.pairing.reference.element(name)) for name in outputs):
             outputs = self.pairing.outputs

@@ -25,7 +25,7 @@ from graphcut.storage.read import read_model
 from graphcut.storage.staging import staged_model
 from graphcut.units import count
 
-#: With all inexact layers restored, a model that saves only this share is the reference again.
+#: A repair that restores all layers and saves less than this share of the weights is refused.
 _NO_SAVING = 0.01
 
 
@@ -136,7 +136,7 @@ class _Repairing:
 
 
 def _is_whole(reference: Model, repaired: Model) -> bool:
-    """Whether nothing that matters is left of a conversion."""
+    """Whether a repair has undone the conversion, or nearly all of its saving."""
     saved = reference.weight_bytes() - repaired.weight_bytes()
     return not conversion(reference, [repaired]) or saved <= _NO_SAVING * reference.weight_bytes()
 
@@ -152,7 +152,7 @@ def _node_names(context: Comparison, ranking: Ranking, layers: Sequence[Layer]) 
             f"the list of nodes lacks {count(unnamed, 'node')} without a name: onnxruntime's "
             "converters can leave out only named nodes"
         )
-    # The dynamic quantiser turns a Gemm into a MatMul of another name, and only then looks.
+    # The dynamic quantiser renames a Gemm before it reads nodes_to_exclude, so list that name too.
     quantised = (
         theirs[n] for layer in layers for n in layer.their_nodes if is_quantised(theirs[n])
     )

@@ -20,7 +20,8 @@ from graphcut.ir.proto import pb
 
 #: About how many modules the layers are divided into, and the most groups measured at the start.
 _MODULES, _GROUPS = 16, 8
-#: A layer whose own squared error is this many times the median is a suspect. No prior is larger.
+#: Layers whose own squared error is this many times the median are measured as a group of their
+#: own. Priors are clipped to this factor around the median.
 _SUSPECT = 100.0
 #: A group with this share of all harm may hide one bad layer, whatever the priors say.
 _DOMINANT = 0.35
@@ -54,7 +55,7 @@ class HarmSearch:
         self.alone: dict[int, float] = {}
         self.runs = 0
         self._groups: list[_Group] = []
-        #: For each kind, the logarithms of how far its layers exceeded their estimates.
+        #: For each kind, log(measured / estimated harm) of its layers. It corrects the others' priors.
         self._surprises: dict[Hashable, list[float]] = {}
         suspects = {n for n, prior in enumerate(self._prior) if prior >= median * _SUSPECT}
         rest = [n for n in range(len(errors)) if n not in suspects]

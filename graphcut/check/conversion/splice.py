@@ -24,7 +24,7 @@ from graphcut.ir.stored import loaded
 
 _T = pb.TensorProto
 FLOAT16_MAX = float(np.finfo(np.float16).max)
-#: Times this, a float32 overflows where a float16 does.
+#: Multiplied by this, a float32 overflows exactly if it exceeds float16's range.
 _FLOAT16_TO_LIMIT = 2.0**112
 #: The first character of a value's key says where it comes from; the rest is its name there.
 _OURS, _THEIRS, _NEW = "r", "c", "+"
@@ -42,7 +42,7 @@ class Recipe:
     #: What a value beyond float16's range becomes as it enters a layer of the candidate. An overflow
     #: is the fault of the layer that makes the value, so its readers are tried with the largest one.
     entering: Literal["cast", "saturate"] = "cast"
-    #: A layer of the reference that reads these of the candidate's forms, to show their error.
+    #: A layer of the reference that reads these tensors as the candidate rounds them.
     rounded: tuple[Layer, Collection[str]] | None = None
 
 
@@ -237,7 +237,7 @@ class _Splicer:
             if name
         )
         keys = dict.fromkeys([*self._wanted, *written, *(n.output[0] for n in self._glue.nodes)])
-        # A restored joint comes first, so that the result can be matched with the reference again.
+        # Restored joints get their names first, so that `bisect` can pair the result again.
         for key in sorted(
             keys, key=lambda k: (k[0] != _OURS or k[1:] not in pairing.joints, k[0] != _THEIRS)
         ):
