@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,10 +20,6 @@ def machine_memory() -> float:
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if sys.platform == "linux":
-        import resource
-
-        limits.append(max(resource.getrlimit(resource.RLIMIT_DATA)[0], 0) or math.inf)
     return min(limits)
 
 

@@ -62,8 +62,9 @@ def in_the_graph(source: Model, line: Timeline, device: str) -> str | None:
 def in_the_process(report: MemoryReport, process: ProcessMemory, unmapped: str | None) -> str:
     """Name the largest part of a process's memory, and what keeps that from falling."""
     held, run = process.weights_bytes, process.run_bytes
-    if unmapped and report.weight_bytes_after > run:
-        return f"the weights take {show_size(report.weight_bytes_after)}, and {unmapped}"
+    if not report.weights and report.weight_bytes_after > max(run, held * _SHARE):
+        why = unmapped or "no form in which they are mapped ran here"
+        return f"the weights take {show_size(report.weight_bytes_after)}, and {why}"
     if process.loading_bytes > held + run and process.loading_bytes > held * (1 + _SHARE):
         return f"loading takes {show_size(process.loading_bytes)}, as it copies or packs weights"
     if run > held:
