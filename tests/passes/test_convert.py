@@ -344,3 +344,22 @@ def test_a_provider_is_asked_again_about_new_nodes(monkeypatch):
     done = Convert(ask_provider=True).apply(Model(model), PassContext(lambda: probe, print))
     assert {"Relu", "Max"}.isdisjoint(ops_of(done.model.proto))
     assert_same(run(model, ROWS), run(done.model.proto, ROWS))
+
+
+def test_a_branch_that_never_runs_is_no_obstacle():
+    model = parse("""g (int32[4] x) => (int32[4] y) <int64 four = {4}> { n = Size(x)  c = Equal(n, four)
+        y = If(c) <then_branch = p () => (int32[4] u) { u = Neg(x) },
+                   else_branch = q () => (int32[4] v) { v = BitwiseNot(x) }> }""")
+    assert ops_of(converted(model, 13)[0]) == ["Neg"]
+
+
+def test_a_function_of_onnxruntime_ops_alone_gets_the_standard_opset():
+    model = parse(
+        """g (float[N,4] x) => (float[N,4] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["com.microsoft": 1]> F (p) => (q) { q = com.microsoft.QuickGelu(p) }""",
+        '"": 17, "local": 1, "com.microsoft": 1',
+    )
+    result, _ = converted(model, unsupported="com.microsoft.*")
+    assert [opset.domain for opset in result.opset_import] == ["", "local"]
+    onnx.checker.check_model(result, full_check=True)
+    assert_close(result, [(ROWS, run(model, ROWS))])

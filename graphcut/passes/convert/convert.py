@@ -152,6 +152,8 @@ class Convert:
         return done.then(wanted)
 
     def _at_opset(self, model: Model, opset: int, context: PassContext) -> Lowered:
+        if model.proto.training_info and opset != opset_of(model.proto):
+            raise InputError("the model has training_info, whose graphs cannot be converted")
         kept = _NOT_IN_ONNX if self.keeps_runtime_ops else frozenset()
         done = lowered(versions.modernised(model), Target(opset, kept=kept), context)
         if done.left:

@@ -92,6 +92,9 @@ class Legaliser(GraphValues):
         self._bases.clear()
         if target.unwanted:
             _ = self.ranges
+        if node.domain != walk.domain(node.domain):
+            node = walk.copied(node)
+            node.domain = ""
         written = self.opset
         if not node.domain and not schemas.schema_at(node.op_type, written):
             # onnxruntime writes LayerNormalization into opsets that lack it.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from graphcut import progress
 from graphcut.analysis.control_flow import either
 from graphcut.analysis.infer import named, symbolic_facts
+from graphcut.analysis.reachable import reachable
 from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
 from graphcut.ir.facts import Facts
@@ -57,6 +58,9 @@ def lowered(model: Model, target: Target, context: PassContext) -> Lowered:
         if sweep.left and _learns_types(model, context):
             sweep = _Sweep(model, target, context)
             sweep.run()
+        if branches := _decided_branches(model, sweep.left):
+            model = without_orphans(inlined(model, branches), model)
+            continue
         if not sweep.stuck or (opened := _opened(model, sweep.stuck)) is model:
             return Lowered(sweep.finish(), sweep.replaced(), sweep.left, sorted(set(names)))
         names += [name for _, name, _ in model.callees.keys() - opened.callees.keys()]
@@ -69,6 +73,17 @@ def _learns_types(model: Model, context: PassContext) -> bool:
     if all(before[name].typed for name in model.index.names):
         return False
     return context.probe.types.typed(model, model.index.names) is not before
+
+
+def _decided_branches(model: Model, left: list[Refused]) -> dict[tuple[int, int], Index]:
+    """Return the only branch that can run, of each If that is left or holds a node that is."""
+    labels, chosen = {each.node for each in left}, {}
+    for graph in reachable(model, symbolic_facts(model)) if left else ():
+        for number in graph.index.bodies:
+            inside = map(node_label, walk.nested([graph.index.nodes[number]]))
+            if not labels.isdisjoint(inside) and (branch := graph.branch(number)):
+                chosen[id(graph.index), number] = branch
+    return chosen
 
 
 def _opened(model: Model, stuck: set[walk.FunctionKey]) -> Model:
@@ -132,6 +147,8 @@ class _Sweep:
         for top in (model.index, *model.function_indexes):
             function = top.owner if isinstance(top.owner, pb.FunctionProto) else None
             opset = (function and opset_of(function)) or opset_of(model.proto) or self._target.opset
+            if self._target.unwanted:  # a function keeps its own opset
+                self._target = replace(self._target, opset=opset)
             before = len(self.left)
             queue: list[tuple[Index, Legaliser | None]] = [(top, None)]
             for graph, outer in queue:
@@ -149,6 +166,7 @@ class _Sweep:
 
     def _lower_graph(self, legaliser: Legaliser) -> None:
         graph, placer = legaliser.graph, Placer(self._edit, self._context.weights, legaliser)
+        standard = pb.OperatorSetIdProto(domain="", version=self._target.opset)
         dag, returned = graph.dag, set(graph.dag.outputs)
         for done, number in enumerate(graph.order):
             if not done % _PROGRESS_NODES:
@@ -168,6 +186,7 @@ class _Sweep:
                 continue
             if placer.place(node, spelt):
                 ops = tuple(dict.fromkeys(made.op_type for made in spelt.nodes))
+                self._edit.import_opsets([standard], graph)  # it may have had only other domains
                 self._counts[op_name(node), ops, tuple(spelt.notes)] += 1
 
     def _declare_ranks(self, body: Legaliser) -> None:
