@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 from harness import MIB, Bench, header, row, verdict
 
@@ -90,8 +91,12 @@ def others(bench: Bench) -> None:
 
 
 def data_sets(bench: Bench) -> None:
-    header("`validate` of `minilm` on a data set", "Samples", "Largest process, MiB")
-    source = bench.model("minilm")
-    for count in (100, 2000, 4000):
-        feeds = short_inputs(bench.scratch() / "feeds", count, 0)
-        row(f"{count:,}", f"{bench.graphcut('validate', source, source, '--feeds', feeds).rss:.0f}")
+    header("`validate` on a data set of 1 MiB samples", "Samples", "Largest process, MiB")
+    folder, sample = bench.scratch(), np.linspace(-1, 1, MIB // 4, dtype=np.float32)
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), source := folder / "relu.onnx")
+    for count in (20, 200, 1000):
+        for number in range(count):
+            np.savez(folder / f"{number}.npz", x=sample)
+        done = bench.graphcut("validate", source, source, "--feeds", folder)
+        row(f"{done.json['samples']:,}", f"{done.rss:.0f}")
