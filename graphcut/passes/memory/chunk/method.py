@@ -97,6 +97,8 @@ class Chunking:
         if not (unrolled and limits.order and may_hide(context) and can_hide(model)):
             return hidden_if_lower(trial, context)
         # Unrolled slices have equal shapes, so an order that suits the pools says little.
-        unpooled = steered(with_hidden_shapes(model), context, limits.effort / 2)[1]
+        if not context.probe.observe(hidden := with_hidden_shapes(model)):
+            return trial  # onnx infers a wrong size for some ops, if their input's is unknown
+        unpooled = steered(hidden, context, limits.effort / 2)[1]
         ran = bool(unpooled.measured) == bool(trial.measured)
         return unpooled if ran and unpooled.peak < trial.peak * WORTH_HIDING else trial
