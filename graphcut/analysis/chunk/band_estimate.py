@@ -78,7 +78,8 @@ def _options(
     fixed += COPY_TIME * elements(flow, results) * (1 if unrolled else 2)
     fixed = net_time(fixed, cache_gain(flow, region))
     per_band, lowest = sum(work.per_band for work in works), math.inf
-    for core in cores(units, sum(work.nodes for work in works) * unrolled):
+    nodes = sum(work.nodes for work in works) * unrolled
+    for core in cores(units, nodes):
         layout = plan.bands.layout(core)
         if (count := layout.count(units)) < 3:
             continue
@@ -94,7 +95,7 @@ def _options(
         if peak < lowest:
             lowest = peak
             in_branch = max(int(peak), join_in_branch)
-            yield Option(int(peak), fixed + per_band * count, count, core, in_branch)
+            yield Option(int(peak), fixed + per_band * count, count, core, in_branch, nodes * count)
         if peak <= join or core == 1:
             return
 

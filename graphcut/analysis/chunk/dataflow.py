@@ -147,6 +147,10 @@ class Dataflow:
     def time(self) -> dict[int, float]:
         return {node: operation_count(self.index.nodes[node], self.sized) for node in self.order}
 
+    @cached_property
+    def total_time(self) -> float:
+        return sum(self.time.values()) or 1
+
     def tilings(self, node: int) -> list[Tiling]:
         if node not in self._tilings:
             free = node in self.place and node not in self.dag.ordered

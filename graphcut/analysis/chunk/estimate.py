@@ -30,6 +30,11 @@ from graphcut.plan.liveness import last_users, simulate
 _TRIP_NODES, _PART_NODES = 4, 4
 #: Slicing a body again is expected to leave these shares of its peak, and to add these of its time.
 _NESTED = ((1 / 2, 0.08), (1 / 4, 0.12))
+#: Penalties, as shares of the whole time: for each numbered layer that a region crosses into, and
+#: for unrolling an axis of unknown length.
+_CROSSING, _UNROLLING = 0.01, 0.02
+#: A node takes about 4 KiB of a session, which a process weighs as it does half as many of its peak.
+_NODE_BYTES = 2048
 
 
 def slicings(flow: Dataflow, region: Region, bands: bool = True) -> Iterator[Slicing]:
@@ -40,7 +45,7 @@ def slicings(flow: Dataflow, region: Region, bands: bool = True) -> Iterator[Sli
 
 
 def spans_for(
-    flow: Dataflow, region: Region, style: Forms, penalty: float, bands: bool
+    flow: Dataflow, region: Region, style: Forms, crossings: int, bands: bool
 ) -> Iterator[Span[Slicing]]:
     for slicing in slicings(flow, region, bands):
         if not (forms := style.of(flow, slicing)):
@@ -54,8 +59,17 @@ def spans_for(
             loops: Sequence[Sequence[Option]] = [options]
         else:
             floor, loops = _window_options(flow, slicing, forms, in_branch)
+        if style.lean:
+            loops = [list(map(_with_nodes, options)) for options in loops]
+        # A Loop needs no more memory for a longer input, and keeps the file small.
+        loses_loop = fallback is not None and any(map(unrolls, forms))
+        penalty = (crossings * _CROSSING + loses_loop * _UNROLLING) * flow.total_time
         if all(loops):
-            yield Span(region.start, region.end, floor, loops, penalty, slicing)
+            yield Span(region.start, region.end, floor, loops, penalty, slicing, crossings > 0)
+
+
+def _with_nodes(option: Option) -> Option:
+    return option._replace(peak=option.peak + option.unrolled_nodes * _NODE_BYTES)
 
 
 def _window_options(
@@ -160,7 +174,8 @@ def _options(
         copied += 4 * COPY_TIME * joined
     gain = cache_gain(flow, region) / region.turns
     total, lowest = loop.units + windows.spare, math.inf
-    for core in cores(loop.units, (len(loop.nodes) + extra) * unrolls(form)):
+    nodes = (len(loop.nodes) + extra) * unrolls(form)
+    for core in cores(loop.units, nodes):
         trips, margins = -(-loop.units // core), windows.margins(core)
         halos = {level: windows.spare + sum(margins[level]) / windows.unit for level in times}
         body = max(peak * min((core + halos[level]) / total, 1) for level, peak in peaks.items())
@@ -174,6 +189,8 @@ def _options(
             if (peak := int(max(held + body * left, join))) < lowest:
                 lowest, time = peak, added + more * sum(times.values())
                 limit = int(peak - held) if more else 0
-                yield Option(peak, time, trips, core, max(peak, join_in_branch), limit)
+                yield Option(
+                    peak, time, trips, core, max(peak, join_in_branch), nodes * trips, limit
+                )
         if held + body <= join:
             return

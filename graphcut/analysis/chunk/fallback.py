@@ -53,7 +53,8 @@ def fallback_of(
         return None
     needed = is_phased(slicing) or any(map(unrolls, forms))
     spare = max(flow.during[region.start : region.end]) * _MOST_WEIGHTS
-    return Fallback(outputs, dynamic, needed) if needed or _filters(flow, region) <= spare else None
+    is_cheap = not style.lean and _filters(flow, region) <= spare
+    return Fallback(outputs, dynamic, needed) if needed or is_cheap else None
 
 
 def is_writable(

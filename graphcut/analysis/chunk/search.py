@@ -30,8 +30,6 @@ _LEAST_GAIN = 0.8
 _FINENESS = 32, 16, 11, 8, 6, 4
 #: Stretches of up to this many places are always tried, which takes linear time.
 _SHORT = 8
-#: A loop that crosses from one numbered layer to the next counts as adding this share of the time.
-_CROSSING = 0.01
 
 _Stretch = tuple[Mapping[int, Member], int, int]
 
@@ -51,7 +49,6 @@ def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Sli
     floor = max(max(flow.during, default=0) / _DEEPEST, outputs, _SMALLEST)
     hot = [0, *itertools.accumulate(during > floor for during in flow.during)]
     axes = [(axis, _ends(flow, axis, places)) for axis in _axes(flow, floor)]
-    penalty = sum(flow.time.values()) * _CROSSING
     stretches, cut_short = _stretches(axes, hot, _REGION_WORK * effort)
     coarse, _ = _stretches(axes, hot, _BAND_WORK * effort)
     for_bands = {(id(axis), start, end) for axis, start, end in coarse}
@@ -62,7 +59,7 @@ def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Sli
             continue
         if region := region_of(flow, axis, start, end):
             crossings = len({layers[flow.place[node]] for node in region.members} - {""}) - 1
-            spans += spans_for(flow, region, style, max(crossings, 0) * penalty, key in for_bands)
+            spans += spans_for(flow, region, style, max(crossings, 0), key in for_bands)
     return sorted(spans, key=lambda span: span.start), cut_short
 
 

@@ -49,6 +49,8 @@ class Forms:
     forbidden: frozenset[str] = frozenset()
     #: The provider's name, unless it is the CPU's.
     device: str = ""
+    #: Whether the memory of the whole process counts, to which each node of a session adds.
+    lean: bool = False
 
     def of(self, flow: Dataflow, slicing: Slicing) -> list[Form] | None:
         """Return the best form for each loop, or the one for all bands, if there is any."""

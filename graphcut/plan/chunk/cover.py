@@ -22,6 +22,8 @@ class Option(NamedTuple):
     core: int = 1
     #: The peak in a branch of an If, which holds its inputs until it ends.
     peak_in_branch: int = 0
+    #: The nodes that unrolling writes.
+    unrolled_nodes: int = 0
     #: If not 0, the peak holds only if the body is sliced again, down to so many bytes.
     body_limit: int = 0
 
@@ -39,6 +41,8 @@ class Span(Generic[T]):
     #: Added to its time when paths are compared, but not reported.
     penalty: float = 0
     region: T | None = None
+    #: Whether its region crosses from one numbered layer to the next.
+    crosses: bool = False
 
 
 @dataclass(frozen=True)

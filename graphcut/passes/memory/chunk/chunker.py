@@ -31,7 +31,7 @@ from graphcut.plan.order.schedule import schedule
 from graphcut.plan.order.steer import file_order
 
 #: The exchange rate of time for memory: using all the time allowed must lower the peak this much.
-_WORTH_ALL_TIME = 1.12
+_WORTH_ALL_TIME = 1.08
 #: Slices that stay within numbered layers leave the model as easy to split and to bisect as it was.
 #: If they lower the peak by the first factor, crossing layers must lower it by the second as well.
 _GOOD_WITHIN_LAYERS, _WORTH_CROSSING = 2, 1.6
@@ -54,11 +54,11 @@ class GraphPlans:
     @cached_property
     def _fronts(self) -> list[list[Cover[Slicing]]]:
         """The covers from the quickest to the lowest: those that keep layers apart, and all."""
-        apart = [span for span in self.spans if not span.penalty]
+        apart = [span for span in self.spans if not span.crosses]
         return [list(front(spans)) for spans in (apart, self.spans)]
 
     def added_share(self, cover: Cover[Slicing]) -> float:
-        return cover.added_time / (sum(self.flow.time.values()) or 1)
+        return cover.added_time / self.flow.total_time
 
     @property
     def whole(self) -> Cover[Slicing]:
