@@ -32,6 +32,8 @@ from graphcut.plan.order.steer import file_order
 
 #: The exchange rate of time for memory: using all the time allowed must lower the peak this much.
 _WORTH_ALL_TIME = 1.08
+#: Unrolled nodes slow the loading of a session, so each must lower the peak by this many bytes.
+_WORTH_A_NODE = 192
 #: Slices that stay within numbered layers leave the model as easy to split and to bisect as it was.
 #: If they lower the peak by the first factor, crossing layers must lower it by the second as well.
 _GOOD_WITHIN_LAYERS, _WORTH_CROSSING = 2, 1.6
@@ -73,7 +75,9 @@ class GraphPlans:
         that is small for its time is left out: see `_WORTH_ALL_TIME`."""
 
         def merit(cover: Cover[Slicing]) -> float:
-            return float(cover.peak * _WORTH_ALL_TIME ** (self.added_share(cover) / share))
+            nodes = sum(option.unrolled_nodes for _, own in cover.chosen for option in own)
+            size = cover.peak + nodes * _WORTH_A_NODE
+            return float(size * _WORTH_ALL_TIME ** (self.added_share(cover) / share))
 
         apart, crossing = (
             min((c for c in covers if self.added_share(c) <= share), key=merit)
