@@ -140,12 +140,8 @@ class Search:
                 found.append(TradeOff(ordered.peak, 0))
         for method in methods:
             self._curve += method.curve()
-            unchanged, *others = method.curve()
-            scale = max(
-                peak / (unchanged.peak_bytes or 1), 1
-            )  # the CPU computes float16 in float32
-            found += [replace(point, peak_bytes=int(point.peak_bytes * scale)) for point in others]
-        found.sort(key=lambda point: (point.added_time, -min(point.peak_bytes, peak)))
+            found += [point for point in method.curve()[1:] if point.peak_bytes < peak]
+        found.sort(key=lambda point: (point.added_time, -point.peak_bytes))
         return pareto_front(found, lambda new, last: new.peak_bytes < last.peak_bytes)
 
     def within(self, budget: int, spare: float = math.inf) -> Solution:

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from graphcut.ir import walk
 from graphcut.ir.model import Model
+from graphcut.ir.ops import op_of
 from graphcut.measure.process import ProcessMemory, process_cost
 from graphcut.measure.process_estimate import (
     estimated_process,
@@ -26,12 +28,11 @@ from graphcut.passes.memory.weights.method import Weights
 from graphcut.passes.pipeline import PassContext
 from graphcut.plan.weights import Plan
 
-#: The plans that are measured for one limit, before the lowest.
-_TRIES = 3
 #: A measurement must stay below this share of the limit, so that the next one agrees.
 _MARGIN = 0.98
-#: The first plan aims at this share of the limit, and each later one at that of the last aim.
-_AIM = 0.95
+#: The share of the limit that each try aims at. The second has a measurement to go by, and the
+#: last is the lowest plan.
+_AIMS = (0.94, 0.98, 0.92, 0.0)
 #: A plan that fills less than this share of the limit, and adds more than this share of the time,
 #: may be slower than it needs to be.
 _LOOSE, _NOTICEABLE = 0.8, 0.03
@@ -44,6 +45,8 @@ _RUN_FACTORS = 0.6, 2.5
 _EQUAL = 1.03
 #: Primers leave about this many holes where bodies read packed weights, more or fewer in each process.
 _HOLES = 2
+#: What the primers of one body take.
+_PRIMING = 96 << 10
 #: A product is taken to be cut into as many slices as the peak falls by, up to this many.
 _MOST_SLICES = 6
 #: A plan whose estimate is this far above the limit is not measured, while other tries are left.
@@ -66,15 +69,17 @@ class _Estimator:
     session: float
     missing: float = 0
     run_factor: float = 1
-    #: The freed copies of packed weights that the heap keeps.
-    holes: int = 0
+    #: The bodies with matrix products.
+    bodies: int = 0
 
     def run(self, peak: float, plan: Plan) -> float:
-        peak = max(peak + plan.widened, 2 * plan.joined)
+        peak = max(peak, plan.joined) + plan.widened + plan.joined
         return run_bytes(peak, self.outputs) * self.run_factor
 
     def total(self, peak: float, plan: Plan) -> float:
-        held = self.session + self.missing + plan.private + self.holes * plan.loading
+        held = self.session + self.missing + plan.private
+        if plan.loading and self.bodies:
+            held += _HOLES * plan.loading + _PRIMING * self.bodies
         return held + max(plan.loading, self.run(peak, plan))
 
     def time(self, point: TradeOff, plan: Plan) -> float:
@@ -103,7 +108,9 @@ class _Estimator:
         return quick or [(points[0], plans[0])]
 
     def of_graph(self, model: Model) -> _Estimator:
-        return replace(self, session=session_bytes(model), holes=_HOLES * bool(model.index.bodies))
+        inner = walk.nested_bodies(model.graph.node)
+        bodies = sum(any(op_of(node).cost for node in body.node) for body in inner)
+        return replace(self, session=session_bytes(model), bodies=bodies)
 
     def corrected(self, peak: int, plan: Plan, measured: ProcessMemory) -> _Estimator:
         factor = _rounded(measured.run_bytes) / (replace(self, run_factor=1).run(peak, plan) or 1)
@@ -215,13 +222,13 @@ class WholeProcess:
             return small and self._private(solution) <= limit * _MARGIN
 
         def propose(history: History[Solution]) -> Iterator[Attempt]:
-            estimator, aim, tried = self._estimator, float(limit), set[object]()
-            for left in reversed(range(_TRIES + 1)):
+            estimator, tried = self._estimator, set[object]()
+            for number, share in enumerate(_AIMS, 1):
+                aim, left = limit * share, len(_AIMS) - number
                 best = history.best
                 is_loose = best.added_time > _NOTICEABLE and self._private(best) < limit * _LOOSE
                 if fits(best) and not (is_loose and left):
                     return
-                aim = aim * _AIM if left else 0
                 sliced = self._sliced(estimator, aim, spare, budget)
                 estimator = estimator.of_graph(sliced.trial.model)
                 plan = self._mapping(estimator, sliced, aim, spare)

@@ -27,6 +27,8 @@ from graphcut.storage.wire import LARGE
 
 #: The ops that reading a transposed or reshaped weight in place adds.
 _IN_PLACE_OPS = frozenset({"Concat", "Flatten", "Gemm", "Reshape", "Shape", "Slice"})
+#: Fewer packed bytes stay private, and the file then suits any CPU.
+_WORTH_STORING = 256 << 10
 
 
 class Weights:
@@ -101,6 +103,9 @@ class Weights:
         divided = {each.place for each, choice in chosen if choice.divided}
         viewed = {each.marked for each, choice in chosen if choice.mapping == "view"}
         packed = {each.place for each, choice in chosen if choice.mapping == "store"}
+
+        if sum(place.length for place in packed) < _WORTH_STORING:
+            packed.clear()
 
         def is_divided(product: Product) -> bool:
             return stored(product.weight) in divided and not product.looks_up
