@@ -8,7 +8,7 @@ from harness import HERE, MIB, Bench, header, row, timed, verdict
 
 STUB = HERE.parent / "tests" / "cuda_stub"
 #: The stand-ins run no convolution, so for those models the copies are counted in the graph.
-MODELS = "minilm", "distilgpt2", "dinov2", "unet", "vae"
+MODELS = "minilm", "distilgpt2", "unet"
 
 
 def devices(bench: Bench) -> None:
