@@ -9,15 +9,19 @@ from functools import partial
 from graphcut.analysis.order import best_order, default_peak
 from graphcut.analysis.timeline import Timeline, build_timeline
 from graphcut.errors import InputError
-from graphcut.ir import walk
 from graphcut.ir.contract import Contract
 from graphcut.ir.hidden import is_hidden
 from graphcut.ir.model import Model
 from graphcut.ir.pins import body_pins
-from graphcut.ir.stored import is_external, tensor_bytes
-from graphcut.measure.timing import Comparison, at_other_sizes, in_turn
+from graphcut.measure.timing import Comparison, in_turn
 from graphcut.passes.memory import obstacle
 from graphcut.passes.memory.methods import METHODS, Goal, Limits, Solution
+from graphcut.passes.memory.process_figures import (
+    TIMEABLE,
+    with_other_sizes,
+    with_process,
+    with_times,
+)
 from graphcut.passes.memory.recompute import Costs
 from graphcut.passes.memory.report import MemoryReport
 from graphcut.passes.memory.search import Search
@@ -25,12 +29,9 @@ from graphcut.passes.memory.weights.method import Weights
 from graphcut.passes.memory.weights.plain import has_data_file, stored_as, with_constant_weights
 from graphcut.passes.memory.whole import WholeProcess
 from graphcut.passes.pipeline import Outcome, PassContext
-from graphcut.shown import show_dims
-from graphcut.storage.write import Storage, file_bytes
+from graphcut.storage.write import Storage
 from graphcut.units import show_size
 
-#: Private memory comes in steps, so only this much more is worth a warning.
-_MORE, _STEP = 1.1, 8 << 20
 #: The share of the effort for the search on the graph as written, which only serves the report.
 _REPORT_EFFORT = 1 / 3
 #: A slower plan is named if its estimate is below this share of the peak, and it adds at most this
@@ -42,10 +43,6 @@ _TIME_MARGIN = 0.85
 _NOISE = 1.1
 #: After a wrong estimate, the next plans may add these shares of its time.
 _QUICKER = (0.4, 0.0)
-#: Shorter runs are all overhead, and their times say nothing of a plan.
-_TIMEABLE = 1e-3
-#: Inline weights are worth a word if they take this share of the process, and this many bytes.
-_WEIGHTY, _WEIGHTY_BYTES = 0.1, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class LowerMemory:
     storage: Storage = "keep"
     #: The command that fits this model at these sizes, to which advice adds its flags.
     command: str = ""
-    #: Why slices are not used, if a sliced result has failed its check.
+    #: Why a method is not used, if an earlier result has failed its check.
     inexact: str | None = None
 
     @property
@@ -88,7 +85,9 @@ class LowerMemory:
         if maps or not self.limits.device.is_host:
             model = with_constant_weights(model)
         model = stored_as(model, self.storage)
-        search = Search(model, context, self.limits)
+        lean = maps or self.goal.max_memory is not None
+        forms = replace(self.limits.forms, lean=lean)
+        search = Search(model, context, replace(self.limits, forms=forms))
         if search.recomputing and self.key == "recomputed":
             _ = search.recomputing.front  # a wrong --forward-output should show in any case
         short = self.goal.max_memory is None
@@ -97,19 +96,23 @@ class LowerMemory:
         best, times, too_slow = self._confirmed(search, whole, maps, context)
         report = self._report(model, context, search, best)
         if self.whole_process:
-            report = self._with_process(report, whole, best, times, context)
+            report = with_times(report, best, times, context)
+            if self.limits.device.is_host:
+                report = with_process(report, whole, best, self.command * self._can_map(), context)
         if self.key == "memory":
             report = self._with_bounds(report, model, context, search, best)
         elif line := self._timeline(report, best, context):
             report = self._with_obstacle(report, model, best, too_slow, line)
         self._refuse_if_over(report, best)
-        if self.whole_process and best.used and best.cost:
-            report = self._with_other_sizes(report, whole.given, best, context)
+        if self.key == "fit" and best.used and best.cost:
+            report = with_other_sizes(report, whole.given, best, context)
         contract = Contract(slice_counts=frozenset(region.slices for region in best.regions))
-        fallback = partial(self._without_slices, given, context) if best.regions else None
-        return Outcome(
-            best.trial.model, report, contract, fallback if len(self.limits.use) > 1 else None
-        )
+        fallback = None
+        if best.regions and len(self.limits.use) > 1:
+            fallback = partial(self._without_slices, given, context)
+        elif best.weights and (best.weights.unpacked_bytes or best.weights.divided):
+            fallback = partial(self._packed_only, given, context)
+        return Outcome(best.trial.model, report, contract, fallback)
 
     def _can_map(self) -> bool:
         return "weights" in self.limits.use and self.limits.device.is_host and self.limits.pin
@@ -138,7 +141,7 @@ class LowerMemory:
             if not (best.cost and (before := whole.given.cost)):
                 return best, None, too_slow
             times = Comparison(before.time, best.cost.time)
-            if times.after.seconds < _TIMEABLE or not best.used:
+            if times.after.seconds < TIMEABLE or not best.used:
                 break
             if times.ratio > limit and not (times.disturbed and times.is_long):
                 times = in_turn(
@@ -166,6 +169,19 @@ class LowerMemory:
             f"{cause}\nso nothing is sliced; --rtol, --atol or --min-cosine can allow that"
         )
         limits = replace(self.limits, use=self.limits.use - {"chunk"})
+        return replace(self, limits=limits, inexact=cause).apply(model, context)
+
+    def _packed_only(
+        self, model: Model, context: PassContext, difference: str
+    ) -> Outcome[MemoryReport]:
+        """Unpacked and divided weights lose fusions, and are read by other kernels."""
+        cause = (
+            f"with unpacked weights, the result differs by more than the tolerance: {difference}"
+        )
+        context.warn(
+            f"{cause}\nso they stay constant; --rtol, --atol or --min-cosine can allow that"
+        )
+        limits = replace(self.limits, packed_only=True)
         return replace(self, limits=limits, inexact=cause).apply(model, context)
 
     def _report(
@@ -282,71 +298,6 @@ class LowerMemory:
             )
         name, size = (largest.name, largest.bytes) if largest else (None, None)
         return replace(report, largest_tensor=name, largest_tensor_bytes=size, obstacle=reason)
-
-    def _with_process(
-        self,
-        report: MemoryReport,
-        whole: WholeProcess,
-        best: Solution,
-        times: Comparison | None,
-        context: PassContext,
-    ) -> MemoryReport:
-        limit = self.goal.max_slowdown
-        if times:
-            report = replace(
-                report, seconds_before=times.before.seconds, machine_busy=times.disturbed
-            )
-            report = replace(report, seconds_after=times.after.seconds, slowdown=times.ratio)
-            if (
-                limit
-                and times.ratio > limit
-                and not times.disturbed
-                and times.after.seconds >= _TIMEABLE
-            ):
-                context.warn(
-                    f"a run took {times.ratio:.2f} times as long, and the limit is {limit:g}"
-                )
-        elif best.cost:
-            time = best.cost.time
-            report = replace(report, seconds_after=time.seconds, machine_busy=time.disturbed)
-        provider = context.probe.provider
-        if not (self.limits.device.is_host and provider and provider.is_host):
-            return report
-        old, new = (
-            replace(whole.memory(each), file_bytes=file_bytes(each.trial.model))
-            for each in (whole.given, best)
-        )
-        if old.measured and new.private_bytes > old.private_bytes * _MORE + _STEP:
-            context.warn("the peak is lower, but a process with default options takes more")
-        inline = sum(
-            tensor_bytes(t)
-            for t, _ in walk.all_tensors(best.trial.model.proto)
-            if not is_external(t)
-        )
-        weighty = inline > max(_WEIGHTY_BYTES, new.private_bytes * _WEIGHTY)
-        return replace(
-            report,
-            process_before=old,
-            process_after=new,
-            growth_before=old.run_bytes if old.measured else None,
-            growth_after=new.run_bytes if new.measured else None,
-            within_max_memory=True if self.goal.max_memory is not None and new.measured else None,
-            next_command=f"{self.command} --external-data" if weighty and self._can_map() else None,
-        )
-
-    def _with_other_sizes(
-        self, report: MemoryReport, original: Solution, best: Solution, context: PassContext
-    ) -> MemoryReport:
-        if self.key != "fit":
-            return report
-        before = original.trial.model if original.cost else None
-        sizes = at_other_sizes(context.probe, before, best.trial.model, report.seconds_after or 0)
-        for size in sizes:
-            if (size.private_after or 0) > (size.private_before or math.inf) * _MORE + _STEP:
-                context.warn(
-                    f"at {show_dims(size.dims)}, the result takes more memory than the original"
-                )
-        return replace(report, other_sizes=sizes)
 
     def _refuse_if_over(self, report: MemoryReport, best: Solution) -> None:
         budget, limit, process = self.goal.budget, self.goal.max_memory, report.process_after

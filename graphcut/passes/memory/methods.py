@@ -53,6 +53,8 @@ class Limits:
     forward_output: str | None = None
     costs: Costs = "count"
     device: Device = HOST
+    #: Whether weights are mapped only in the forms that change no kernel.
+    packed_only: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.effort <= _MOST_EFFORT:

@@ -21,7 +21,7 @@ from graphcut.passes.memory.weights.divide import Divider, Product
 from graphcut.passes.memory.weights.share import Duplicates, can_read_transposed, read_in_place
 from graphcut.passes.memory.weights.survey import Surveyed, flat_facts, survey
 from graphcut.passes.pipeline import PassContext
-from graphcut.plan.weights import Plan, plans
+from graphcut.plan.weights import Plan, Weight, plans
 from graphcut.storage import prepacked
 from graphcut.storage.wire import LARGE
 
@@ -35,7 +35,7 @@ class Weights:
     def __init__(self, model: Model, context: PassContext, limits: Limits, short: bool) -> None:
         """With `short`, times are those of the worse of the planning inputs and a short one."""
         self._model, self._context, self._short = model, context, short
-        self._forbidden = limits.forms.forbidden
+        self._forbidden, self._packed_only = limits.forms.forbidden, limits.packed_only
         self._divider = Divider(context.weights)
         self._spilled: dict[bytes, bytes] = {}
 
@@ -91,11 +91,13 @@ class Weights:
         """Estimates only. Each has the data file, and the first maps nothing that it need not."""
         weights = []
         for each in self._surveyed:
-            time = None if self._forbidden & mapped.OPS else each.weight.view_time
+            time = None if self._packed_only else each.weight.view_time
             if time is not None and self._short and self._context.probe.dims:
                 time = max(time, each.weight.short_time)
-            weights.append(replace(each.weight, view_time=time))
-        return list(plans(weights, may_divide="Concat" not in self._forbidden))
+            weight = replace(each.weight, view_time=time)
+            # Views and primers both add ops.
+            weights.append(Weight(weight.private) if self._forbidden & mapped.OPS else weight)
+        return list(plans(weights, not self._packed_only and "Concat" not in self._forbidden))
 
     def write(self, model: Model, plan: Plan) -> tuple[Model, MappedWeights] | None:
         """Apply a plan to the original or to a rewrite of it. None if the result does not load."""

@@ -121,7 +121,9 @@ def _weights(
             time += _WIDENING * elements * bool(use.converted or not use.convolving)
         viewable = use.tensor.data_type <= pb.TensorProto.BFLOAT16
         marked = place if viewable or not use.scale else use.scale
-        if not mapped.can_view(model.proto, use.tensor.data_type if marked == place else 1):
+        if not mapped.can_view(
+            model.proto, use.tensor.data_type if marked == place else pb.TensorProto.FLOAT
+        ):
             time = None
         if None not in use.joined:
             joined = max(size or 0 for size in use.joined)
@@ -152,9 +154,8 @@ def _uses(model: Model, facts: Mapping[str, ValueFacts]) -> dict[Stored, _Use]:
                 _convert(node, reads, made, facts, scope.weights)
                 continue
             product, result = product_at(node, scope, opset), walk.first_output(node)
-            if (
-                product and result not in facts
-            ):  # it was rewritten, and a Reshape restores the result
+            # A product that was rewritten has no facts, but the Reshape after it has.
+            if product and result not in facts:
                 after = (index.nodes[n] for n in index.dag.succs[number])
                 result = next((n.output[0] for n in after if n.op_type == "Reshape"), result)
             for name in made.keys() & reads:
@@ -180,15 +181,13 @@ def _convert(
 ) -> None:
     """Note the results of a node that reads only constants."""
     dequantises = op_of(node).quantisation == "dequantise"
-    sources = list(
-        {id(u): u for name in reads[: 1 if dequantises else None] for u in made[name][0]}.values()
-    )
+    converted = reads[:1] if dequantises else reads
+    sources = list({id(use): use for name in converted for use in made[name][0]}.values())
     for use in sources:
         size = facts.get(node.output[0], UNKNOWN).size or 4 * math.prod(use.tensor.dims)
         use.converted = max(use.converted, size // len(sources))
         if dequantises and (scale := weights.get(reads[1])):
             use.scale = stored(scale) or reads[1]
-    folded = not dequantises or made[reads[0]][1]
-    if not dequantises and any(use.scale for use in sources):
-        folded = made[reads[0]][1]
+    # onnxruntime folds no dequantisation, and so nothing after one.
+    folded = made[reads[0]][1] if dequantises or any(use.scale for use in sources) else True
     made.update(dict.fromkeys(node.output, (sources, folded)))
