@@ -9,17 +9,24 @@ from pathlib import Path
 
 import bench_checks
 import bench_conversions
+import bench_convert
+import bench_devices
+import bench_diff
+import bench_edit
 import bench_fit
 import bench_memory
 import bench_onnx_models
 import bench_overhead
+import bench_precision
 import bench_shapes
 import bench_specialize
 import bench_speed
 import bench_split
+import bench_weights
 from harness import HERE, Bench
 
 SUITES = {
+    "weights": bench_weights.weights,
     "fit": bench_fit.fit,
     "fit-others": bench_fit.others,
     "memory": bench_memory.memory,
@@ -33,6 +40,15 @@ SUITES = {
     "checks": bench_checks.checks,
     "conversions": bench_conversions.conversions,
     "onnx-models": bench_onnx_models.onnx_models,
+    "opsets": bench_convert.opsets,
+    "node-tests": bench_convert.node_tests,
+    "lowering": bench_convert.lowering,
+    "precision": bench_precision.precision,
+    "precision-others": bench_precision.others,
+    "data-sets": bench_precision.data_sets,
+    "edit": bench_edit.edit,
+    "diff": bench_diff.diff,
+    "devices": bench_devices.devices,
     "shapes": bench_shapes.shapes,
 }
 

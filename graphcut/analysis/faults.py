@@ -43,8 +43,8 @@ def is_stale(value: pb.ValueInfoProto, proved: ValueFacts) -> bool:
     )
 
 
-def passed_on(model: Model) -> Iterator[str]:
-    """Yield the faults that are quick to find, in words."""
+def passed_on(model: Model, may_infer: bool = True) -> Iterator[str]:
+    """Yield the faults that are quick to find, in words. Inferring shapes imports numpy."""
     graph = model.graph
     if any(map(is_unsorted, model.graphs())):
         yield "its nodes are out of order"
@@ -56,7 +56,7 @@ def passed_on(model: Model) -> Iterator[str]:
         yield f"the output '{untyped[0]}' has no type"
     if twice := [name for name, n in Counter(v.name for v in graph.value_info).items() if n > 1]:
         yield f"'{twice[0]}' is declared twice"
-    if None in model.facts.own or len(graph.node) <= _INFERRED_NODES:
+    if None in model.facts.own or (may_infer and len(graph.node) <= _INFERRED_NODES):
         from graphcut.analysis.infer import symbolic_facts
 
         facts = symbolic_facts(model)

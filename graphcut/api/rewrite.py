@@ -30,6 +30,9 @@ from graphcut.storage.staging import StagedFolder, StagedModel, staged_model
 if TYPE_CHECKING:
     from graphcut.api.pictures import Pictures
     from graphcut.api.split import SplitResult
+    from graphcut.check.conversion.report import PrecisionReport
+    from graphcut.passes.convert.report import Converted
+    from graphcut.passes.edit.report import Edited
     from graphcut.passes.memory.report import MemoryReport
     from graphcut.passes.merge.report import Merged
     from graphcut.passes.prune import Pruned
@@ -59,9 +62,9 @@ class RewriteResult(ModelResult):
     fit: MemoryReport | None = None
     specialized: Specialized | None = None
     merged: Merged | None = None
-    converted: Report | None = None
-    precision: Report | None = None
-    edited: Report | None = None
+    converted: Converted | None = None
+    precision: PrecisionReport | None = None
+    edited: Edited | None = None
     _pictures: Pictures | None = field(default=None, repr=False, compare=False)
     _model: HeldModel | None = field(default=None, repr=False, compare=False)
 
@@ -85,7 +88,7 @@ def rewrite(
     passes = [*passes, *pin_passes(context)]
     done = run_passes(start(context), passes, context.for_passes, dump(context))
     while True:
-        faults = list(passed_on(done.model))
+        faults = list(passed_on(done.model, context.settings.validate))
         model, reports, contract, fallback = (
             done.model.unindexed(),
             done.report,

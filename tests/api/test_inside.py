@@ -65,7 +65,7 @@ def test_inspect_suggests_a_shape_that_decides_a_branch():
 
 
 def test_inspect_suggests_a_slice(cli):
-    save("""g (float[b, s, 1] x) => (float[b, s, 999] logits) <int64[1] wide = {999}> {
+    save("""g (float[b, s, 1] x) => (float[b, s, 9999] logits) <int64[1] wide = {9999}> {
         h = Neg(x)
         logits = Expand(h, wide)
     }""")
