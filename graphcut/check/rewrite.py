@@ -20,6 +20,7 @@ from graphcut.inputs.reference import Subject
 from graphcut.inputs.samples import Samples, TooLargeError
 from graphcut.ir.contract import Contract
 from graphcut.ir.model import Model
+from graphcut.ir.proto import pb
 from graphcut.ort.sessions import Runtime
 from graphcut.storage.read import read_model
 from graphcut.units import count
@@ -44,9 +45,10 @@ def check_rewrite(
         return check_edited(check, samples, candidate)
     original = samples.model
     relation = Subscripted(contract.subscripts) if contract.subscripts else None
+    rounded_to = pb.TensorProto.FLOAT16 if contract.rounds_float16 else 0
     samples = replace(
         samples,
-        subject=Subject(original, contract.stages, relation),
+        subject=Subject(original, contract.stages, relation, rounded_to=rounded_to),
         dims={name: size for name, size in samples.dims.items() if name not in contract.dims},
         fixed=Fixed(contract.dims, contract.shapes, contract.values),
         slice_counts=contract.slice_counts,

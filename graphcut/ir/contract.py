@@ -49,6 +49,8 @@ class Contract:
     slice_counts: frozenset[int] = frozenset()
     #: Its inputs and outputs follow from the original's by these steps.
     edits: tuple[Step, ...] = ()
+    #: It has float16 inside, which its other kernels may round in other places.
+    rounds_float16: bool = False
 
     @property
     def narrows(self) -> bool:
