@@ -167,7 +167,7 @@ class Probe:
             ) as session:
                 proto = read_optimised(session.folder / "optimised.onnx")
                 store_control_edges(proto, [])
-                ran = Model(proto, take_pins(proto))
+                ran = _in_running_order(Model(proto, take_pins(proto)), model)
                 if not run:
                     return Observation(ran)
                 outputs, steps = session.run(self.feeds), session.profile()
@@ -228,6 +228,12 @@ class Probe:
             self.warn("the original is too large to run here at these sizes, so they are inferred")
         else:
             self.warn(f"{what}, as the model does not run at the sizes assumed: {error}")
+
+
+def _in_running_order(ran: Model, source: Model) -> Model:
+    """A session saves a graph in the order that it runs, but one that it left alone as it was."""
+    saved, given = ([node.output for node in each.graph.node] for each in (ran, source))
+    return in_default_order(ran) if saved == given else ran
 
 
 def _peak(steps: Sequence[child.Step], scratch: bool = True) -> int:

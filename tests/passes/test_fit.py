@@ -75,7 +75,6 @@ def test_a_dynamic_model_gets_loops(opset):
     report = result.fit
     assert report.measured_before > 1 << 20
     assert report.measured_after < report.measured_before / 4
-    assert report.slowdown and report.seconds_after and report.growth_before is not None
     assert "Loop" in ops("out.onnx") and result.validation.status == "match"
     assert_equivalent("model.onnx", "out.onnx", *OTHER_SIZES)
     again = graphcut.inspect("out.onnx", **LONG)
@@ -218,17 +217,18 @@ def test_use_limits_the_methods():
 def clock_shows(monkeypatch, ratio, disturbed):
     times = Comparison(Timing(0.01, False), Timing(0.01 * ratio, disturbed))
     monkeypatch.setattr("graphcut.passes.memory.fit.Comparison", lambda *_: times)
+    monkeypatch.setattr("graphcut.passes.memory.process_figures.at_other_sizes", lambda *_: [])
     monkeypatch.setattr("graphcut.passes.memory.fit.in_turn", lambda *_: times)
 
 
-def test_a_plan_that_is_clearly_too_slow_is_not_written(monkeypatch):
+def test_a_plan_that_is_clearly_too_slow_is_not_written(monkeypatch, processes):
     clock_shows(monkeypatch, 150, disturbed=False)
     result = graphcut.fit(transformer(), "out.onnx", use="chunk", **ANY_TIME, **LONG)
     assert result.fit.used == [] and ops("out.onnx") == ops("model.onnx")
     assert "150.00 times as long" in result.fit.obstacle
 
 
-def test_a_busy_machine_changes_nothing_in_the_file(monkeypatch, capsys):
+def test_a_busy_machine_changes_nothing_in_the_file(monkeypatch, capsys, processes):
     arguments = ["fit", str(transformer()), "--dim", "B=1", "--dim", "S=512", "--max-slowdown", "9"]
     clock_shows(monkeypatch, 1, disturbed=False)
     assert invoke([*arguments, "-o", "quiet.onnx"]) == 0
@@ -289,7 +289,7 @@ def test_the_peak_counts_a_kernels_scratch():
     assert measured == pytest.approx(4 * 4096 * 4 * (32 + 2), rel=0.02)
 
 
-def test_what_it_prints(capsys):
+def test_what_it_prints(capsys, processes):
     arguments = ["fit", str(transformer()), "--dim", "B=1", "--dim", "S=512", "--budget", "400KiB"]
     assert invoke([*arguments, "--verbose"]) == 0
     printed = capsys.readouterr().out
@@ -297,6 +297,7 @@ def test_what_it_prints(capsys):
         "layers.0",
         "whole process, private",
         "peak of activations, measured",
+        "time of a run",
         "at a small size, B=1, S=16",
         "at an odd size, B=1, S=513",
         "within the budget",

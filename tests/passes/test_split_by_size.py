@@ -97,7 +97,8 @@ def test_a_graph_with_no_narrow_place_gets_wider_cuts():
 def test_max_memory_gives_parts_that_fit_and_no_parent():
     write_model(Path("synth.onnx"), layers=8, dim=256)
     result = graphcut.split("synth.onnx", "out", max_memory="4.5MiB")
-    assert result.validation.exact and len(result.parts) == 3 and not result.warnings
+    assert result.validation.exact and len(result.parts) == 3
+    assert ["3 parts are in a data file" in warning for warning in result.warnings] == [True]
     assert all(part.weight_bytes < part.measured_bytes <= 4.5 * 2**20 for part in result.parts)
     assert manifest("out")["parent"] is None and not Path("out/parent.onnx").exists()
 

@@ -65,7 +65,7 @@ def ids(*shape):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells private memory")
-def test_a_process_stays_within_the_limit():
+def test_a_process_stays_within_the_limit(processes):
     np.savez("feeds.npz", **ids(1, 4))
     report = graphcut.fit(language_model(), "out.onnx", feeds="feeds.npz", max_memory="16MiB").fit
     printed = subprocess.check_output(
@@ -198,7 +198,7 @@ def test_only_equal_weights_are_shared():
     assert_same({"x": normal(3, 40)})
 
 
-def test_a_large_model_is_never_loaded_whole(monkeypatch):
+def test_a_large_model_is_never_loaded_whole(monkeypatch, processes):
     monkeypatch.setattr("graphcut.ort.machine._LARGE", 12 * MIB)
     result = graphcut.fit(language_model(), "out.onnx", feeds=ids(1, 4), max_memory="16MiB")
     assert not result.fit.process_before.measured and result.fit.seconds_before is None
