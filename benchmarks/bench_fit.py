@@ -20,6 +20,15 @@ TARGETS = {
     "wav2vec2": (4, 1),
     "ocr_det": (2, 2),
     "train_step": (4, None),
+    "unet": (5, 2),
+    "vae": (2.2, 2),
+    "minilm_q8": (3, 0),
+}
+#: A small and an odd shape for all inputs of a model.
+OTHER_SIZES = {
+    "minilm": ((1, 16), (7, 333)),
+    "unet": ((1, 3, 64, 64), (1, 3, 520, 504)),
+    "vae": ((1, 4, 16, 16), (1, 4, 65, 63)),
 }
 #: Inputs are tried at these multiples of their length. Attention makes longer ones take minutes.
 FACTORS = (8, 7, 6, 5, 4, 3, 2)
@@ -77,6 +86,28 @@ def others(bench: Bench) -> None:
         bench.graphcut("fit", *flags, fitted := folder / "fit.onnx")
         peaks = [peak for peak, _ in bench.peaks(name, source, ordered, fitted)]
         row(f"`{name}`", *(f"{peak:,.2f}" for peak in peaks), verdict(peaks[2] <= 1.01 * peaks[1]))
+
+
+def sizes(bench: Bench) -> None:
+    """One fitted file on inputs that it was not planned for, and a decoder given more time."""
+    header("fit at other sizes", "Model", "Input", "Peak, MiB", "Time", "Target")
+    for name, shapes in OTHER_SIZES.items():
+        source, result = bench.model(name), bench.scratch() / "out.onnx"
+        bench.graphcut("fit", source, "--feeds", bench.feeds(name), "-o", result)
+        for shape in shapes:
+            feeds = {key: np.resize(v, shape) for key, v in np.load(bench.feeds(name)).items()}
+            np.savez(path := result.with_suffix(".npz"), **feeds)
+            printed = timed(sys.executable, HERE / "ort_peak.py", path, source, result).out
+            old, new = map(json.loads, printed.splitlines())
+            before, after = old["peak_bytes"] / MIB, new["peak_bytes"] / MIB
+            time = f"{new['seconds'] / old['seconds']:.2f}x"
+            met = verdict(after <= before * 1.02)
+            row(f"`{name}`", "×".join(map(str, shape)), f"{before:.2f} → {after:.2f}", time, met)
+    source, result = bench.model("vae"), bench.scratch() / "out.onnx"
+    bench.graphcut("fit", source, "--feeds", bench.feeds("vae"), "--max-slowdown", 2, "-o", result)
+    (before, was), (after, now) = bench.peaks("vae", source, result)
+    peaks, met = f"{before:.2f} → {after:.2f}", verdict(before / after >= 3.5)
+    row("`vae`, `--max-slowdown 2`", "as planned", peaks, f"{now / was:.2f}x", met)
 
 
 def longer(bench: Bench, name: str, result: Path, axis: int, before: float, after: float) -> str:

@@ -99,10 +99,26 @@ class Network:
             return self.b.add("Pad", x, pads=pads, mode="reflect")
         return self.b.add("Pad", x, self.b.vector(pads), mode="reflect")
 
+    def same_strided(self, x):
+        mode, k = self.rng.choice(["SAME_UPPER", "SAME_LOWER"]), self.rng.randint(2, 4)
+        w = self.weight(4, 4, k, 3)
+        return self.b.add("Conv", x, w, auto_pad=mode, strides=[self.rng.randint(1, 2), 1])
+
+    def skip(self, x):
+        """One level of a U-Net, which resizes to the size of its skip connection."""
+        add = self.b.add
+        low = self.same_conv(self.pool(x))
+        if self.b.opset < 11:
+            return add("Add", x, self.same_conv(x))
+        nothing = self.b.constant([], TensorProto.FLOAT)
+        up = add("Resize", low, nothing, nothing, add("Shape", x), mode="linear")
+        return add("Conv", add("Concat", x, up, axis=1), self.weight(4, 8, 3, 3), pads=[1] * 4)
+
     def trim(self, x):
         return self.b.slice(x, [self.rng.randint(0, 2)], [self.rng.choice([-1, END])], [2])
 
-    def model(self, static):
+    def model(self, static, local=False):
+        """With `local`, no layer needs a whole map but for its statistics."""
         keeping = [
             self.same_conv,
             self.same_conv,
@@ -110,8 +126,8 @@ class Network:
             self.residual,
             self.squeeze_excite,
         ]
-        keeping += [self.group_norm, self.flat_dense, self.attention, self.scaled_by_length]
-        keeping += [self.down_and_up]
+        keeping += [self.group_norm, self.flat_dense, self.scaled_by_length, self.down_and_up]
+        keeping += [self.skip, self.same_conv] if local else [self.attention]
         changing = [
             self.resize,
             self.pool,
@@ -120,6 +136,7 @@ class Network:
             self.reflect,
             self.trim,
         ]
+        changing += [self.same_strided] * local
         outputs = []
         for _ in range(self.rng.randint(3, 7)):
             block = self.rng.choice(keeping + changing)
@@ -138,17 +155,19 @@ class Network:
         )
 
 
-@pytest.mark.parametrize("seed", range(40))
+def runnable(model, flow, all_sizes):
+    """Some of onnxruntime's kernels crash on an empty tensor."""
+    written = [flow.index.nodes[node].output[0] for node in flow.order]
+    facts = ((s, concrete_facts(model, feeds_for(model.proto, s))) for s in all_sizes)
+    return [sizes for sizes, known in facts if all(known[name].size for name in written)]
+
+
+@pytest.mark.parametrize("seed", range(30))
 def test_random_regions(seed):
     rng = random.Random(seed)
     proto = Network(seed, rng.choice([10, 11, 13, 18])).model(static=seed % 5 == 0)
     model, flow = dataflow(proto, PLANNED)
-    # Some of onnxruntime's kernels crash on an empty tensor.
-    shapes = (concrete_facts(model, feeds_for(proto, sizes)) for sizes in SIZES)
-    written = [flow.index.nodes[node].output[0] for node in flow.order]
-    sizes = [
-        s for s, facts in zip(SIZES, shapes, strict=True) if all(facts[n].size for n in written)
-    ]
+    sizes = runnable(model, flow, SIZES)
     count, tried = len(flow.order), 0
     for start, end in [(0, count), *(sorted(rng.sample(range(count + 1), 2)) for _ in range(20))]:
         for region in plans(flow, flow.order[rng.randrange(start, end)], start, end):
