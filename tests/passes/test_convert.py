@@ -363,3 +363,16 @@ def test_a_function_of_onnxruntime_ops_alone_gets_the_standard_opset():
     assert [opset.domain for opset in result.opset_import] == ["", "local"]
     onnx.checker.check_model(result, full_check=True)
     assert_close(result, [(ROWS, run(model, ROWS))])
+
+
+@pytest.mark.parametrize(
+    "sizes", ["n, s, rest, two", "rest, s, four", "s, rest", "rest, s, two", "two, rest, n"]
+)
+def test_a_minus_one_beside_a_size_of_zero_is_kept_right(sizes):
+    model = parse(f"""g (float[N,S,4] x) => (y) <int64[1] rest = {{-1}}, int64[1] two = {{2}}, int64[1] four = {{4}}> {{
+        n = Shape<end=1>(x)  s = Shape<start=1,end=2>(x)  shape = Concat<axis=0>({sizes})
+        y = Reshape<allowzero=1>(x, shape) }}""")
+    result, _ = converted(model, 11)
+    for shape in ((3, 5, 4), (3, 0, 4), (0, 5, 4)):
+        fed = {"x": np.random.default_rng(0).normal(size=shape).astype("f")}
+        assert_same(run(model, fed), run(result, fed))

@@ -9,10 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
+from graphcut.analysis.infer import symbolic_facts
 from graphcut.analysis.op_lists import OpList
+from graphcut.analysis.reachable import reachable
 from graphcut.errors import InputError, MismatchError, some
 from graphcut.ir import walk
 from graphcut.ir.builder import opset_of
+from graphcut.ir.contract import Contract
 from graphcut.ir.inline import flattened
 from graphcut.ir.model import Model
 from graphcut.ir.ops import op_of
@@ -84,7 +87,9 @@ class Convert:
             done.left + done.tolerated,
             reason,
         )
-        return Outcome(model, report, fallback=partial(self._again, source, model, context))
+        is_changed = bool(done.replaced) or report.opset != opset
+        contract = Contract(rounds_float16=is_changed and _computes_in_float16(source))
+        return Outcome(model, report, contract, partial(self._again, source, model, context))
 
     def _again(
         self, model: Model, result: Model, context: PassContext, difference: str
@@ -207,3 +212,15 @@ def _without_unused_domains(model: Model) -> Model:
     for domain in {walk.domain(opset.domain) for opset in model.proto.opset_import} - used:
         edit.set_opset(None, domain)
     return edit.finish()
+
+
+def _computes_in_float16(model: Model) -> bool:
+    """Say whether any node but a Cast reads float16. Weights that are only stored so do not count."""
+    graphs = reachable(model, symbolic_facts(model))
+    return any(
+        graph[name].element == pb.TensorProto.FLOAT16
+        for graph in graphs
+        for node in graph.index.nodes
+        if node.op_type != "Cast"
+        for name in node.input[:1]
+    )

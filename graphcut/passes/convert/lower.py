@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from graphcut import progress
 from graphcut.analysis.control_flow import either
+from graphcut.analysis.faults import is_stale
 from graphcut.analysis.infer import named, symbolic_facts
 from graphcut.analysis.reachable import reachable
 from graphcut.ir import walk
@@ -158,6 +159,8 @@ class _Sweep:
                 legaliser = Legaliser(graph, opset, known, fed, outer)
                 replaced = self._counts.total()
                 self._lower_graph(legaliser)
+                if not self._target.unwanted:
+                    self._drop_stale_declarations(legaliser)
                 queue += [(body, legaliser) for bodies in graph.bodies.values() for body in bodies]
                 if id(graph) in scanned and self._counts.total() > replaced:
                     self._declare_ranks(legaliser)
@@ -188,6 +191,12 @@ class _Sweep:
                 ops = tuple(dict.fromkeys(made.op_type for made in spelt.nodes))
                 self._edit.import_opsets([standard], graph)  # it may have had only other domains
                 self._counts[op_name(node), ops, tuple(spelt.notes)] += 1
+
+    def _drop_stale_declarations(self, values: Legaliser) -> None:
+        """Some exporters write wrong value_info, on which onnx's checker would fail."""
+        declared = values.graph.owner.value_info
+        if stale := {value.name for value in declared if is_stale(value, values.facts(value.name))}:
+            self._edit.undeclare(stale, values.graph)
 
     def _declare_ranks(self, body: Legaliser) -> None:
         """onnxruntime needs the shapes of a Scan's outputs, and infers less in older opsets."""

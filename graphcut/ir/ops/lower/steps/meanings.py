@@ -8,7 +8,7 @@ import numpy as np
 
 from graphcut.ir import dims as d
 from graphcut.ir.ops.lower.rule import DOWN, UP, Outputs, step
-from graphcut.ir.ops.lower.site import FLOATS, Refusal, Site, T, Value, require
+from graphcut.ir.ops.lower.site import FLOATS, Refusal, Site, Size, T, Value, require
 
 _SOFTMAXES = "Softmax LogSoftmax Hardmax"
 _OLD_HAMMING = 25 / 46
@@ -28,10 +28,17 @@ def _shape_down(site: Site) -> Value:
 @step(DOWN, "Reshape", 14)
 def _reshape_down(site: Site) -> Outputs:
     """Without `allowzero`, a 0 in the shape copies the input's size at that position."""
-    data, shape = site[0], site[1]
-    if not site.attribute("allowzero", 0) or _zeros_copy_zeros(data, shape):
+    data, given = site[0], site[1]
+    shape = given
+    if not site.attribute("allowzero", 0) or _has_no_zero(data, shape):
         return site.same(allowzero=None)
-    content = shape.facts.content or ()
+    if -1 in (shape.facts.content or ()):  # it cannot be worked out beside a copied 0
+        shape = _without_minus_one(site)
+    content, dims = shape.facts.content or (), data.facts.dims or ()
+    if _zeros_copy_zeros(data, shape):
+        copied = [0 if (n,) == dims[at : at + 1] else n for at, n in enumerate(content)]
+        is_new = shape is not given and all(isinstance(size, int) for size in copied)
+        return site.same(data, copied if is_new else shape, allowzero=None)
     numbers = [size if isinstance(size, int) and size else -1 for size in content]
     if numbers.count(-1) == 1:
         return site.same(data, numbers, allowzero=None)
@@ -43,17 +50,37 @@ def _reshape_down(site: Site) -> Outputs:
     return site.same(column.op("Slice", zeros, ends), shape, allowzero=None)
 
 
-def _zeros_copy_zeros(data: Value, shape: Value) -> bool:
+def _has_no_zero(data: Value, shape: Value) -> bool:
+    """A shape with a 0 is only valid for an empty tensor."""
     dims, content = data.facts.dims, shape.facts.content
     if shape.facts.shape == (0,) or (dims is not None and all(d.at_least(n, 1) for n in dims)):
         return True
-    if content is None:
+    return content is not None and all(n == -1 or d.at_least(n, 1) for n in content)
+
+
+def _zeros_copy_zeros(data: Value, shape: Value) -> bool:
+    if (content := shape.facts.content) is None:
         return False
-    pairs = zip(content, [*(dims or ()), *[None] * len(content)], strict=False)
-    # With `allowzero`, a shape that has a -1 may have no 0.
-    return -1 in content or all(
-        d.at_least(new, 1) or old == 0 or d.vanishes_with(old, new) for new, old in pairs
-    )
+    pairs = zip(content, [*(data.facts.dims or ()), *[None] * len(content)], strict=False)
+    return all(d.at_least(new, 1) or old == 0 or d.vanishes_with(old, new) for new, old in pairs)
+
+
+def _without_minus_one(site: Site) -> Value:
+    """Return a Reshape's shape with the size that its -1 stands for."""
+    data, shape, dims = site[0], site[1], site[0].facts.dims or ()
+    axis = (shape.facts.content or ()).index(-1)
+    proved = site.result.dims[axis] if site.result.dims else None
+    size: Size
+    if isinstance(proved, int):
+        size = proved
+    elif proved is not None and proved in dims:
+        size = data.size(dims.index(proved))
+    else:  # as onnxruntime does: if the shape has a 0, the zeros of both sides are left out
+        given = data.op("Shape")
+        zeros = [sizes.op("Equal", 0).cast(T.INT64) for sizes in (given, shape)]
+        skipped = zeros[0] * (zeros[1].op("ReduceSum") > 0).cast(T.INT64)
+        size = (given + skipped).op("ReduceProd") // -(shape + zeros[1]).op("ReduceProd")
+    return site.vector([shape.slice(0, 0, axis), size, shape.slice(0, axis + 1)])
 
 
 @step(DOWN, "ArgMax ArgMin", 12)
