@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint lint-action test-browser test-cuda-stub test-device test-gpu test-webgpu test-providers bench
+.PHONY: demo test lint lint-action test-browser test-cuda-stub test-walkthrough \
+  test-device test-gpu test-webgpu test-providers bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,11 +24,15 @@ lint: $(VENV)/installed
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal \
-	  -m 'not browser and not device' --ignore tests/ort/test_cuda_stub.py
+	  -m 'not browser and not device' --ignore tests/ort/test_cuda_stub.py \
+	  --ignore tests/cli/test_walkthrough.py
 
 # The real CUDA provider's placement and copies, over stand-ins that compute no values.
 test-cuda-stub: $(VENV)/installed
 	$(BIN)/pytest --quiet tests/ort/test_cuda_stub.py
+
+test-walkthrough: $(VENV)/installed
+	$(BIN)/pytest --quiet tests/cli/test_walkthrough.py
 
 lint-action: $(VENV)/installed
 	actionlint

@@ -1,4 +1,4 @@
-"""Split, reorder and prune ONNX models, and check that they compute the same.
+"""Fit, convert, edit, split and compare ONNX models, and check that they compute the same.
 
 The names in `__all__` are the whole public interface. Each is imported at first use, so that
 the command line starts quickly.

@@ -61,17 +61,17 @@ _PRINTING_FLAGS = frozenset({"--dry-run", "--help", "-h", "--version"})
         )
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="\b\nExample:\n  graphcut split model.onnx --tags",
+    epilog="\b\nExample:\n  graphcut inspect model.onnx",
 )
 @click.version_option(package_name="graphcut")
 def cli() -> None:
-    """Split, reorder and prune ONNX models, and check that they compute the same.
+    """Fit, convert, edit, split and compare ONNX models, and check that they compute the same.
 
     \b
     Exit codes:
       0  done, and checked unless --no-validate
       1  results differ, or the candidate does not load
-      2  bad input or usage; nothing changed
+      2  bad input, or a request that cannot be met; nothing changed
       3  could not check: the provider is missing, or the reference does not run
     """
 
