@@ -1,16 +1,21 @@
 import os
+import shutil
 import signal
 import socket
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from cases import CASES, NONDETERMINISTIC, write_case
 from helpers import DEMO, DEMO_FEEDS, ROOT, X, assert_same, run, save
+from test_providers import CUSTOM, environment
 
 import graphcut
 from graphcut.execute import cluster
+from graphcut.execute.folder import Folder
 
 FEEDS = dict(np.load(DEMO_FEEDS))
 
@@ -177,6 +182,27 @@ def test_a_cluster_that_does_not_answer(cli):
     assert ran.code == 3 and f"cannot reach Ray at {address}" in ran.err
 
 
+def assert_auto_tries_cuda_and_libraries_travel():
+    """The runners join an instance that claims a GPU, as a cluster whose machines lack the library."""
+    import ray
+
+    assert ray.cluster_resources()["GPU"] == 1
+    source = save(CUSTOM, "custom.onnx", opsets='"" : 17, "ai.onnx.contrib" : 1')
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    graphcut.split(source, "one", parts=1, validate=False)
+    gone, real = Path(shutil.copy(library, "gone.so")), Folder.loadable
+    options = {"custom_ops": gone, "python": environment(Path("env").absolute(), np, onnxruntime)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Folder, "loadable", lambda *a: gone.unlink() or real(*a))
+        with graphcut.Runner("one", ray=True, **options) as shipped:
+            assert_same({"y": np.abs(X["x"])}, shipped.run(X))
+            chosen = set(shipped.providers.values())
+    if chosen != {"cuda"}:
+        assert chosen == {"cpu"}
+        with pytest.raises(graphcut.CheckError, match="CUDA does not work"):
+            graphcut.Runner("one", ray=True, provider="cuda")
+
+
 def test_on_ray_with_a_killed_actor_and_a_part_that_fails(monkeypatch):
     import ray
 
@@ -186,6 +212,7 @@ def test_on_ray_with_a_killed_actor_and_a_part_that_fails(monkeypatch):
         return init(*arguments, **options)
 
     monkeypatch.setattr(ray, "init", checked_init)
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
 
     edge = "/head/debug/Relu", "/head/MatMul"
     graphcut.split(
@@ -203,7 +230,7 @@ def test_on_ray_with_a_killed_actor_and_a_part_that_fails(monkeypatch):
             taken.append(sample)
             yield sample
 
-    with graphcut.Runner("out", ray=True) as runner:
+    with graphcut.Runner("out", ray=True, provider="cpu") as runner:
         assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
         assert "dashboard" not in ray._private.worker._global_node.all_processes
         results = runner.run_many(counted())
@@ -218,15 +245,17 @@ def test_on_ray_with_a_killed_actor_and_a_part_that_fails(monkeypatch):
         source = save('g (float[4] x) => (float[4] y) { ["/a/h"] h = Sin(x)  ["/b/y"] y = Neg(h) }')
         graphcut.split(source, "small", validate=False)
         graphcut.split(DEMO, "external", storage="external", validate=False)
-        with graphcut.Runner("external", ray=True) as shipped:
+        with graphcut.Runner("external", ray=True, provider="cpu") as shipped:
             assert_close(expected[0], shipped.run(samples[0]))
-        with pytest.raises(graphcut.CheckError, match="no GPU"):
+        with monkeypatch.context() as patch, pytest.raises(graphcut.CheckError, match="no GPU"):
+            patch.setattr(ray, "cluster_resources", dict)
             graphcut.Runner("small", ray=True, provider="cuda")
+        assert_auto_tries_cuda_and_libraries_travel()
 
         ray.kill(runner._parts.actors[0])
         with pytest.raises(graphcut.CheckError, match="actor died"):
             runner.run(FEEDS)
-        last = graphcut.Runner(split_negation(), ray=True)
+        last = graphcut.Runner(split_negation(), ray=True, provider="cpu")
     with last:  # the instance lives until its last runner closes
         assert ray.is_initialized()
         assert_threads_get_their_own_results(last, 6)

@@ -161,26 +161,6 @@ def test_a_model_is_split_around_a_custom_op(cli, extensions, python):
     assert graphcut.validate(source, python=python, provider="cpu", custom_ops=[library]).ok
 
 
-def test_on_ray_auto_tries_cuda_and_libraries_travel(extensions, python, no_cuda, monkeypatch):
-    import ray
-
-    source, library = extensions
-    graphcut.split(source, "out", unsupported="NegPos", custom_ops=library, validate=False)
-    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
-    with graphcut.Runner("out", ray=True, custom_ops=library) as runner:
-        assert ray.cluster_resources()["GPU"] == 1 and set(runner.providers.values()) == {"cpu"}
-        assert_same({"y": np.abs(X["x"])}, runner.run(X))
-        graphcut.split(source, "one", parts=1, validate=False)
-        with pytest.raises(graphcut.CheckError, match="CUDA does not work"):
-            graphcut.Runner("one", ray=True, provider="cuda")
-        # This runner joins the instance as it would a cluster, whose machines lack the library.
-        gone = Path(shutil.copy(library, "gone.so"))
-        real = Folder.loadable
-        monkeypatch.setattr(Folder, "loadable", lambda *a: gone.unlink() or real(*a))
-        with graphcut.Runner("one", ray=True, custom_ops=gone, python=python) as shipped:
-            assert_same({"y": np.abs(X["x"])}, shipped.run(X))
-
-
 def test_the_options_that_a_cuda_session_is_given(monkeypatch, tmp_path):
     """Only the arguments are checked: nothing runs on CUDA."""
     graphcut.split(DEMO, "out", max_memory="90KiB", feeds=DEMO_FEEDS, validate=False)
