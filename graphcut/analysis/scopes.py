@@ -33,7 +33,7 @@ def spelt_scope(node: pb.NodeProto) -> Scope:
     """Return the scope as the exporter spelt it."""
     if node.metadata_props and (listed := walk.metadata(node).get(_NAME_SCOPES)):
         levels = [single or double for single, double in _QUOTED.findall(listed)]
-    elif _AFTER_TENSOR.fullmatch(name := walk.text(node.name)) and "uantizeLinear" in node.op_type:
+    elif _AFTER_TENSOR.fullmatch(name := node.name) and "uantizeLinear" in node.op_type:
         return ()
     else:
         levels = name.split("/") if "/" in name else re.split(r"\.(?!\d+(?:\.|$))", name)
@@ -138,7 +138,7 @@ class Scopes:
                 raise InputError(
                     f"the pattern {pattern} is no regular expression: {error}"
                 ) from None
-            return {i for i, node in enumerate(self._nodes) if search(walk.text(node.name))}
+            return {i for i, node in enumerate(self._nodes) if search(node.name)}
         if pattern == "*":
             return set(range(len(self._nodes)))
         return {node for text in expand(pattern) for node in self._in_scope(components(text))}

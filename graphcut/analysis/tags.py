@@ -84,7 +84,7 @@ def resolve_tags(model: Model, spec: TagSpec, depth: int | None, constant: Seque
             marked.setdefault(tag, set()).add(node)
     tags: dict[str, list[str]] = {}
     for item in [os.fspath(spec)] if isinstance(spec, str | os.PathLike) else spec:
-        if item in marked or ("," in item and any(item in walk.text(n.name) for n in nodes)):
+        if item in marked or ("," in item and any(item in n.name for n in nodes)):
             found = {item: [item]}
         elif item.lower().endswith((".json", ".toml")):
             found = read_tags_file(Path(item))
@@ -170,7 +170,7 @@ def _olive(assignments: str, nodes: Sequence[pb.NodeProto]) -> list[str | None]:
     splits = {components(module): split.strip() for module, _, split in pairs}
     marks = []
     for node, scope in zip(nodes, Scopes(nodes).of, strict=True):
-        paths = components(walk.text(node.name)), components(".".join(scope))
+        paths = components(node.name), components(".".join(scope))
         prefixes = (path[:length] for path in paths for length in range(len(path), 0, -1))
         marks.append(next((splits[prefix] for prefix in prefixes if prefix in splits), None))
     return marks

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from graphcut.cli import common
-from graphcut.cli.diff import map_option
 
 
 @common.command(
@@ -36,7 +35,7 @@ from graphcut.cli.diff import map_option
     metavar="OUT",
     help="Write the candidate with as little of the reference as it takes to pass.",
 )
-@map_option
+@common.map_option
 @click.option(
     "--ignore-edits",
     is_flag=True,

@@ -257,3 +257,12 @@ def finish(
         words = click.get_current_context().obj or ()
         html.write_page(Path(page), cast(Any, result), shlex.join(["graphcut", *words]))
     return show.result(result, printer, as_json)
+
+
+map_option = click.option(
+    "--map",
+    multiple=True,
+    metavar="NAME=NAME",
+    callback=lambda _c, _p, items: dict(pairs(items, "NAME=NAME")),
+    help="Pair a tensor of the first model with one of the second. Repeatable.",
+)

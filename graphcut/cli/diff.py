@@ -8,14 +8,6 @@ import click
 
 from graphcut.cli import common
 
-map_option = click.option(
-    "--map",
-    multiple=True,
-    metavar="NAME=NAME",
-    callback=lambda _c, _p, items: dict(common.pairs(items, "NAME=NAME")),
-    help="Pair a tensor of the first model with one of the second. Repeatable.",
-)
-
 
 @common.command(
     "diff",
@@ -23,7 +15,7 @@ map_option = click.option(
 )
 @click.argument("first", type=common.PATH)
 @click.argument("second", type=common.PATH)
-@map_option
+@common.map_option
 @common.html_option
 @common.json_option
 def command(**options: Any) -> int:

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from graphcut.cli import common
-from graphcut.cli.diff import map_option
 from graphcut.errors import GraphcutError
 
 
@@ -26,7 +25,7 @@ from graphcut.errors import GraphcutError
     metavar="FILE",
     help="On a mismatch, write the inputs that show it, as an .npz for --feeds.",
 )
-@map_option
+@common.map_option
 @click.option(
     "--ignore-edits",
     is_flag=True,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphcut.ir import walk
 from graphcut.ir.index import Index
 
 
@@ -17,9 +16,7 @@ def to_dot(index: Index) -> str:
     dag = index.dag
     lines = ["digraph model {", "  node [shape=box];"]
     for number, node in enumerate(index.nodes):
-        lines.append(
-            f"  n{number} [label={_quoted(walk.text(node.op_type), walk.text(node.name))}];"
-        )
+        lines.append(f"  n{number} [label={_quoted(node.op_type, node.name)}];")
         lines += [
             f"  n{dag.producer[value]} -> n{number} [label={_quoted(index.names[value])}];"
             for value in dag.reads[number]

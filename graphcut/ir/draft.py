@@ -111,7 +111,7 @@ class Draft:
         taken = {node.name for node in kept}
         for node in new:
             while node.name and node.name in taken:
-                node.name = self._fresh(walk.text(node.name))
+                node.name = self._fresh(node.name)
             taken.add(node.name)
 
     def _reconnect(self, own: list[Node], inserted: list[Node], lost: set[str]) -> list[int]:
@@ -156,7 +156,7 @@ def _pass_on_name(old: Node, heirs: Sequence[Node], prefix: str) -> None:
     first = walk.first_output(old)
     for node in heirs if old.name else ():
         if first in node.output and node.name.startswith(prefix + node.op_type):
-            node.name = walk.text(old.name)
+            node.name = old.name
 
 
 def _input_names(graph: Graph) -> list[str]:
@@ -198,7 +198,7 @@ def moved_edges(edges: Sequence[tuple[str, str]], draft: Draft) -> list[tuple[st
     first: dict[str, list[str]] = {}
     last: dict[str, list[str]] = {}
     for number, heirs in draft.heirs.items() if named else ():
-        if (name := walk.text(draft.index.nodes[number].name)) in named:
+        if (name := draft.index.nodes[number].name) in named:
             ends = end_nodes([node for node in heirs if not walk.is_op(node, "Constant")] or heirs)
             for node in (*ends[0], *ends[1]):
                 node.name = node.name or f"{name}/{walk.first_output(node)}"

@@ -23,7 +23,7 @@ _SIZED = (_T.FLOAT, _T.DOUBLE, _T.INT64, _T.INT32, _T.UINT8, _T.INT8, _T.BOOL, _
 
 
 def is_hidden(model: Model) -> bool:
-    return any(walk.text(node.name).startswith(_PREFIX) for node in model.graph.node)
+    return any(node.name.startswith(_PREFIX) for node in model.graph.node)
 
 
 def _tensor_inputs(model: Model) -> list[pb.ValueInfoProto]:

@@ -84,7 +84,7 @@ def build_index(
         return index
     by_name: dict[str, list[int]] = {}
     for number, node in enumerate(index.nodes):
-        by_name.setdefault(walk.text(node.name), []).append(number)
+        by_name.setdefault(node.name, []).append(number)
     by_name.pop("", None)
 
     def find(name: str) -> int:

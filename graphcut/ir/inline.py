@@ -131,9 +131,9 @@ class _Inliner:
         body = pb.GraphProto(node=function.node, value_info=function.value_info)
         body.output.extend(pb.ValueInfoProto(name=name) for name in function.output)
         only = self._calls[walk.callee(node)] == 1
-        scope = walk.text(node.name) or f"{node.op_type}_{walk.first_output(node)}"
+        scope = node.name or f"{node.op_type}_{walk.first_output(node)}"
         for made in walk.nested(body.node):
-            name = walk.text(made.name)
+            name = made.name
             if not (only and (name.startswith("/") or node.domain == PARTS_DOMAIN)):
                 made.name = f"{scope}/{name.lstrip('/') or made.op_type}"
 

@@ -96,7 +96,7 @@ class Rewriter:
     def _taken(self) -> set[str]:
         graphs = list(self.source.graphs())
         names = {name for graph in graphs for name in graph.ids}
-        names.update(walk.text(node.name) for graph in graphs for node in graph.nodes)
+        names.update(node.name for graph in graphs for node in graph.nodes)
         names.update(v.name for graph in graphs for v in graph.owner.value_info)
         return names
 
@@ -150,7 +150,7 @@ class Rewriter:
     def _builder(self, graph: Index | None, near: Node | str) -> Builder:
         from graphcut.ir.builder import Builder, opset_of  # imports numpy
 
-        prefix = near if isinstance(near, str) else f"{walk.text(near.name) or near.op_type}_"
+        prefix = near if isinstance(near, str) else f"{near.name or near.op_type}_"
         return Builder(self.fresh, opset_of(self._top(graph)), prefix, graph or self.source.index)
 
     def remove(self, nodes: Iterable[Node]) -> None:

@@ -57,7 +57,7 @@ class Union:
         self.shared_nodes = self.shared_weights = self.shared_bytes = 0
         graphs = [graph for part in split.parts for graph in part.graphs()]
         self._taken = {*inputs, *(name for graph in graphs for name in graph.ids)}
-        self._taken.update(walk.text(node.name) for graph in graphs for node in graph.nodes)
+        self._taken.update(node.name for graph in graphs for node in graph.nodes)
         self.pieces = [
             Piece(entry, part, walk.copied(part.graph))
             for entry, part in zip(split.manifest.parts, split.parts, strict=True)
@@ -143,9 +143,9 @@ class Union:
                     piece.new_values[name] = names[number]
             own = [piece.graph.node[number] for number in piece.nodes]
             for node in own:
-                if (name := walk.text(node.name)) in nodes and name:
+                if (name := node.name) in nodes and name:
                     node.name = piece.new_nodes[name] = self._rename(name, piece)
-            nodes.update(walk.text(node.name) for node in own)
+            nodes.update(node.name for node in own)
 
     def import_all(self) -> None:
         """Give the rewriter what each part adds to the earlier ones."""

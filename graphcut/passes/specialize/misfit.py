@@ -25,7 +25,7 @@ def refuse_misfit(model: Model, original: Model) -> None:
         if before is None:
             before = {walk.first_output(other) for other, _ in _misfits(original)}
         if walk.first_output(node) not in before:
-            name = f" '{walk.text(node.name)}'" if node.name else f" that writes '{node.output[0]}'"
+            name = f" '{node.name}'" if node.name else f" that writes '{node.output[0]}'"
             raise InputError(
                 f"the model cannot take these sizes or values: the {node.op_type}{name} {problem}"
             )
