@@ -8,6 +8,7 @@ from functools import cached_property
 
 from graphcut.check.candidate import Candidate
 from graphcut.check.judge import Judge
+from graphcut.check.statistics import StatisticsRounding
 from graphcut.check.tolerance import Tolerance
 from graphcut.inputs.reference import Sample
 from graphcut.inputs.samples import Samples
@@ -55,4 +56,7 @@ class CheckJob:
         return self.runtime.find(name) if name else self.runtime.provider
 
     def judge(self, samples: Sequence[Sample] = ()) -> Judge:
-        return Judge(self.source.subject, self.models, self.tolerance, samples, self.cuts)
+        reference, names = self.source.subject, [*self.finals, *self.inner]
+        # A new run of a random model would draw other numbers.
+        own = None if self.source.is_random else StatisticsRounding(self.runtime, reference, names)
+        return Judge(reference, self.models, self.tolerance, samples, self.cuts, own)

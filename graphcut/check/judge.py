@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from graphcut.check.columns import Columns, column_peaks
-from graphcut.check.compare import Allowance, Difference, compare, default_rtol, equal, overall
+from graphcut.check.compare import (
+    Allowance,
+    Difference,
+    compare,
+    default_rtol,
+    equal,
+    magnitude,
+    overall,
+)
 from graphcut.check.precision import as_type, is_castable, is_float
 from graphcut.check.tolerance import Tolerance
 from graphcut.check.variation import LOST
@@ -34,6 +42,8 @@ _ROUNDING = 16 * float(np.finfo(np.float32).eps)
 #: The CPU's Sigmoid adds 0.5 to an approximation, so however small a result is, it is off by up to
 #: twice the rounding of 1. Neither a more exact provider nor a sum in another order may fail for that.
 _SIGMOID = 4 * float(np.finfo(np.float32).eps)
+#: An ill-conditioned reference could excuse any fault, so at most this share of its peak counts.
+_MOST_OWN_ERROR = 1e-3
 #: Further float16 cuts widen the tolerance no more, so that it stays below a real fault's error.
 _MOST_ROUNDINGS = 9
 
@@ -61,8 +71,13 @@ class Judge:
         tolerance: Tolerance,
         samples: Sequence[Sample] = (),
         cuts: Sequence[Sequence[str]] = (),
+        own_error: Callable[[str, Sample], float] | None = None,
     ) -> None:
-        """`cuts` are the inner values that the candidate hands from model to model."""
+        """`cuts` are the inner values that the candidate hands from model to model.
+
+        `own_error` gives how far a value of the reference is from the exact one.
+        """
+        self._own_error = own_error
         models = [stage.model for stage in reference.running]
         #: The element type of each input and output, in the reference if that has it.
         self.elements = {
@@ -126,6 +141,15 @@ class Judge:
         ignore = "not finite" if sample.kind == "extreme" else "nan"
         return Allowance(0, self._least_rtol, self._of(name).scale, sample.gain, ignore)  # type: ignore[arg-type]
 
+    def _excused(self, name: str, sample: Sample, found: Difference) -> float:
+        """Return the reference's own error, if a difference fails the default tolerance."""
+        is_default = self._tolerance.of(name).atol is None and found.judged_by <= {"elements"}
+        if found.ok or found.problem or not is_default or not self._own_error:
+            return 0.0
+        error = self._own_error(name, sample)
+        most = _MOST_OWN_ERROR * magnitude(sample.results[name])
+        return min(error, most) if math.isfinite(error) else 0.0
+
     def unoptimised(
         self, name: str, sample: Sample, actual: Any
     ) -> tuple[Difference, Doubt | None]:
@@ -134,6 +158,9 @@ class Judge:
             return equal(actual, self.elements[name]), None
         allowance = self._allowance(name, sample)
         found = self._compare(name, expected, actual, allowance)
+        if excused := self._excused(name, sample, found):
+            allowance = replace(allowance, slack=excused)
+            found = self._compare(name, expected, actual, allowance)
         if found.problem or found.where is None:
             return found, None
         if not found.ok:
@@ -157,7 +184,11 @@ class Judge:
         found = self._compare(name, nearest, actual, allowance)
         if found.ok:
             return found
-        return self._compare(name, sample.results[name], actual, replace(allowance, slack=slack))
+        expected = sample.results[name]
+        found = self._compare(name, expected, actual, replace(allowance, slack=slack))
+        if excused := self._excused(name, sample, found):
+            return self._compare(name, expected, actual, replace(allowance, slack=slack + excused))
+        return found
 
     def measure_noise(
         self,
@@ -194,11 +225,24 @@ class Judge:
         """Compare once more, allowing for the noise that was measured."""
         old = doubt.allowance
         columns = {
-            axis: limits + DRIFT * doubt.column_noise.get(axis, np.zeros(()))
+            axis: limits + DRIFT * _pooled(doubt.column_noise.get(axis, np.zeros(())), limits)
             for axis, limits in old.columns.items()
         }
-        new = replace(old, columns=columns) if columns else replace(old, slack=DRIFT * doubt.noise)
+        new = (
+            replace(old, columns=columns)
+            if columns
+            else replace(old, slack=old.slack + DRIFT * doubt.noise)
+        )
         return self._compare(doubt.name, doubt.sample.results[doubt.name], doubt.actual, new)
+
+
+def _pooled(noise: Array, limits: Array) -> Array:
+    """Give the columns that are mostly noise, as a gradient that should be 0, their largest noise.
+
+    A few runs of a column with few elements say little of its own.
+    """
+    is_noise = noise > limits
+    return np.where(is_noise, np.max(np.where(is_noise, noise, 0)), noise)
 
 
 def largest_error(one: object, other: object, element: int) -> float:

@@ -65,7 +65,9 @@ class Samples:
     def of(cls, model: Model, feeds: Feeds | None, dims: Mapping[str, int], seed: int) -> Samples:
         check_dims(model, dims)
         given = load_feeds([] if feeds is None else feeds, model.inputs, model.feedable)
-        return cls(Subject(model), given, dims, seed=seed)
+        samples = cls(Subject(model), given, dims, seed=seed)
+        _ = samples.warnings  # refuses a bad sample now
+        return samples
 
     @property
     def model(self) -> Model:
