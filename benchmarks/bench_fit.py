@@ -102,7 +102,7 @@ def sizes(bench: Bench) -> None:
             before, after = old["peak_bytes"] / MIB, new["peak_bytes"] / MIB
             time = f"{new['seconds'] / old['seconds']:.2f}x"
             met = verdict(after <= before * 1.02)
-            row(f"`{name}`", "×".join(map(str, shape)), f"{before:.2f} → {after:.2f}", time, met)
+            row(f"`{name}`", "x".join(map(str, shape)), f"{before:.2f} → {after:.2f}", time, met)
     source, result = bench.model("vae"), bench.scratch() / "out.onnx"
     bench.graphcut("fit", source, "--feeds", bench.feeds("vae"), "--max-slowdown", 2, "-o", result)
     (before, was), (after, now) = bench.peaks("vae", source, result)

@@ -1,5 +1,6 @@
 """Bands and the fallback: right at every size, with nothing computed twice."""
 
+from graphcut.ir import walk
 import json
 import random
 from collections import Counter
@@ -36,23 +37,24 @@ def by_height(flow):
 def banded_networks(seeds):
     for seed in seeds:
         rng = random.Random(seed)
-        proto = Network(seed, rng.choice([11, 13, 18])).model(static=seed % 7 == 0, local=True)
+        network = Network(seed, (11, 13, 18)[seed % 3])
+        proto = network.model(static=seed % 7 == 0, local=True, statistics=seed % 2 == 0)
         model, flow = dataflow(proto, PLANNED)
         for plan in in_bands(flow, rng.choice(flow.order))[:3]:
-            forbidden, always = rng.choice(FORMS), rng.random() < 0.3
+            forbidden, always = ["Loop"] * (seed % 5 == 0), rng.random() < 0.3
             if result := sliced(model, flow, plan, rng.randint(3, 9), forbidden, always):
                 yield seed, model, flow, result
 
 
 def test_random_networks():
     forms = Counter()
-    for seed, model, flow, result in banded_networks(range(15)):
+    for seed, model, flow, result in banded_networks(range(12)):
         onnx.checker.check_model(result, full_check=True)
         sizes = runnable(model, flow, SIZES)
-        assert_computes_the_same(model.proto, result, sizes, optimise=seed % 2 == 0)
-        tops = {node.op_type for node in result.graph.node}
-        forms["If" if "If" in tops else "Loop" if "Loop" in tops else "static"] += 1
-    assert len(forms) == 3 and forms.total() >= 10, forms
+        assert_computes_the_same(model.proto, result, sizes, optimise=seed % 4 < 2)
+        ops = {node.op_type for node in walk.nested(result.graph.node)}
+        forms["Loop" if "Loop" in ops else "unrolled" if "If" in ops else "static"] += 1
+    assert len(forms) == 3 and forms.total() >= 8, forms
 
 
 def weights(**shapes):

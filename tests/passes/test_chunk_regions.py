@@ -117,7 +117,7 @@ class Network:
     def trim(self, x):
         return self.b.slice(x, [self.rng.randint(0, 2)], [self.rng.choice([-1, END])], [2])
 
-    def model(self, static, local=False):
+    def model(self, static, local=False, statistics=True):
         """With `local`, no layer needs a whole map but for its statistics."""
         keeping = [
             self.same_conv,
@@ -128,6 +128,8 @@ class Network:
         ]
         keeping += [self.group_norm, self.flat_dense, self.scaled_by_length, self.down_and_up]
         keeping += [self.skip, self.same_conv] if local else [self.attention]
+        if not statistics:
+            keeping = [b for b in keeping if b not in (self.squeeze_excite, self.group_norm)]
         changing = [
             self.resize,
             self.pool,

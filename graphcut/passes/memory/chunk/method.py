@@ -90,6 +90,10 @@ class Chunking:
             return None
         if trial.peak <= planned * _AS_PLANNED or not (trial.measured or unrolled):
             return trial
+        # Hiding shapes takes one session, and a search for an order many.
+        unpooled = hidden_if_lower(trial, context) if limits.hide and trial.measured else trial
+        if unpooled.peak <= planned * _AS_PLANNED:
+            return unpooled
         if limits.order:
             trial = steered(model, context, limits.effort / 2)[1]
         if not limits.hide or trial.peak <= planned * _AS_PLANNED:

@@ -284,9 +284,9 @@ class CoverWriter:
         inner = {node for region in self._regions for node in region.inner}
         joined = [names[value] for region in self._regions for value, _ in region.results]
         kept = (names[v] for node in order if node not in inner for v in flow.dag.writes[node])
-        stated = {value.name for value in flow.index.owner.value_info}
+        # A joined value loses the names of its sizes, for which onnxruntime would hold buffers.
         wholes = [name for name in (*kept, *joined) if flow.index.ids[name] not in flow.returned]
-        self._edit.declare(self._declarations(wholes, set(joined) - stated), flow.index)
+        self._edit.declare(self._declarations(wholes, set(joined)), flow.index)
         # A Softmax works in place only if its output has the same names for its sizes.
         softmaxes = (node for node in flow.index.nodes if walk.is_op(node, "Softmax"))
         self._edit.undeclare({node.output[0] for node in softmaxes} - set(joined), flow.index)
