@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphcut import progress
@@ -93,6 +92,12 @@ class _Sampler:
             return self._most
 
     @contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        before = self._read(_PRIVATE)
+        yield
+        self._empty[_PRIVATE] += self._read(_PRIVATE) - before
+
+    @contextmanager
     def sampling(self) -> Iterator[None]:
         done = threading.Event()
 
@@ -146,7 +151,8 @@ class Process(ExitStack):
     def cost(self, feeds: Mapping[str, Any] | None = None, runs: int = RUNS) -> ProcessCost:
         """Run on the inputs that it was loaded with, or on others. Memory is the most so far."""
         if feeds is not None:
-            self._hold(feeds)
+            with self._sampler.leaving_out():
+                self._hold(feeds)
         sampler, started = self._sampler, time.perf_counter()
         with sampler.sampling():
             times = [self.time() for _ in range(max(runs - 1, 1))]

@@ -161,10 +161,10 @@ class Search:
                 methods.append(self.recomputing)
             for method in sorted(methods, key=partial(_time_to_fit, budget)):
                 self._curve += method.curve()
-                yield from self._within_of(method, budget, history)
+                yield from self._within_of(method, budget, spare, history)
                 if history.best.peak <= budget:
                     return
-            yield partial(self._both, math.inf, budget)
+            yield partial(self._both, spare, budget)
             if history.best is self.original and not ordering_may_do:
                 yield self._ordered
 
@@ -178,10 +178,13 @@ class Search:
         return keep_best(self.original, propose, self._checked, better)
 
     def _within_of(
-        self, method: Method[Any], budget: int, history: History[Solution]
+        self, method: Method[Any], budget: int, spare: float, history: History[Solution]
     ) -> Iterator[Attempt]:
         """Aim at the budget, and correct the aim by each measurement. The lowest plan comes last."""
-        least, aim = method.curve()[-1].peak_bytes, float(budget)
+        quick = [point for point in method.curve() if point.added_time <= spare] or method.curve()[
+            :1
+        ]
+        least, aim = quick[-1].peak_bytes, float(budget)
         tried: list[Proposal[Any]] = []
         for left in reversed(range(_TRIES + 1)):
             fits = history.best.peak <= budget

@@ -51,6 +51,8 @@ _PRIMING = 96 << 10
 _MOST_SLICES = 6
 #: A plan whose estimate is this far above the limit is not measured, while other tries are left.
 _HOPELESS = 1.15
+#: The share of the time that slices may add beyond their plan, before the weights are asked.
+_DETOUR = 0.1
 #: Mapping must save this much to be worth a file in another form, unless a limit asks for it.
 _WORTH_MAPPING = 1 << 20
 
@@ -137,8 +139,8 @@ class WholeProcess:
         """`as_given` says that the model of `search` stores its weights as the user's file does."""
         self._search, self._weights, self._context = search, weights, context
         self._as_given, self._limit = as_given, limit or math.inf
-        #: The search's result for each peak that it was asked for.
-        self._within: dict[int, Solution] = {}
+        #: The search's result for each peak and time that it was asked for.
+        self._within: dict[tuple[int, float], Solution] = {}
         self._outputs = output_bytes(search.model, context.probe.sized(search.model))
 
     def measured(self, solution: Solution) -> Solution:
@@ -272,9 +274,18 @@ class WholeProcess:
             peak = int(peak * _STEP + 1)  # all the room that the weights leave
         if estimator.total(peak, plan) > aim:  # an order may still gain, which no estimate shows
             peak = min(peak, int(whole * _LOOSE))
-        if (peak := int(min(peak, most))) not in self._within:
-            self._within[peak] = search.within(peak, spare - plan.time)
-        return self._within[peak]
+        # If the slices miss that peak, mapping more weights may be quicker than slicing more finely.
+        for allowed in (point.added_time + _DETOUR, math.inf):
+            if (key := (int(min(peak, most)), min(allowed, spare - plan.time))) not in self._within:
+                self._within[key] = search.within(*key)
+            sliced = self._within[key]
+            if sliced.peak <= key[0]:
+                break
+            measured, reached = estimator.of_graph(sliced.trial.model), self._point(sliced)
+            _, lowest = measured.lowest(measured.pairs([reached], self._plans, spare))
+            if sliced.peak <= most and measured.total(reached.peak_bytes, lowest) <= aim:
+                break
+        return sliced
 
     def _mapping(self, estimator: _Estimator, sliced: Solution, aim: float, spare: float) -> Plan:
         """Return the quickest plan for the weights, with room for error where that costs no time."""
