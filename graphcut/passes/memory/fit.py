@@ -85,8 +85,8 @@ class LowerMemory:
         if maps or not self.limits.device.is_host:
             model = with_constant_weights(model)
         model = stored_as(model, self.storage)
-        lean = maps or self.goal.max_memory is not None
-        forms = replace(self.limits.forms, lean=lean)
+        # Without a limit on memory, short inputs must stay quick, which takes more nodes.
+        forms = replace(self.limits.forms, lean=self.goal.max_memory is not None)
         search = Search(model, context, replace(self.limits, forms=forms))
         if search.recomputing and self.key == "recomputed":
             _ = search.recomputing.front  # a wrong --forward-output should show in any case
