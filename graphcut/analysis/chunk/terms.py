@@ -39,7 +39,7 @@ def express(dim: Dim, known: Iterable[tuple[Dim, Source]]) -> Term | None:
         return Term(dim)
     sources: dict[Dim, Source] = {}
     for size, source in known:
-        if size == dim:
+        if size == dim and dim is not None:
             return Term(1, (source,))
         if not isinstance(size, int):
             sources.setdefault(size, source)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from graphcut.analysis.chunk.fallback import Fallback, is_phased
 from graphcut.analysis.chunk.region import planned_length
 from graphcut.analysis.chunk.style import Slicing
-from graphcut.analysis.chunk.terms import Source
+from graphcut.analysis.chunk.terms import Source, express
 from graphcut.ir import walk
 from graphcut.ir.builder import Builder
 from graphcut.ir.proto import pb
@@ -26,15 +26,28 @@ def condition(
     Slices need a sliced axis of `least_length`, and an operand of more than `least_size`.
     """
     flow, region, arithmetic = outside.flow, outside.region, outside.math
-    lengths, flags = outside.lengths(region.inputs), list[Int]()
+    given = [
+        (dim, Source(value, axis))
+        for value in flow.graph_inputs
+        for axis, dim in enumerate(flow.fact(value).dims or ())
+    ]
+
+    def size(value: int, axis: int) -> Int:
+        """Prefer the graph's inputs, so that onnxruntime merges the conditions of equal layers."""
+        term = express((flow.fact(value).dims or ())[axis], given)
+        return outside.evaluate(term) if term else outside.size(Source(value, axis))
+
+    lengths = [(tensor, size(tensor[0], tensor[1].axis)) for tensor in region.inputs]
+    lengths += outside.lengths(())
+    flags, large = list[Int](), list[Int]()
     for tensor, length in lengths:
         least = math.ceil(planned_length(flow, tensor) * least_length)
         flags.append(arithmetic.greater(length, least - 1))
-    large = []
     for value in fallback.dynamic:
-        shape = flow.shape(value) or ()
-        size = arithmetic.product([outside.size(Source(value, n)) for n in range(len(shape))])
-        large.append(arithmetic.greater(size, int(math.prod(shape) * least_size)))
+        dims, shape = flow.fact(value).dims or (), flow.shape(value) or ()
+        axes = [axis for axis, dim in enumerate(dims) if not isinstance(dim, int)]
+        now = arithmetic.product([size(value, axis) for axis in axes])
+        large.append(arithmetic.greater(now, int(math.prod(shape[n] for n in axes) * least_size)))
     flags.append(functools.reduce(arithmetic.add, dict.fromkeys(large)))
     if is_phased(slicing):
         moved = []
