@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,8 +17,10 @@ from graphcut.measure.process import RUNS, Process, ProcessCost, Timing
 from graphcut.ort.sessions import Values
 from graphcut.ort.worker import RunError
 
-#: Two models run in turn at least and at most this often, and in between for this many seconds.
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 200, 3.0
+#: Two models take at least this many turns, and go on for this many seconds while one seems slow.
+_FEWEST_ROUNDS, _SECONDS = 3, 3.0
+#: A turn lasts this many seconds, as the other model's threads spin for a while after its last run.
+_TURN = 0.2
 #: A run that takes longer than this many seconds is not repeated without need.
 _LONG_RUN = 0.5
 
@@ -48,14 +52,22 @@ def in_turn(
     with suppress(RunError), Process(probe, before) as old, Process(probe, after) as new:
         old.load(probe.feeds)
         new.load(probe.feeds)
-        spent = 0.0
-        for done in range(1, _MOST_ROUNDS + 1):
-            first, second = old.time(), new.time()
-            known = Comparison(min(known.before, first), min(known.after, second))
-            spent += first.seconds + second.seconds
-            if done >= _FEWEST_ROUNDS and (spent > _SECONDS or known.ratio <= limit):
+        start = time.perf_counter()
+        for done in itertools.count(1):
+            known = Comparison(min(known.before, _turn(old)), min(known.after, _turn(new)))
+            if known.ratio <= limit and done > 1:
+                break
+            if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS:
                 break
     return known
+
+
+def _turn(process: Process) -> Timing:
+    end = time.perf_counter() + _TURN
+    quickest = process.time()
+    while time.perf_counter() < end:
+        quickest = min(quickest, process.time())
+    return quickest
 
 
 @dataclass(frozen=True)
