@@ -122,7 +122,12 @@ def onnx_models(bench: Bench, step: int = 1) -> None:
     # One child serves all commands, as starting it takes longer than they do.
     with closing(Worker()) as worker:
         kept = mock.Mock(wraps=worker, close=lambda: None)
-        with mock.patch("graphcut.api.context.Worker", lambda: kept):
+        with (
+            mock.patch("graphcut.api.context.Worker", lambda: kept),
+            # Whole processes are estimated: measuring them only adds figures to the report.
+            mock.patch("graphcut.passes.memory.whole.process_cost", return_value=None),
+            mock.patch("graphcut.measure.process_estimate.process_cost", return_value=None),
+        ):
             for case, model, feeds in list(cases())[::step]:
                 onnx.save(model, source)
                 try:
