@@ -12,7 +12,7 @@ from graphcut.analysis.inside import bulk_advice, pointing_inside
 from graphcut.analysis.op_lists import OpSpec
 from graphcut.analysis.tags import TagSpec
 from graphcut.api import rewrite
-from graphcut.api.context import open_context
+from graphcut.api.context import CommandContext, open_context
 from graphcut.api.flags import fit_command
 from graphcut.api.held import HeldModel, model_of
 from graphcut.api.options import PathLike, WriteOptions, one_of
@@ -185,15 +185,10 @@ def split(
             cut = split_model(
                 done.model, splitter, each_part, passes, rewrite.dump(context, len(first))
             )
-        if advice := bulk_advice(context.reference, context.name):
-            context.warn(f"most of the model stays in one piece, as {advice}")
-        elif len(cut.parts) == 1 and parts != 1 and not isinstance(splitter, BySupport):
-            why = "the tags do not divide the nodes" if not by_size else "it cannot be cut"
-            why = why if budget is None else "the whole model fits in the budget"
-            context.warn(f"nothing was cut, so there is one part: {why}")
+        _warn_if_uncut(context, splitter, len(cut.parts), parts, budget)
         if isinstance(splitter, BySupport) and not lower and len(cut.parts) > 1:
             suggest_lowering(splitter, done.model, len(cut.parts), passes)
-        if faults := list(passed_on(done.model)):
+        if faults := list(passed_on(done.model, settings.validate)):
             context.warn(fault_warning(faults, context.name))
         contract, diagnose = done.contract, done.fallback if lower else None
         del done, splitter
@@ -230,3 +225,14 @@ def split(
             converted,
         )
         return rewrite.checked(result)
+
+
+def _warn_if_uncut(
+    context: CommandContext, splitter: object, made: int, wanted: int | None, budget: int | None
+) -> None:
+    if advice := bulk_advice(context.reference, context.name):
+        context.warn(f"most of the model stays in one piece, as {advice}")
+    elif made == 1 and wanted != 1 and not isinstance(splitter, BySupport):
+        by_size = "it cannot be cut" if budget is None else "the whole model fits in the budget"
+        why = by_size if isinstance(splitter, BySize) else "the tags do not divide the nodes"
+        context.warn(f"nothing was cut, so there is one part: {why}")
