@@ -39,8 +39,11 @@ _SIZED = (
 )
 #: The first opsets in which `Mul` broadcasts, and in which `Reshape` takes bfloat16.
 _BROADCASTS, _BFLOAT16 = 7, 13
-#: The primers of a graph, and the size of a packed weight whose holes are worth them.
-_PRIMERS, _WORTH_PRIMING = 40, 256 << 10
+#: With the first number of primers, no process was seen to keep a hole. A body with fewer nodes than
+#: that gets the second, as they run on each trip, and then keeps a hole now and then.
+PRIMERS, _PRIMERS_IN_BODY = 128, 40
+#: The size of a packed weight whose holes are worth them.
+_WORTH_PRIMING = 256 << 10
 #: Ops whose results may be no tensors, which `Size` cannot read.
 _ANY_RESULT = ("If", "Loop", "Identity", "Optional", "SplitToSequence")
 
@@ -161,7 +164,7 @@ def add_views(proto: pb.ModelProto) -> None:
         numbered = (f"{PREFIX}{number}" for number in itertools.count())
         names = (name for name in numbered if name not in taken)
         size = _node("Size", [_source(proto)], next(names))
-        writers = [_Views(graph, visible, names) for graph, visible in scopes(proto)]
+        writers = [_Views(*scope, names, is_main=not at) for at, scope in enumerate(scopes(proto))]
         for writer in writers:
             writer.plan(size.output[0])
         if any(size.output[0] in node.input for writer in writers for node in writer.nodes):
@@ -190,9 +193,14 @@ class _Views:
     """The views that one graph or body needs."""
 
     def __init__(
-        self, graph: pb.GraphProto, constants: Mapping[str, pb.TensorProto], names: Iterator[str]
+        self,
+        graph: pb.GraphProto,
+        constants: Mapping[str, pb.TensorProto],
+        names: Iterator[str],
+        is_main: bool,
     ) -> None:
         self._graph, self._constants, self._names = graph, constants, names
+        self._is_main = is_main
         self.nodes: list[pb.NodeProto] = []
         self._made: dict[tuple[object, ...], str] = {}
 
@@ -261,7 +269,8 @@ class _Views:
             )
 
         value = self._once("Add", self._once("Cast", size, to=_T.FLOAT), matrix(2))
-        for number in range(_PRIMERS):
+        is_small_body = len(self._graph.node) < PRIMERS and not self._is_main
+        for number in range(_PRIMERS_IN_BODY if is_small_body else PRIMERS):
             value = self._once("MatMul", value, matrix(3 + number))
 
     def _view(self, name: str, scalar: str) -> str:

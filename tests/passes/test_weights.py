@@ -67,12 +67,12 @@ def ids(*shape):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells private memory")
 def test_a_process_stays_within_the_limit(processes):
     np.savez("feeds.npz", **ids(1, 4))
-    report = graphcut.fit(language_model(), "out.onnx", feeds="feeds.npz", max_memory="16MiB").fit
+    report = graphcut.fit(language_model(), "out.onnx", feeds="feeds.npz", max_memory="13MiB").fit
     printed = subprocess.check_output(
         [sys.executable, MEASURE, "feeds.npz", "model.onnx", "out.onnx"]
     )
     before, after = (json.loads(line)["private_bytes"] for line in printed.splitlines())
-    assert after <= 16 * MIB < before / 2 and report.within_max_memory
+    assert after <= 13 * MIB < before / 2 and report.within_max_memory
     assert report.process_after.private_bytes == pytest.approx(after, abs=2 * MIB)
     assert report.weights.shared_bytes == 12_000 * 256 * 4 and report.weights.divided == 1
     on_disk = sum(file.stat().st_size for file in Path().glob("out.onnx*"))

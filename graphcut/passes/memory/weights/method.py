@@ -29,6 +29,8 @@ from graphcut.storage.wire import LARGE
 _IN_PLACE_OPS = frozenset({"Concat", "Flatten", "Gemm", "Reshape", "Shape", "Slice"})
 #: Fewer packed bytes stay private, and the file then suits any CPU.
 _WORTH_STORING = 256 << 10
+#: The time of one primer, in the units of `operation_count`.
+_PRIMER_TIME = 3000
 
 
 class Weights:
@@ -82,9 +84,12 @@ class Weights:
         progress.step("surveying the weights")
         if not (found := self._kernels(model := self._prepared(self._model))):
             return []
+        return survey(model, found[1], self._facts, self._total_time)
+
+    @cached_property
+    def _total_time(self) -> float:
         nodes = (node for graph in self._model.index.graphs() for node in graph.nodes)
-        total = sum(operation_count(node, self._facts) for node in nodes)
-        return survey(model, found[1], self._facts, total)
+        return sum(operation_count(node, self._facts) for node in nodes) or 1
 
     @cached_property
     def plans(self) -> list[Plan]:
@@ -97,7 +102,14 @@ class Weights:
             weight = replace(each.weight, view_time=time)
             # Views and primers both add ops.
             weights.append(Weight(weight.private) if self._forbidden & mapped.OPS else weight)
-        return list(plans(weights, not self._packed_only and "Concat" not in self._forbidden))
+        found = plans(weights, not self._packed_only and "Concat" not in self._forbidden)
+        priming = mapped.PRIMERS * _PRIMER_TIME / self._total_time
+        return [
+            replace(plan, time=plan.time + priming, cost=plan.cost + priming)
+            if plan.loading
+            else plan
+            for plan in found
+        ]
 
     def write(self, model: Model, plan: Plan) -> tuple[Model, MappedWeights] | None:
         """Apply a plan to the original or to a rewrite of it. None if the result does not load."""
