@@ -52,6 +52,9 @@ def spans_of(flow: Dataflow, style: Forms, effort: float) -> tuple[list[Span[Sli
     stretches, cut_short = _stretches(axes, hot, _REGION_WORK * effort)
     coarse, _ = _stretches(axes, hot, _BAND_WORK * effort)
     for_bands = {(id(axis), start, end) for axis, start, end in coarse}
+    # A network's first stage has its largest maps and its smallest input, so try all ends for it.
+    firsts = {(id(axis), ends[0][0]) for axis, ends in axes if ends}
+    for_bands.update((id(a), start, end) for a, start, end in stretches if (id(a), start) in firsts)
     distinct = {(id(axis), start, end): axis for axis, start, end in (*stretches, *coarse)}
     for key, axis in distinct.items():
         _, start, end = key

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 #: Neighbouring points of a front differ in peak by at least this factor.
-_FRONT_STEP = 1.04
+_FRONT_STEP = 1.02
 
 
 class Option(NamedTuple):
