@@ -274,6 +274,7 @@ class WholeProcess:
             peak = int(peak * _STEP + 1)  # all the room that the weights leave
         if estimator.total(peak, plan) > aim:  # an order may still gain, which no estimate shows
             peak = min(peak, int(whole * _LOOSE))
+        doubt = _HOPELESS if estimator == self._estimator else 1  # until a process is measured
         # If the slices miss that peak, mapping more weights may be quicker than slicing more finely.
         for allowed in (point.added_time + _DETOUR, math.inf):
             if (key := (int(min(peak, most)), min(allowed, spare - plan.time))) not in self._within:
@@ -283,7 +284,7 @@ class WholeProcess:
                 break
             measured, reached = estimator.of_graph(sliced.trial.model), self._point(sliced)
             _, lowest = measured.lowest(measured.pairs([reached], self._plans, spare))
-            if sliced.peak <= most and measured.total(reached.peak_bytes, lowest) <= aim:
+            if sliced.peak <= most and measured.total(reached.peak_bytes, lowest) <= aim * doubt:
                 break
         return sliced
 
