@@ -1,6 +1,5 @@
 """Bands and the fallback: right at every size, with nothing computed twice."""
 
-from graphcut.ir import walk
 import json
 import random
 from collections import Counter
@@ -16,6 +15,7 @@ from test_chunk_regions import PLANNED, Network, runnable
 import graphcut
 from graphcut.analysis.chunk.banded import Banded, held_bytes
 from graphcut.check.statistics import with_exact_statistics
+from graphcut.ir import walk
 from graphcut.ir.model import Model
 
 #: Heights on either side of the least that bands need, and of the planned one.
