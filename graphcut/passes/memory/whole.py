@@ -43,6 +43,8 @@ _STEP = 1.04
 _RUN_FACTORS = 0.6, 2.5
 #: Plans within this factor of the lowest estimate are equal, and the quickest of them is taken.
 _EQUAL = 1.03
+#: Where a limit is at stake, only those within this one are.
+_EQUAL_AT_LIMIT = 1.005
 #: Primers leave about this many holes where bodies read packed weights, more or fewer in each process.
 _HOLES = 2
 #: What the primers of one body take.
@@ -91,9 +93,9 @@ class _Estimator:
     def cost(self, pair: Pair) -> float:
         return self.time(*pair) + pair[1].cost - pair[1].time
 
-    def lowest(self, pairs: Sequence[Pair]) -> Pair:
+    def lowest(self, pairs: Sequence[Pair], equal: float = _EQUAL) -> Pair:
         totals = [self.total(point.peak_bytes, plan) for point, plan in pairs]
-        enough = min(totals) * _EQUAL
+        enough = min(totals) * equal
         return min(
             (p for p, total in zip(pairs, totals, strict=True) if total <= enough), key=self.cost
         )
@@ -101,7 +103,7 @@ class _Estimator:
     def quickest(self, pairs: Sequence[Pair], aim: float) -> Pair:
         """Return the quickest within `aim` or, if there is none, the lowest."""
         fitting = [pair for pair in pairs if self.total(pair[0].peak_bytes, pair[1]) <= aim]
-        return min(fitting, key=self.cost) if fitting else self.lowest(pairs)
+        return min(fitting, key=self.cost) if fitting else self.lowest(pairs, _EQUAL_AT_LIMIT)
 
     def pairs(self, points: Sequence[TradeOff], plans: Sequence[Plan], spare: float) -> list[Pair]:
         quick = [
