@@ -28,6 +28,7 @@ from harness import HERE, Bench
 SUITES = {
     "weights": bench_weights.weights,
     "fit": bench_fit.fit,
+    "fit-sizes": bench_fit.sizes,
     "fit-others": bench_fit.others,
     "memory": bench_memory.memory,
     "peers": bench_memory.peers,
