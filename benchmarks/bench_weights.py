@@ -113,11 +113,7 @@ def serving(feeds: Path, model: Path) -> float:
         servers = []
         for _ in range(SERVERS):
             command, pipe = [sys.executable, "-c", _SERVER, feeds, model], subprocess.PIPE
-            servers.append(
-                stack.enter_context(
-                    subprocess.Popen(command, stdin=pipe, stdout=pipe)
-                )
-            )
+            servers.append(stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe)))
             servers[-1].stdout.readline()
         shares = (Path(f"/proc/{server.pid}/smaps_rollup").read_text() for server in servers)
         return sum(int(re.search(r"^Pss:\s*(\d+)", text, re.M)[1]) for text in shares) / 1024

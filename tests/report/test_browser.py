@@ -212,7 +212,7 @@ def test_recompute(pages):
         assert_peaks_agree(page)
 
 
-def test_fit(pages):
+def test_fit(pages, processes):
     source = save("""g (float[N,16] x) => (float[N,16] y) {
         t = Transpose(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x) }""")
     for page in pages("fit", source, "--dim", "N=512", "--budget", "600KiB"):

@@ -53,7 +53,9 @@ def _enlarge_by_copies(site: Site) -> Value:
     """By a whole factor, these modes repeat every pixel equally often, at any size."""
     x, scales, (mode, coordinates, rounding) = site[0], _scales(site), _modes(site)
     centred = coordinates.removeprefix("pytorch_") == "half_pixel" and rounding.startswith("round")
-    require(mode == "nearest" and (centred or (coordinates, rounding) == ("asymmetric", "floor")), "")
+    require(
+        mode == "nearest" and (centred or (coordinates, rounding) == ("asymmetric", "floor")), ""
+    )
     require(all(scale % 1 == 0 and 0 < scale <= _MOST_TAPS for scale in scales.values()), "")
     for axis, scale in scales.items():
         shape = x.sizes()
@@ -69,7 +71,9 @@ def _interpolate(site: Site) -> Value:
     require(mode == "nearest" or x.element in FLOATS, "it interpolates integers")
     for axis, scale in _scales(site).items():
         length = x.fixed(axis)
-        count = int(length * scale + 0.5 if site.optional(3) else np.float32(length) * np.float32(scale))
+        count = int(
+            length * scale + 0.5 if site.optional(3) else np.float32(length) * np.float32(scale)
+        )
         places = _source_places(coordinates, length, count, scale)
         if mode == "nearest":
             nearest = _ROUNDINGS[rounding](places).clip(0, length - 1)
