@@ -446,6 +446,7 @@ class Rewriter:
         drop_declarations(model, dependents(model, changed) - self._declared)
         model.facts.stale.update(self._new, dependents(model, changed | refined))
         model.facts.rewritten.update(self._stored, *(d.rewritten for d in self._drafts.values()))
+        self._drafts.clear()  # they refer to this rewriter, and the cycle would keep the source's index
         return model
 
 
