@@ -89,12 +89,6 @@ def is_body_pin(node: pb.NodeProto) -> bool:
     return walk.is_op(node, *_OPS) and bool(_NAME.fullmatch(walk.text(node.name)))
 
 
-def drop_body_pins(proto: pb.ModelProto) -> None:
-    for body in walk.nested_bodies(proto.graph.node):
-        if walk.drop(body.node, is_body_pin):
-            _drop_zeros(body)
-
-
 def _in_bodies(proto: pb.ModelProto) -> Iterator[pb.NodeProto]:
     holders = (node for node in proto.graph.node if node.op_type == "If")
     return walk.nested(

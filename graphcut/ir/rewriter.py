@@ -118,9 +118,6 @@ class Rewriter:
             n for graph in self.source.graphs() for n in graph.nodes if walk.is_op(n, *op_types)
         ]
 
-    def graph_of(self, node: Node) -> Index:
-        return self._sites[id(node)][0]
-
     def replace(self, node: Node) -> Builder:
         """Return a builder for nodes that write the same values under the same names.
 
@@ -443,8 +440,9 @@ class Rewriter:
             changed = set(map(main.new_name, changed - behind))
             refined = {main.names.get(name, name) for name in refined}
         model = Model(self._proto, tuple(pins), facts=FactStore(source.facts))
-        drop_declarations(model, dependents(model, changed) - self._declared)
-        model.facts.stale.update(self._new, dependents(model, changed | refined))
+        outdated = dependents(model, changed)
+        drop_declarations(model, outdated - self._declared)
+        model.facts.stale.update(self._new, outdated, dependents(model, refined - outdated))
         model.facts.rewritten.update(self._stored, *(d.rewritten for d in self._drafts.values()))
         self._drafts.clear()  # they refer to this rewriter, and the cycle would keep the source's index
         return model

@@ -40,8 +40,7 @@ def serialised(proto: pb.ModelProto) -> bytes:
         if kept := walk.metadata(node).get(_KEY):
             walk.drop(node.metadata_props, lambda entry: entry.key == _KEY)
             with suppress(ValueError):
-                if (
-                    walk.text(name := bytes.fromhex(kept)) == node.name
-                ):  # the setter takes only UTF-8
+                name = bytes.fromhex(kept)
+                if walk.text(name) == node.name:  # the setter takes only UTF-8
                     node.MergeFromString(wire.header(node.NAME_FIELD_NUMBER, len(name)) + name)
     return proto.SerializeToString()

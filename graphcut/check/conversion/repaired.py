@@ -146,7 +146,7 @@ def _node_names(context: Comparison, ranking: Ranking, layers: Sequence[Layer]) 
     ours, theirs = (
         s.model.index.nodes for s in (ranking.pairing.reference, ranking.pairing.candidate)
     )
-    names = [walk.text(ours[node].name) for layer in layers for node in layer.nodes]
+    names = [ours[node].name for layer in layers for node in layer.nodes]
     if unnamed := names.count(""):
         context.warn(
             f"the list of nodes lacks {count(unnamed, 'node')} without a name: onnxruntime's "
@@ -156,6 +156,6 @@ def _node_names(context: Comparison, ranking: Ranking, layers: Sequence[Layer]) 
     quantised = (
         theirs[n] for layer in layers for n in layer.their_nodes if is_quantised(theirs[n])
     )
-    renamed = (walk.text(node.name) for node in quantised)
+    renamed = (node.name for node in quantised)
     names += [NODE_SUFFIX.sub("", name) for name in renamed if NODE_SUFFIX.search(name)]
     return [name for name in dict.fromkeys(names) if name]

@@ -6,8 +6,9 @@ counts it, and onnxruntime then refuses static shapes that do not fit the count.
 
 from __future__ import annotations
 
-from graphcut.analysis.infer import symbolic_facts
-from graphcut.analysis.reachable import reachable
+from collections.abc import Sequence
+
+from graphcut.analysis.reachable import Reached
 from graphcut.ir import walk
 from graphcut.ir.builder import set_attributes
 from graphcut.ir.model import Model
@@ -17,9 +18,9 @@ from graphcut.ir.rewriter import Rewriter
 from graphcut.ir.values import ValueFacts
 
 
-def with_floor_pools(model: Model) -> Model:
+def with_floor_pools(model: Model, graphs: Sequence[Reached]) -> Model:
     edit = Rewriter(model)
-    for graph in reachable(model, symbolic_facts(model)):
+    for graph in graphs:
         for node in graph.index.nodes:
             is_pool = walk.is_op(node, "AveragePool", "LpPool", "MaxPool")
             if not is_pool or not walk.attribute(node, "ceil_mode") or pads_to_same(node):

@@ -46,7 +46,7 @@ class Simplify:
             if chosen := _branches(graphs, report) or _calls(model, graphs, report):
                 model = inlined(model, chosen)
                 continue
-            if (respelt := with_floor_pools(model)) is not model:
+            if (respelt := with_floor_pools(model, graphs)) is not model:
                 model = respelt
                 continue
             refuse_misfit(model, self.original)

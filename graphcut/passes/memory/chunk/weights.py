@@ -69,7 +69,7 @@ def copy_constants(
             body.initializer[-1].name = names[name]
     for node in copies:
         node.output[:] = [names.get(name, name) for name in node.output]
-        node.name = node.name and fresh(f"{walk.text(node.name)}_local")
+        node.name = node.name and fresh(f"{node.name}_local")
     rest = [*reversed(copies), *map(walk.copied, body.node)]
     walk.rename_reads(rest, names)
     body.ClearField("node")

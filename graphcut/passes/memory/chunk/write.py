@@ -150,7 +150,7 @@ class CoverWriter:
         declared = self._declarations(known, set())
         plain = branch(builder, own, declared, outputs, known, "_whole")
         for node in plain.node:
-            node.name = node.name and builder.fresh(f"{walk.text(node.name)}_whole")
+            node.name = node.name and builder.fresh(f"{node.name}_whole")
         for graph in (sliced, plain):
             self._own_constants(graph, builder, as_views=True)
 

@@ -71,17 +71,6 @@ def shared(model: Model) -> Model:
     return Duplicates.of(model).removed_from(model)
 
 
-def equal_weights(model: Model) -> list[list[str]]:
-    """Return groups of the main graph's large weights that are equal in type, shape and content."""
-    weights, groups = next(scopes(model)).weights, dict[object, list[str]]()
-    places = {name: where for name, tensor in weights.items() if (where := stored(tensor))}
-    first = {other: group[0] for group in _equal_places(places.values()) for other in group}
-    for name, where in places.items():
-        key = first.get(where, where), weights[name].data_type, *weights[name].dims
-        groups.setdefault(key, []).append(name)
-    return [names for names in groups.values() if len(names) > 1]
-
-
 def bytes_of(where: Stored) -> Array:
     """Return a range of a file without reading it."""
     return np.memmap(where.file, np.uint8, "r", where.offset, where.length)
